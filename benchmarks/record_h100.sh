@@ -10,7 +10,7 @@ mkdir -p "$out"
 trap 'kill $(jobs -p) 2>/dev/null' EXIT
 
 drafts() {
-  echo "--speculative-config {\"method\":\"$1\",\"num_speculative_tokens\":$2${3:+,\"rejection_sample_method\":\"synthetic\",\"synthetic_acceptance_rates\":[$3]}}"
+  echo "--speculative-config {\"method\":\"$1\",\"num_speculative_tokens\":$2,\"rejection_sample_method\":\"synthetic\",\"synthetic_acceptance_rates\":[$3]}"
 }
 graphs='{"mode":0,"cudagraph_mode":"FULL_AND_PIECEWISE","cudagraph_capture_sizes":[1,2,4,8,16,64,128,256,416,512,832,1248]}'
 common="--max-model-len 16384 --max-num-seqs 16 --max-num-batched-tokens 2048 --mamba-ssm-cache-dtype bfloat16
@@ -18,7 +18,7 @@ common="--max-model-len 16384 --max-num-seqs 16 --max-num-batched-tokens 2048 --
 declare -A port=([plain-245]=8201 [mtp1-200]=8202 [ngram3-92]=8203 [mtp3-120]=8204) pid flags=(
   [plain-245]="$common --num-gpu-blocks-override 245"
   [mtp1-200]="$common --num-gpu-blocks-override 200 $(drafts mtp 1 0.8)"
-  [ngram3-92]="$common --num-gpu-blocks-override 92 $(drafts ngram 3)"
+  [ngram3-92]="$common --num-gpu-blocks-override 92 $(drafts ngram 3 0.15,0.08,0.05)"
   [mtp3-120]="$common --num-gpu-blocks-override 120 $(drafts mtp 3 0.8,0.6,0.45)"
 )
 
