@@ -18,7 +18,7 @@ import msgspec
 from benchmarks.scheduler_cases import MODELS, OUTPUT, Case, random_case
 from loadgen.core.shape import StepShape
 from loadgen.sim.acceptance import CreditVerifier
-from loadgen.sim.batch import Batch
+from loadgen.sim.batch import Batch, Price
 from loadgen.sim.engine import Engine, SchedulerStuck
 
 VLLM_PYTHON = Path(".venv-vllm/bin/python")
@@ -67,8 +67,8 @@ def start_oracle(python: Path) -> Iterator[Oracle]:
 class Untimed:
     idle_watts = 0.0
 
-    def price(self, batch: Batch) -> tuple[float, float]:
-        return 0.0, 0.0
+    def price(self, batch: Batch, backlog_s: float) -> Price:
+        return 0.0, 0.0, 0.0
 
     def frontend_s(self, prompt_tokens: int) -> float:
         return 0.0

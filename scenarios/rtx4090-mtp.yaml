@@ -18,20 +18,20 @@ arms:
   mtp-1:
     label: MTP 1
     flags: --spec-method mtp --spec-tokens 1
-    simulation: { flags: --num-gpu-blocks-override 59, acceptance: [0.733] }
+    simulation: { flags: --num-gpu-blocks-override 59, acceptance: [0.729] }
   mtp-3:
     label: MTP 3
     flags: --spec-method mtp --spec-tokens 3 --max-model-len 8192 # it does not start with more
-    simulation: { flags: --num-gpu-blocks-override 51, acceptance: [0.733, 0.572, 0.447] }
+    simulation: { flags: --num-gpu-blocks-override 51, acceptance: [0.729, 0.571, 0.446] }
   ngram-3:
     label: n-gram 3
     flags: --spec-method ngram --spec-tokens 3
-    simulation: { flags: --num-gpu-blocks-override 92, acceptance: [0.069, 0.042, 0.025] }
+    simulation: { flags: --num-gpu-blocks-override 92, acceptance: [0.077, 0.046, 0.028] }
   mtp-1-keep:
     label: MTP 1 keeping its last block
     flags: >-
       --speculative-config '{"method":"mtp","num_speculative_tokens":1,"disable_eagle_block_drop":true}'
-    simulation: { flags: --num-gpu-blocks-override 59, acceptance: [0.733] }
+    simulation: { flags: --num-gpu-blocks-override 59, acceptance: [0.729] }
 
 simulation:
   profile: rtx4090/profile.json

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Batch(Struct, frozen=True, gc=False):
-    """One forward pass, in aggregate. An empty step is never priced."""
+    """One forward pass, in aggregate."""
 
     decode_requests: int = 0
     decode_tokens: int = 0  # one a request, and its drafts
@@ -17,12 +17,18 @@ class Batch(Struct, frozen=True, gc=False):
     prefill_attention: int = 0  # pairs of a new token and a token that it attends to
 
 
+EMPTY = Batch()
+
+# Seconds from the last step's end until this one is launched, seconds from there to its own end, and watts over both.
+Price = tuple[float, float, float]
+
+
 class Cost(Protocol):
     @property
     def idle_watts(self) -> float: ...
 
-    def price(self, batch: Batch) -> tuple[float, float]:
-        """The step's seconds, and all the joules drawn in them. This is the hot loop: every step is priced."""
+    def price(self, batch: Batch, backlog_s: float) -> Price:
+        """For a step that is planned `backlog_s` before the last one ends; `EMPTY` is free. This is the hot loop."""
 
     def frontend_s(self, prompt_tokens: int) -> float:
         """From the client's starting a request to the scheduler's seeing it: HTTP, chat template and tokenizer."""

@@ -49,7 +49,7 @@ def calibrate(
     cases = [_case(recording, config, hardware, vllm_flags) for recording in recordings]
 
     # The steps depend on the terms a little, through the moments at which requests arrive: so fit, and fit again.
-    rough = fit_terms([freeze(case, hardware.terms, seeds=1) for case in cases], hardware.terms, hardware.terms)
+    rough = fit_terms([freeze(case, hardware.terms, seeds=1) for case in cases], hardware.terms)
     frozen = [freeze(case, rough, SEEDS) for case in cases]
     terms = fit_terms(frozen, hardware.terms, rough)
 

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from loadgen.sim.batch import Batch
+from loadgen.sim.batch import Batch, Price
 from loadgen.sim.model import Weights
 from loadgen.sim.server import Server
 
@@ -16,8 +16,8 @@ Term = Annotated[float, Meta(ge=1e-9, le=100)]
 Launch = Literal["whole graph", "piecewise graph", "no graph"]
 
 UNFUSED_KERNELS = 3.5  # how many times more small kernels a layer runs without torch.compile
-MIXING_WITH_DRAFTS = 1.5  # drafted tokens are also gathered from the batch, and scattered back
 ALL_REDUCE_S = 15e-6
+HOST_SHARPNESS = 8  # of the corner between a step that waits for the GPU and one that waits for the host
 CONTEXT_STEP = 256  # decode steps whose contexts differ by less are priced once
 
 
@@ -32,12 +32,13 @@ class Terms(Struct, kw_only=True, frozen=True):
     draft_pass_s: Term = 0.5e-3  # and in those of one draft pass
     launch_s: Term = 0.4e-3  # the host's time to launch a layer without a graph
     mixing_share: Term = 0.3  # how much more for a recurrent layer that both prefills and decodes
+    draft_mixing: Term = 1.5  # times that with drafts, which are gathered from the batch and scattered back
     piecewise_share: Term = 0.5  # how much of the launching a piecewise graph leaves
     schedule_s: Term = 2e-3  # the host's time to plan a step and read its output
     request_s: Term = 5e-3  # from the client to the scheduler
     idle_power: Term = 0.15  # shares of the card's power limit: with nothing to do,
     memory_power: Term = 0.7  # more while memory is read at the rated speed,
-    arithmetic_power: Term = 0.9  # and more while multiplying at the rated speed
+    arithmetic_power: Term = 1.3  # and more while multiplying at the rated speed
 
 
 class Work(NamedTuple, Generic[Amount]):
@@ -53,12 +54,21 @@ class Work(NamedTuple, Generic[Amount]):
     draft_passes: Amount
     launches: Amount  # in layers
     mixed_launches: Amount
+    mixed_draft_launches: Amount
     piecewise: Amount  # 1 in a piecewise graph
     synchronous: Amount  # 1 where the GPU waits while the host plans
 
 
-def step_seconds(work: Work[Amount], terms: Terms) -> Amount:
-    """The GPU and the host work side by side, and the slower sets the pace."""
+class Demand(NamedTuple, Generic[Amount]):
+    """What a step asks of the GPU and of the host, which work side by side."""
+
+    gpu_s: Amount
+    host_s: Amount
+    apart_s: Amount  # the host's time that nothing overlaps
+    energy_s: Amount  # beyond idling, in seconds at the card's power limit
+
+
+def demand_of(work: Work[Amount], terms: Terms) -> Demand[Amount]:
     gpu_s = (
         _larger(work.weights_s / terms.bandwidth_share, work.matrices_s / terms.arithmetic_share, terms.overlap)
         + work.traffic_s / terms.bandwidth_share
@@ -68,17 +78,24 @@ def step_seconds(work: Work[Amount], terms: Terms) -> Amount:
         + work.layers * terms.layer_s
         + work.draft_passes * terms.draft_pass_s
     )
-    launches = work.launches + work.mixed_launches * terms.mixing_share
+    mixed = work.mixed_launches + work.mixed_draft_launches * terms.draft_mixing
+    launches = work.launches + mixed * terms.mixing_share
     launch_s = launches * terms.launch_s * (1 - work.piecewise * (1 - terms.piecewise_share))
-    waiting_s = work.synchronous * terms.schedule_s
-    return _larger(gpu_s, launch_s + terms.schedule_s - waiting_s, sharpness=8) + waiting_s
-
-
-def power_share(work: Work[Amount], terms: Terms, seconds: Amount) -> Amount:
-    """Each byte and each operation takes a fixed energy, until the card reaches its power limit."""
+    apart_s = work.synchronous * terms.schedule_s
     memory = (work.weights_s + work.traffic_s + work.states_s) * terms.memory_power
     arithmetic = (work.matrices_s + work.attention_s) * terms.arithmetic_power
-    wanted = terms.idle_power + (memory + arithmetic) / seconds
+    return Demand(gpu_s, launch_s + terms.schedule_s - apart_s, apart_s, memory + arithmetic)
+
+
+def step_seconds(demand: Demand[Amount], backlog_s: Amount) -> tuple[Amount, Amount]:
+    """From the last step's end to the end of this one's launch, and to its own. The backlog hides the launch."""
+    late_s = (demand.host_s - backlog_s) * (demand.host_s > backlog_s)
+    return late_s, _larger(demand.gpu_s, late_s, HOST_SHARPNESS) + demand.apart_s
+
+
+def power_share(demand: Demand[Amount], terms: Terms, seconds: Amount) -> Amount:
+    """Each byte and each operation takes a fixed energy, until the card reaches its power limit."""
+    wanted = terms.idle_power + demand.energy_s / seconds
     return wanted / _larger(wanted, wanted**0, sharpness=16)
 
 
@@ -97,7 +114,7 @@ class StepCost:
         self.limit_watts = server.card.watts * server.model.gpus
         self.idle_watts = self.limit_watts * terms.idle_power
         self._server, self._terms = server, terms
-        self._decode_prices: dict[tuple[int, int, int], tuple[float, float]] = {}
+        self._decodes: dict[tuple[int, int, int], tuple[Demand[float], float, Price]] = {}
 
         model, card = server.model, server.card
         self._bandwidth, self._flops = card.bandwidth_gb_s * 1e9, card.tflops * 1e12
@@ -110,18 +127,22 @@ class StepCost:
     def frontend_s(self, prompt_tokens: int) -> float:
         return self._terms.request_s * request_size(prompt_tokens)
 
-    def price(self, batch: Batch) -> tuple[float, float]:
+    def price(self, batch: Batch, backlog_s: float) -> Price:
         if batch.prefill_requests:
-            return self._price(batch)
+            return self._price(demand_of(self.work(batch), self._terms), backlog_s)
+        if not batch.decode_requests:
+            return 0.0, 0.0, 0.0
         key = (batch.decode_requests, batch.decode_tokens, batch.decode_context // CONTEXT_STEP)
-        if (known := self._decode_prices.get(key)) is None:
-            known = self._decode_prices[key] = self._price(Batch(key[0], key[1], int((key[2] + 0.5) * CONTEXT_STEP)))
-        return known
+        if (known := self._decodes.get(key)) is None:
+            demand = demand_of(self.work(Batch(key[0], key[1], int((key[2] + 0.5) * CONTEXT_STEP))), self._terms)
+            ample_s = demand.host_s if self._server.engine.async_scheduling else 0.0
+            known = self._decodes[key] = demand, ample_s, self._price(demand, ample_s)
+        demand, ample_s, usual = known  # more backlog than hides the host changes nothing
+        return usual if backlog_s >= ample_s else self._price(demand, backlog_s)
 
-    def _price(self, batch: Batch) -> tuple[float, float]:
-        work = self.work(batch)
-        seconds = step_seconds(work, self._terms)
-        return seconds, seconds * self.limit_watts * power_share(work, self._terms, seconds)
+    def _price(self, demand: Demand[float], backlog_s: float) -> Price:
+        late_s, seconds = step_seconds(demand, backlog_s)
+        return late_s, seconds - late_s, self.limit_watts * power_share(demand, self._terms, seconds)
 
     def work(self, batch: Batch) -> Work[float]:
         model, drafter = self._server.model, self._server.drafter
@@ -148,7 +169,7 @@ class StepCost:
         state_copies = requests + batch.decode_tokens + batch.prefill_requests
         # A recurrent layer's prefill is a long chain of kernels, and beside decodes it also splits the batch.
         prefilling = self._state_layers if batch.prefill_requests else 0
-        mixing = prefilling * (MIXING_WITH_DRAFTS if drafter.tokens else 1) if batch.decode_requests else 0
+        mixing = prefilling if batch.decode_requests else 0
         return Work(
             weights_s=self._bytes_read(model.body, tokens) / self._bandwidth,
             matrices_s=2 * products / self._matrix_flops,
@@ -159,7 +180,8 @@ class StepCost:
             layers=self._layers * (1 if self._server.graphs.compiled else UNFUSED_KERNELS),
             draft_passes=passes,
             launches=0 if launch == "whole graph" else self._layers + passes + prefilling,
-            mixed_launches=mixing,
+            mixed_launches=0 if drafter.tokens else mixing,
+            mixed_draft_launches=mixing if drafter.tokens else 0,
             piecewise=launch == "piecewise graph",
             synchronous=not self._server.engine.async_scheduling,
         )

@@ -1,5 +1,6 @@
 """The simulated engine: vLLM's loop of planning a step, running it and reading its output, stepped from outside."""
 
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,7 @@ from loadgen.core import counters as names
 from loadgen.core.errors import InputError
 from loadgen.core.shape import Prompt, Segment
 from loadgen.sim.acceptance import Acceptance
-from loadgen.sim.batch import Batch, Cost
+from loadgen.sim.batch import EMPTY, Batch, Cost
 from loadgen.sim.engine_config import EngineConfig
 from loadgen.sim.jump import decode_room
 from loadgen.sim.request import Request
@@ -26,10 +27,9 @@ class SchedulerStuck(InputError):
 class _Step(NamedTuple):
     plan: list[Work]
     mid_prefill: list[bool]  # for each of the plan's requests: its chunk yields no token
-    batch: Batch
 
 
-_NO_STEP = _Step([], [], Batch())
+_NO_STEP = _Step([], [])
 
 
 class Engine:
@@ -44,7 +44,8 @@ class Engine:
         self._cost = cost
         self._acceptance = acceptance
         self._in_flight = _NO_STEP
-        self._last_batch = Batch()
+        self._backlog_s = self._backlog_watts = 0.0  # what the GPU has left to do of the step in flight
+        self._last_batch = EMPTY
         self._fruitless_steps = self._empty_steps = 0
         self._output_tokens = self._draft_tokens = 0
         self._steps_by_accepted = [0] * (config.draft_tokens + 1)
@@ -65,7 +66,7 @@ class Engine:
     def abort(self, request: Request) -> None:
         if not request.finished:
             self.scheduler.remove(request)
-            self._last_batch = Batch()
+            self._last_batch = EMPTY
 
     def idle_until(self, time_s: float) -> None:
         if time_s > self.now_s:
@@ -73,18 +74,19 @@ class Engine:
             self.now_s = time_s
 
     def step(self, jump_until_s: float = 0.0) -> list[Request]:
-        """Plan a step and run one, and return the requests that it ended.
+        """Launch a step, read one's output, and return the requests that it ended.
 
-        With async scheduling the step that runs is the one planned before. Decode steps that change nothing, and end
+        With async scheduling the output is that of the step before. Decode steps that change nothing, and end
         before `jump_until_s`, are jumped over first.
         """
         if jump_until_s > self.now_s:
             self._jump(jump_until_s)
         step = self._plan()
+        self._launch((self._last_batch,))
         if self.config.async_scheduling:
             step, self._in_flight = self._in_flight, step
         output_tokens = self._output_tokens
-        ended = self._run(step) if step.plan else []
+        ended = self._read_output(step)
         self._check_progress(step, self._output_tokens > output_tokens)
         return ended
 
@@ -104,14 +106,29 @@ class Engine:
                 prefill_tokens += tokens
                 prefill_context += request.computed
                 attention += tokens * request.computed - tokens * (tokens - 1) // 2
-        batch = Batch(decodes, decode_tokens, decode_context, prefills, prefill_tokens, prefill_context, attention)
-        self._last_batch = batch
-        return _Step(plan, [work[0].mid_prefill for work in plan], batch)
+        self._last_batch = Batch(
+            decodes, decode_tokens, decode_context, prefills, prefill_tokens, prefill_context, attention
+        )
+        return _Step(plan, [work[0].mid_prefill for work in plan])
 
-    def _run(self, step: _Step) -> list[Request]:
-        seconds, joules = self._cost.price(step.batch)
-        self.now_s += seconds
-        self.joules += joules
+    def _launch(self, batches: Iterable[Batch], deadline_s: float = math.inf) -> int:
+        """For each step, move the clock to when vLLM next reads an output. Say how many came before the deadline.
+
+        With async scheduling vLLM first launches the step, so a slow launch holds back the output of the one before.
+        """
+        price, is_async, steps = self._cost.price, self.config.async_scheduling, 0
+        for batch in batches:
+            held_s, backlog_s, watts = price(batch, self._backlog_s)
+            if not is_async:
+                held_s, backlog_s = held_s + backlog_s, 0.0
+            if (now_s := self.now_s + self._backlog_s + held_s) >= deadline_s:
+                break
+            self.joules += self._backlog_s * self._backlog_watts + held_s * watts
+            self.now_s, self._backlog_s, self._backlog_watts = now_s, backlog_s, watts
+            steps += 1
+        return steps
+
+    def _read_output(self, step: _Step) -> list[Request]:
         ended = []
         for (request, tokens, drafts), mid_prefill in zip(step.plan, step.mid_prefill, strict=True):
             request.in_flight -= tokens
@@ -186,20 +203,9 @@ class Engine:
 
     def _run_decodes(self, growth: Iterable[int], until_s: float) -> int:
         """Run a step for each growth of the context, as long as they end before `until_s`, and say how many did."""
-        last, price, is_async = self._last_batch, self._cost.price, self.config.async_scheduling
-        requests, tokens, steps = last.decode_requests, last.decode_tokens, 0
+        requests, tokens = self._last_batch.decode_requests, self._last_batch.decode_tokens
         context = sum([request.computed for request in self.scheduler.running]) + tokens
-        for grown in growth:
-            planned = Batch(requests, tokens, context + grown)
-            seconds, joules = price(last if is_async else planned)
-            if self.now_s + seconds >= until_s:
-                break
-            self.now_s += seconds
-            self.joules += joules
-            last, steps = planned, steps + 1
-        if is_async:
-            self._in_flight = _Step(self._in_flight.plan, self._in_flight.mid_prefill, last)
-        return steps
+        return self._launch((Batch(requests, tokens, context + grown) for grown in growth), until_s)
 
     def counters(self) -> dict[str, float]:
         """vLLM's counters as run.json names them. Those that have not moved are left out."""

@@ -23,6 +23,7 @@ PRIOR_SPREADS = {
     "draft_pass_s": 0.7,
     "launch_s": 1.5,
     "mixing_share": 0.4,
+    "draft_mixing": 0.5,
     "piecewise_share": 0.7,
     "schedule_s": 0.8,
     "request_s": 0.4,
@@ -30,6 +31,9 @@ PRIOR_SPREADS = {
     "memory_power": 0.4,
     "arithmetic_power": 0.3,
 }
+
+# A step's time can be put down to the GPU or to the host, so a search from one start may end in the wrong valley.
+SLOWER_HOSTS = (1, 2, 4)
 
 # How far a right model would still miss a figure, as a share.
 WALL_NOISE = 0.01
@@ -70,7 +74,7 @@ def freeze(case: Case, terms: Terms, seeds: int) -> Frozen:
     return Frozen(case, Schedule.record(case.simulation, terms, case.tasks, seeds))
 
 
-def fit_terms(runs: Sequence[Frozen], prior: Terms, start: Terms) -> Terms:
+def fit_terms(runs: Sequence[Frozen], prior: Terms, start: Terms | None = None) -> Terms:
     """The most likely terms, given the priors. A figure that no terms can match counts for little."""
     from scipy.optimize import least_squares
 
@@ -90,8 +94,10 @@ def fit_terms(runs: Sequence[Frozen], prior: Terms, start: Terms) -> Terms:
         misses = np.nan_to_num(misses)  # what was not measured
         return np.concatenate([misses / (1 + misses**2 / 4) ** 0.25, deviations])
 
-    first = np.log([getattr(start, name) for name in PRIOR_SPREADS] / centre) / spreads
-    return terms_at(least_squares(residuals, first, method="lm", x_scale=1.0, ftol=1e-3).x)
+    starts = [start] if start else [msgspec.structs.replace(prior, launch_s=prior.launch_s * n) for n in SLOWER_HOSTS]
+    firsts = [np.log([getattr(terms, name) for name in PRIOR_SPREADS] / centre) / spreads for terms in starts]
+    valleys = [least_squares(residuals, first, method="lm", x_scale=1.0, ftol=1e-3) for first in firsts]
+    return terms_at(min(valleys, key=lambda valley: valley.cost).x)
 
 
 def _figures(timing: Timing) -> Floats:

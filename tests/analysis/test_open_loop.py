@@ -75,7 +75,8 @@ def test_just_over_capacity_is_overload_wherever_the_tasks_wait(agents):
     short, long = (simulated(rate=1.15 * capacity(), limit=limit, agents=agents) for limit in (500, 1500))
     assert long.overloaded
     assert long.task_s.p95 > 2 * short.task_s.p95
-    assert long.tasks_per_hour == pytest.approx(capacity(), rel=0.03)
+    # Requests of one length that start together stay together, so capacity depends a little on the first arrivals.
+    assert long.tasks_per_hour == pytest.approx(capacity(), rel=0.05)
     assert long.steady_tasks_per_hour is None
     assert "OVERLOADED" in subtitle(long)
     assert "depend on the run's length" in " ".join(long.warnings)

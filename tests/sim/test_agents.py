@@ -10,7 +10,7 @@ from loadgen.core import counters
 from loadgen.core.records import Run, RunInfo
 from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, growing_task
 from loadgen.sim.agents import run_agents
-from loadgen.sim.batch import Batch
+from loadgen.sim.batch import EMPTY, Batch
 from loadgen.sim.engine import SchedulerStuck
 from loadgen.sim.engine_config import EngineConfig
 
@@ -20,25 +20,30 @@ MTP = replace(HYBRID, draft_tokens=2, lookahead_tokens=2, block_drop=True)
 
 
 class Flat:
-    """Every step takes 10 ms and 3 J."""
+    """Every step takes 10 ms and 3 J, and a prefill may first keep the GPU waiting for its launch."""
 
     idle_watts = 50.0
 
-    def __init__(self, frontend_s=0.0):
+    def __init__(self, frontend_s=0.0, launch_s=0.0):
         self.batches = []
         self.frontend_s = lambda prompt_tokens: frontend_s
+        self.launch_s = launch_s
 
-    def price(self, batch):
+    def price(self, batch, backlog_s):
+        if batch == EMPTY:
+            return 0.0, 0.0, 0.0
         self.batches.append(batch)
-        return 0.01, 3.0
+        return max(0.0, self.launch_s - backlog_s) if batch.prefill_requests else 0.0, 0.01, 300.0
 
 
 class Curved:
     idle_watts = 50.0
 
-    def price(self, batch):
+    def price(self, batch, backlog_s):
+        if batch == EMPTY:
+            return 0.0, 0.0, 0.0
         seconds = 0.01 + 1e-4 * batch.prefill_tokens + 1e-3 * batch.decode_tokens + 1e-5 * batch.decode_context**0.7
-        return seconds, 300 * seconds
+        return max(0.0, 0.015 - backlog_s), seconds, 300.0 + batch.decode_requests
 
     def frontend_s(self, prompt_tokens):
         return 0.01
@@ -138,6 +143,14 @@ def test_a_follow_up_misses_the_step_that_is_planned_while_it_travels(is_async, 
     run, _ = simulate(tasks, replace(DENSE, async_scheduling=is_async), Flat(frontend_s=0.002), agents=2)
     follow_up = next(step for step in run.steps if step.step == 1)
     assert follow_up.ttft_s == pytest.approx(0.01 * steps_waited)
+
+
+@pytest.mark.parametrize(("is_async", "first_tokens_s"), [(False, [0.11, 0.22]), (True, [0.2, 0.21])])
+def test_a_slow_launch_overlaps_the_step_before_it_and_holds_back_its_output(is_async, first_tokens_s):
+    tasks = [task(0, 100, output=1), task(1, 100, output=1, arrival_s=0.05)]
+    run, totals = simulate(tasks, replace(DENSE, async_scheduling=is_async), Flat(launch_s=0.1), agents=2)
+    assert [step.start_s + step.ttft_s for step in run.steps] == pytest.approx(first_tokens_s)
+    assert totals.joules == pytest.approx(300 * first_tokens_s[1])
 
 
 @pytest.mark.parametrize(("prompt", "error_kind", "output"), [(4096, "too_long", None), (4090, None, 6)])

@@ -17,7 +17,7 @@ from loadgen.study.plan.trials import NEEDS, Trial
 
 NEARLY_BEST = 0.97  # more agents only make each task slower, where they add less than this leaves
 STILL_RISING = 1.1
-DATA_SHEET_WORST = 0.5  # assumed: a real host reaches at least this share of a rate from the data sheet
+DATA_SHEET_WORST = 0.45  # assumed: a real host reaches at least this share of a rate from the data sheet
 MOST_TOO_LONG = 0.05  # of the tasks; beyond it, no number of cards meets a demand
 JOULES_PER_KWH = 3.6e6
 

@@ -70,7 +70,7 @@ def test_cards_and_costs(small_plan):
     result = small_plan(sweep=PLAIN, goals=goals)
     (advice,) = result.advice
     summary, (low, high) = result.row(advice).summary, advice.capacity_range
-    assert low == summary.steady_tasks_per_hour / 2 < advice.capacity_per_hour < high
+    assert low == 0.45 * summary.steady_tasks_per_hour < advice.capacity_per_hour < high
     assert advice.cards_needed == (ceil(40_000 / high), ceil(40_000 / low))
     kwh = summary.joules_per_task / 3600
     assert advice.kwh_per_1000_tasks == pytest.approx(kwh)

@@ -31,8 +31,8 @@ REWRITES = "chat template rewrites"
 class AnyCost:
     idle_watts = 0.0
 
-    def price(self, batch):
-        return 0.01, 0.0
+    def price(self, batch, backlog_s):
+        return 0.0, 0.01, 0.0
 
     def frontend_s(self, prompt_tokens):
         return 0.0
