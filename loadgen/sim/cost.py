@@ -1,7 +1,7 @@
 """What a step costs: the work in it at the card's rated speeds, and a few terms for how near a server comes to them."""
 
 from bisect import bisect_left
-from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -41,7 +41,7 @@ class Terms(Struct, kw_only=True, frozen=True):
     arithmetic_power: Term = 1.3  # and more while multiplying at the rated speed
 
 
-class Work(NamedTuple, Generic[Amount]):
+class Work(Struct, Generic[Amount], frozen=True):
     """A step on one GPU. Seconds are at the card's rated speeds."""
 
     weights_s: Amount
@@ -59,7 +59,7 @@ class Work(NamedTuple, Generic[Amount]):
     synchronous: Amount  # 1 where the GPU waits while the host plans
 
 
-class Demand(NamedTuple, Generic[Amount]):
+class Demand(Struct, Generic[Amount], frozen=True):
     """What a step asks of the GPU and of the host, which work side by side."""
 
     gpu_s: Amount

@@ -5,7 +5,8 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, islice, pairwise
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from loadgen.core import counters as names
 from loadgen.core.errors import InputError
@@ -24,7 +25,7 @@ class SchedulerStuck(InputError):
     """vLLM would start with these settings, and then never answer."""
 
 
-class _Step(NamedTuple):
+class _Step(Struct, frozen=True):
     plan: list[Work]
     mid_prefill: list[bool]  # for each of the plan's requests: its chunk yields no token
 

@@ -1,7 +1,8 @@
 """vLLM's KV cache: what a request finds there, what it needs from the pool, and what it leaves behind."""
 
 from operator import itemgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from loadgen.sim.block_pool import BlockPool, Run, idle_blocks
 from loadgen.sim.block_tables import AttentionTable, StateTable
@@ -11,7 +12,7 @@ from loadgen.sim.prefix_index import Content, PrefixIndex
 from loadgen.sim.request import Request
 
 
-class Hit(NamedTuple):
+class Hit(Struct, frozen=True):
     tokens: int
     attention: list[list[Run]]  # a row for each group
     states: list[Run]  # one for each group, or none

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from loadgen.core.records import Record, Run, RunInfo, StepRecord
@@ -101,7 +102,8 @@ class Schedule:
         moments = np.array([sent_s + sizes * terms.request_s, sent_s + [step.ttft_s or 0 for step in steps], end_s])
 
         stretches = [list(batches) for _, batches in groupby(recorder.batches, key=_likeness)]
-        work, kinds = _few_kinds(np.array([recorder.work(batches[len(batches) // 2]) for batches in stretches], float))
+        middles = [astuple(recorder.work(batches[len(batches) // 2])) for batches in stretches]
+        work, kinds = _few_kinds(np.array(middles, float))
         edges = np.cumsum([0, *map(len, stretches)])
         return cls(
             seeds=seeds,
@@ -119,7 +121,7 @@ class Schedule:
         )
 
     def timing(self, terms: Terms) -> Timing:
-        demand = Demand(*(amounts[self.kinds] for amounts in demand_of(self.work, terms)))
+        demand = Demand(*(amounts[self.kinds] for amounts in astuple(demand_of(self.work, terms))))
         steps = np.diff(self.edges)
         stretch_s = self._stretch_seconds(demand, steps)
         busy_s = np.concatenate([[0], stretch_s.cumsum()])

@@ -5,7 +5,8 @@ hands out its token budget to let them catch up: first the running requests, old
 """
 
 from collections import deque
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from loadgen.sim.checkpoints import chunk_end
 from loadgen.sim.engine_config import EngineConfig
@@ -15,7 +16,7 @@ from loadgen.sim.request import Request
 Work = tuple[Request, int, int]  # so many tokens of a request, of which so many are drafts
 
 
-class Refusal(NamedTuple):
+class Refusal(Struct, frozen=True):
     """The head of the queue was turned away for a reason that lasts until a seat or a block is freed."""
 
     request: Request
