@@ -26,8 +26,8 @@ def simulated(**options):
 
 @cache
 def capacity():
-    """With a queue at the server, and requests that do not move in step."""
-    return simulated(rate=120_000, limit=600).tasks_per_hour
+    """With a queue at the server, and requests that do not move in step: any that start together stay so and gain."""
+    return min(simulated(rate=120_000, limit=600, seed=seed).tasks_per_hour for seed in range(4))
 
 
 def test_arrivals_are_poisson_and_a_rate_only_stretches_them():
@@ -75,8 +75,7 @@ def test_just_over_capacity_is_overload_wherever_the_tasks_wait(agents):
     short, long = (simulated(rate=1.15 * capacity(), limit=limit, agents=agents) for limit in (500, 1500))
     assert long.overloaded
     assert long.task_s.p95 > 2 * short.task_s.p95
-    # Requests of one length that start together stay together, so capacity depends a little on the first arrivals.
-    assert long.tasks_per_hour == pytest.approx(capacity(), rel=0.05)
+    assert long.tasks_per_hour == pytest.approx(capacity(), rel=0.03)
     assert long.steady_tasks_per_hour is None
     assert "OVERLOADED" in subtitle(long)
     assert "depend on the run's length" in " ".join(long.warnings)
