@@ -18,6 +18,7 @@ from scipy.optimize import brentq
 
 from benchmarks.accuracy import MEDIAN_RATE, MODEL, RECORDINGS, WORST_RATE
 from loadgen import Load, calibrate, simulate
+from loadgen.core.run_folder import read_run
 from loadgen.report.terminal import print_table
 from loadgen.sim.profile import Profile
 
@@ -61,8 +62,8 @@ def error(run: Measured, profile: Profile, factor: float, scratch: str) -> float
         command = [sys.executable, Path(__file__).parent / "rig/random_workload.py", run.workload, str(run.tasks)]
         (folder / "workload.jsonl").write_bytes(subprocess.check_output(command))
         load = Load(trace=folder / "workload.jsonl", agents=run.agents)
-    recorded = msgspec.json.decode((min((HOST / run.server).iterdir()) / "run.json").read_bytes())
-    flags = [*recorded["server"]["args"], "--num-gpu-blocks-override", str(run.blocks)]
+    recorded = read_run(min((HOST / run.server).iterdir()))
+    flags = [*recorded.info.server.args, "--num-gpu-blocks-override", str(run.blocks)]
     summary = simulate(MODEL, profile=folder / "profile.json", load=load, vllm_flags=flags, out=folder / "run")
     return summary.tasks_per_hour / run.tasks_per_hour - 1
 

@@ -4,8 +4,7 @@
 # Usage: record_h100.sh RIG OUT      RIG is an unpacked rig/pack_gpu.py archive; `loadgen` must be on the PATH.
 set -uo pipefail
 set -f  # the flags are split on white space below, and hold brackets
-RIG=$(readlink -f "$1") out=$2 here=$(dirname "$0")
-export RIG
+rig=$1 out=$2 here=$(dirname "$0")
 mkdir -p "$out"
 trap 'kill $(jobs -p) 2>/dev/null' EXIT
 
@@ -21,20 +20,17 @@ declare -A port=([plain-245]=8201 [mtp1-200]=8202 [ngram3-92]=8203) pid flags=(
   [ngram3-92]="$common --num-gpu-blocks-override 92 $(drafts ngram 3 0.15,0.08,0.05)"
 )
 
-start() {
-  local deadline=$((SECONDS + 420))
-  for server; do
-    bash "$RIG/serve.sh" --port "${port[$server]}" ${flags[$server]} >"$out/$server.log" 2>&1 &
-    pid[$server]=$!
+for server in "${!port[@]}"; do
+  bash "$rig/serve.sh" --port "${port[$server]}" ${flags[$server]} >"$out/$server.log" 2>&1 &
+  pid[$server]=$!
+done
+for server in "${!port[@]}"; do
+  while kill -0 "${pid[$server]}" && ((SECONDS < 420)); do
+    grep -qs "Application startup complete" "$out/$server.log" && break
+    sleep 1
   done
-  for server; do
-    while kill -0 "${pid[$server]}" && ((SECONDS < deadline)); do
-      grep -qs "Application startup complete" "$out/$server.log" && break
-      sleep 1
-    done
-  done
-  echo "== $* settled at $SECONDS s"
-}
+done
+echo "== servers settled at $SECONDS s"
 
 measure() {
   echo "== $1/$2 at $SECONDS s"
@@ -44,7 +40,6 @@ measure() {
 python3 "$here/rig/random_workload.py" short 32 >"$out/short.jsonl"
 python3 "$here/rig/random_workload.py" long 4 >"$out/long.jsonl"
 
-start plain-245 mtp1-200 ngram3-92
 measure plain-245 plain-1-streams --plain --agents 1 --limit 2 --output-tokens 100
 measure plain-245 plain-8-streams --plain --agents 8 --limit 8
 measure plain-245 plain-prefill --plain --agents 1 --limit 6 --prompt-tokens 3000 --output-tokens 4

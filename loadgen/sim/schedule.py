@@ -138,11 +138,12 @@ class Schedule:
     def _stretch_seconds(self, demand: Demand[Floats], steps: Floats) -> Floats:
         """A stretch's first step starts from the backlog that the last one left, and the others have settled."""
         behind_s = np.maximum(0, demand.host_s**HOST_SHARPNESS - demand.gpu_s**HOST_SHARPNESS) ** (1 / HOST_SHARPNESS)
-        left_s = settled_left_s = np.maximum(demand.gpu_s, demand.host_s) - behind_s
+        pace_s = np.maximum(demand.gpu_s, demand.host_s)
+        left_s = settled_left_s = pace_s - behind_s
         for _ in range(BACKLOG_MEMORY):
             late_s, first_s = step_seconds(demand, np.roll(left_s, 1) * self.follows)
             left_s = np.where(steps > 1, settled_left_s, first_s - late_s)
-        settled_s = np.where(demand.apart_s > 0, first_s, settled_left_s + behind_s)
+        settled_s = np.where(demand.apart_s > 0, first_s, pace_s)
         seconds: Floats = first_s + (steps - 1) * settled_s
         return seconds
 
@@ -152,6 +153,7 @@ def per_token(decode_s: Floats, later_tokens: Floats) -> Floats:
 
 
 def _likeness(batch: Batch) -> object:
+    """A prefill is like no other step, since its time depends on the backlog that it finds."""
     return object() if batch.prefill_requests else (batch.decode_requests, batch.decode_tokens)
 
 

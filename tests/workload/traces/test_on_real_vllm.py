@@ -7,6 +7,7 @@ from loadgen import Load, Sampling
 from loadgen.core.records import Run, RunInfo
 from loadgen.core.run_folder import read_run
 from loadgen.sim.agents import run_agents
+from loadgen.sim.batch import EMPTY
 from loadgen.sim.engine_config import EngineConfig
 from loadgen.workload.sources import make_workload
 from tests.real_vllm import SMALL_MODEL, cpu_vllm
@@ -32,7 +33,7 @@ class AnyCost:
     idle_watts = 0.0
 
     def price(self, batch, backlog_s):
-        return 0.0, 0.01, 0.0
+        return 0.0, 0.0 if batch == EMPTY else 0.01, 0.0
 
     def frontend_s(self, prompt_tokens):
         return 0.0
