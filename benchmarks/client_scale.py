@@ -57,7 +57,7 @@ def encoding() -> bool:
     """Every step sends the whole conversation again."""
     import msgspec
 
-    from loadgen.live.dialect import Dialect
+    from loadgen.live.http.dialect import Dialect
     from loadgen.live.settings import Sampling
     from loadgen.workload.conversation import Request
     from loadgen.workload.messages import ToolCall, assistant_message, tool_message

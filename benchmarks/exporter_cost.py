@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from loadgen.core.observer import Observer
 from loadgen.core.records import RunInfo, ServerInfo, StepRecord, TaskRecord
 from loadgen.core.run_folder import RunWriter
-from loadgen.live.exporter import Exporter
+from loadgen.live.telemetry.exporter import Exporter
 
 TASKS, STEPS, SCRAPES = 5000, 6, 100
 INFO = RunInfo(source="measured", agents=4, server=ServerInfo(block_size=16), joules=1.0)

@@ -19,16 +19,16 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from loadgen.analysis.compare import compare_runs
-from loadgen.core.flags import Flags
+from loadgen.analysis.comparison.compare import compare_runs
 from loadgen.core.records import Run
 from loadgen.core.shape import TaskShape
+from loadgen.core.vllm.flags import Flags
 from loadgen.report.terminal import print_table
-from loadgen.sim.cards import load_card
-from loadgen.sim.model_config import load_model
-from loadgen.sim.profile import Hardware
-from loadgen.sim.server import size_server
 from loadgen.sim.simulation import Simulation
+from loadgen.sim.sizing.cards import load_card
+from loadgen.sim.sizing.model_config import load_model
+from loadgen.sim.sizing.server import size_server
+from loadgen.sim.timing.profile import Hardware
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload
 

@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from loadgen.analysis.summary import summarize
+from loadgen.analysis.run.summarize import summarize
 from loadgen.core.records import Run, RunInfo, Sample, ServerInfo, StepRecord, TaskRecord
 from loadgen.core.run_folder import read_run, write_run
-from loadgen.report.html.run_page import run_page
+from loadgen.report.run.page import run_page
 from loadgen.report.terminal import print_table
 
 STEPS, STEPS_A_TASK, BLOCK = 100_000, 10, 16

@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from loadgen.core.flags import Flags
 from loadgen.core.shape import Segment, StepShape, TaskShape, first_tokens
-from loadgen.sim.cards import load_card
-from loadgen.sim.model_config import ModelConfig
-from loadgen.sim.server import Server, draft_server
+from loadgen.core.vllm.flags import Flags
+from loadgen.sim.sizing.cards import load_card
+from loadgen.sim.sizing.model_config import ModelConfig
+from loadgen.sim.sizing.server import Server, draft_server
 
 OUTPUT = "out"  # vLLM's stand-in model always writes the same token, so all replies are the same text
 CARD = "rtx-4090"  # the oracle takes the defaults of a card under 70 GiB

@@ -17,9 +17,9 @@ import msgspec
 
 from benchmarks.scheduler_cases import MODELS, OUTPUT, Case, random_case
 from loadgen.core.shape import StepShape
-from loadgen.sim.acceptance import CreditVerifier
-from loadgen.sim.batch import Batch, Price
-from loadgen.sim.engine import Engine, SchedulerStuck
+from loadgen.sim.engine.acceptance import CreditVerifier
+from loadgen.sim.engine.batch import Batch, Price
+from loadgen.sim.engine.engine import Engine, SchedulerStuck
 
 VLLM_PYTHON = Path(".venv-vllm/bin/python")
 

@@ -23,7 +23,7 @@ from benchmarks.scheduler_exact import VLLM_PYTHON, start_oracle
 from loadgen.core.records import Record
 from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.sim.agents import run_agents
-from loadgen.sim.cost import StepCost, Terms
+from loadgen.sim.timing.cost import StepCost, Terms
 
 TASKS = 192
 HYBRID = ["--max-model-len", "16384", "--max-num-seqs", "16", "--mamba-ssm-cache-dtype", "bfloat16"]

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from loadgen.report.files import export_study
+from loadgen.report.files import export
 from loadgen.study.folder import read_study
 from loadgen.study.study import run_study
 
@@ -40,7 +40,7 @@ def main() -> None:
             study = read_study(sys.argv[1])
         else:
             study = run_study("rtx4090-mtp", simulate=True, out=Path(scratch, "study"))
-        export_study(study, {"html": page})
+        export(study, {"html": page})
         picture = Image.open(BytesIO(screenshot(page, chromium))).convert("RGB")
     picture.quantize(256, dither=Image.Dither.NONE).save(PICTURE, optimize=True)
     print(f"{PICTURE}: {PICTURE.stat().st_size // 1000} kB")

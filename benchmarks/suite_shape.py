@@ -16,13 +16,15 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from loadgen.workload.messages import Message
-from loadgen.workload.suite import DEFAULT_SUITE, Suite
+from loadgen.workload.suite.families import DEFAULT_SUITE, Suite
 from loadgen.workload.tokens import REPLY_HEADER_TOKENS, TokenCounter, estimate_tokens
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLY_HEADER = "<|im_start|>assistant\n"
 OTHER_TEXT = {
-    "Markdown (docs/tasks.md)": (Path(__file__).parent.parent / "docs/tasks.md").read_text(encoding="utf-8"),
+    "Markdown (docs/reference/tasks.md)": (Path(__file__).parent.parent / "docs/reference/tasks.md").read_text(
+        encoding="utf-8"
+    ),
     "Python source": inspect.getsource(textwrap),
     "German": "Die Bestellung wurde gestern verschickt und müsste spätestens übermorgen bei Ihnen ankommen.",
     "Russian": "Заказ был отправлен вчера и должен прибыть не позднее пятницы.",
@@ -64,7 +66,7 @@ def family_row(name: str, tools: list[Message], chats: list[list[Message]], coun
 
 
 def main(names: str = DEFAULT_SUITE) -> None:
-    tokenizer = Tokenizer.from_file(hf_hub_download(TOKENIZER, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(TOKENIZER, "tokenizer.json"))
 
     def count(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False).ids)

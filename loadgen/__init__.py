@@ -7,10 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from loadgen.analysis.compare import compare as compare
-    from loadgen.analysis.comparison import Comparison as Comparison
-    from loadgen.analysis.figures import Summary as Summary
-    from loadgen.analysis.summary import read_summary as read_summary
+    from loadgen.analysis.comparison.results import Comparison as Comparison
+    from loadgen.analysis.run.summarize import read_summary as read_summary
+    from loadgen.analysis.run.summary import Summary as Summary
+    from loadgen.api import plan as plan
+    from loadgen.api import read_steps as read_steps
+    from loadgen.api import run_study as run_study
+    from loadgen.api import write_report as write_report
     from loadgen.core.errors import InputError as InputError
     from loadgen.core.errors import Interrupted as Interrupted
     from loadgen.core.errors import LoadgenError as LoadgenError
@@ -19,46 +22,47 @@ if TYPE_CHECKING:
     from loadgen.live.settings import Endpoint as Endpoint
     from loadgen.live.settings import Metering as Metering
     from loadgen.live.settings import Sampling as Sampling
-    from loadgen.lossless.compare import compare_lossless as compare_lossless
-    from loadgen.lossless.record import record_lossless as record_lossless
-    from loadgen.sim.calibrate import calibrate as calibrate
+    from loadgen.lossless.check.compare import compare_lossless as compare_lossless
+    from loadgen.lossless.record.record import record_lossless as record_lossless
+    from loadgen.planning.goals import Goals as Goals
+    from loadgen.planning.results import Plan as Plan
+    from loadgen.planning.results import read_plan as read_plan
+    from loadgen.planning.sweep import Sweep as Sweep
+    from loadgen.sim.calibration.calibrate import calibrate as calibrate
     from loadgen.sim.simulate import simulate as simulate
     from loadgen.sim.stand_in.serve import serve as serve
+    from loadgen.study.compare import compare as compare
     from loadgen.study.folder import read_study as read_study
-    from loadgen.study.plan.goals import Goals as Goals
-    from loadgen.study.plan.plan import plan as plan
-    from loadgen.study.plan.results import Plan as Plan
-    from loadgen.study.plan.sweep import Sweep as Sweep
     from loadgen.study.results import Study as Study
-    from loadgen.study.study import run_study as run_study
-    from loadgen.workload.family import Action as Action
-    from loadgen.workload.family import Call as Call
-    from loadgen.workload.family import Task as Task
-    from loadgen.workload.family import ToolError as ToolError
     from loadgen.workload.load import Load as Load
+    from loadgen.workload.suite.family import Action as Action
+    from loadgen.workload.suite.family import Call as Call
+    from loadgen.workload.suite.family import Task as Task
+    from loadgen.workload.suite.family import ToolError as ToolError
     from loadgen.workload.traces.inspection import inspect_trace as inspect_trace
 
+__version__ = "0.2.0"
+
 _HOMES = {
-    "analysis.compare": ("compare",),
-    "analysis.comparison": ("Comparison",),
-    "analysis.figures": ("Summary",),
-    "analysis.summary": ("read_summary",),
+    "study.compare": ("compare",),
+    "analysis.comparison.results": ("Comparison",),
+    "analysis.run.summary": ("Summary",),
+    "analysis.run.summarize": ("read_summary",),
     "core.errors": ("InputError", "Interrupted", "LoadgenError", "ServerError"),
     "live.run": ("run",),
     "live.settings": ("Endpoint", "Metering", "Sampling"),
-    "lossless.compare": ("compare_lossless",),
-    "lossless.record": ("record_lossless",),
-    "sim.calibrate": ("calibrate",),
+    "lossless.check.compare": ("compare_lossless",),
+    "lossless.record.record": ("record_lossless",),
+    "sim.calibration.calibrate": ("calibrate",),
     "sim.simulate": ("simulate",),
     "sim.stand_in.serve": ("serve",),
     "study.folder": ("read_study",),
-    "study.plan.goals": ("Goals",),
-    "study.plan.plan": ("plan",),
-    "study.plan.results": ("Plan",),
-    "study.plan.sweep": ("Sweep",),
+    "planning.goals": ("Goals",),
+    "planning.results": ("Plan", "read_plan"),
+    "planning.sweep": ("Sweep",),
     "study.results": ("Study",),
-    "study.study": ("run_study",),
-    "workload.family": ("Action", "Call", "Task", "ToolError"),
+    "api": ("plan", "read_steps", "run_study", "write_report"),
+    "workload.suite.family": ("Action", "Call", "Task", "ToolError"),
     "workload.load": ("Load",),
     "workload.traces.inspection": ("inspect_trace",),
 }

@@ -1,5 +1,5 @@
 # A published study, made repeatable. The keys under `simulation` matter only with --simulate: the block counts are
-# those that its servers had, and the rest was fitted to two of its rows (docs/rtx4090.md).
+# those that its servers had, and the rest was fitted to two of its rows (docs/evidence/rtx4090.md).
 description: Is speculation worth it for agents on an RTX 4090?
 model: qwen3.5-27b-int4 # a preset; for real servers give --model your checkpoint
 card: rtx-4090

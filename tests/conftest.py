@@ -22,7 +22,7 @@ def bare_machine(monkeypatch, tmp_path):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
     monkeypatch.setattr(pynvml, "nvmlInit", no_library)
-    monkeypatch.setattr("loadgen.live.monitor.SETTLE_S", 0)  # the mock's counters never trail its replies
+    monkeypatch.setattr("loadgen.live.telemetry.monitor.SETTLE_S", 0)  # the mock's counters never trail its replies
     monkeypatch.chdir(tmp_path)
     for name in (*KEY_VARIABLES, "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)

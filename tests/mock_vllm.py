@@ -19,8 +19,8 @@ from ssl import SSLContext
 
 from aiohttp import web
 
-from loadgen.core import counters
-from loadgen.live.preflight import PROBE_TOKENS
+from loadgen.core.vllm import counters
+from loadgen.live.preflight.checks import PROBE_TOKENS
 
 
 @dataclass

@@ -9,7 +9,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from tests.places import ROOT
+
 SERVE = ROOT / ".venv-vllm" / "serve"
 TEMPLATE = ROOT / "benchmarks" / "rig" / "append_only.jinja"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -18,8 +18,8 @@ from scipy.optimize import least_squares
 from benchmarks.rtx4090.model import Inputs
 from benchmarks.rtx4090.published import BASELINE, FITTED, PLAIN
 from loadgen.core.files import pretty_json
-from loadgen.sim.fit import PRIOR_SPREADS
-from loadgen.sim.schedule import Schedule
+from loadgen.sim.calibration.fit import PRIOR_SPREADS
+from loadgen.sim.calibration.frozen_steps import FrozenSteps
 
 FITS = Path(__file__).with_name("fits.json")
 
@@ -97,7 +97,7 @@ def _agent_misses(inputs: Inputs) -> list[float]:
 
 def _fit_power(inputs: Inputs) -> Inputs:
     """To the baseline's mean power. It changes no step, so one schedule serves."""
-    schedule = Schedule.record(inputs.simulation(BASELINE), inputs.terms, inputs.suite.tasks(), seeds=1)
+    schedule = FrozenSteps.record(inputs.simulation(BASELINE), inputs.terms, inputs.suite.tasks(), seeds=1)
     watts = FITTED[BASELINE].joules_per_solved * FITTED[BASELINE].solved_per_hour / 3600
 
     def misses(trial: Inputs) -> list[float]:

@@ -8,13 +8,13 @@ from statistics import NormalDist
 import numpy as np
 
 from benchmarks.rtx4090.published import AGENTS, SOLVE_RATE, TASKS, Figures, Setup
-from loadgen.analysis.summary import summarize
+from loadgen.analysis.run.summarize import summarize
 from loadgen.core.records import Run, RunInfo
 from loadgen.core.shape import StepSize, TaskShape, growing_task
-from loadgen.sim.cost import StepCost, Terms
-from loadgen.sim.profile import Hardware
 from loadgen.sim.simulate import shapes_of
 from loadgen.sim.simulation import DraftRates, Simulation
+from loadgen.sim.timing.cost import StepCost, Terms
+from loadgen.sim.timing.profile import Hardware
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload
 

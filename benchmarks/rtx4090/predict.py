@@ -16,12 +16,12 @@ import numpy as np
 from benchmarks.rtx4090.fit import read_fits
 from benchmarks.rtx4090.model import Inputs, plain_tasks
 from benchmarks.rtx4090.published import BASELINE, FITTED, HELD_OUT, MTP_1, NGRAM_3, PLAIN, SOLVE_RATE, Figures, Setup
-from loadgen.analysis.reuse import reuse_by_step
+from loadgen.analysis.run.reuse import reuse_by_step
 from loadgen.core.files import pretty_json
 from loadgen.core.workload_file import line_of
 from loadgen.report.terminal import print_table
-from loadgen.sim.profile import Coverage, ModelIdentity, Profile, RunFit
-from loadgen.sim.schedule import Schedule
+from loadgen.sim.calibration.frozen_steps import FrozenSteps
+from loadgen.sim.timing.profile import Coverage, ModelIdentity, Profile, RunFit
 
 SCENARIO_FOLDER = Path(__file__).parents[2] / "scenarios/rtx4090"
 SEEDS = 3
@@ -105,7 +105,9 @@ def make_profile(inputs: Inputs, rows: list[Row]) -> Profile:
         model=ModelIdentity.of(server.model),
         card=server.card.model_dump(),
         terms=inputs.terms,
-        coverage=Coverage.joined(Schedule.record(run, inputs.terms, tasks, seeds=1).coverage for run, tasks in loads),
+        coverage=Coverage.joined(
+            FrozenSteps.record(run, inputs.terms, tasks, seeds=1).coverage for run, tasks in loads
+        ),
         energy_fitted=True,
         error=max(abs(row.rate) for row in rows if row.setup in HELD_OUT),
         runs=[row.as_fit() for row in rows],

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from loadgen.core.flags import Flags
-from loadgen.sim.cards import load_card
-from loadgen.sim.model_config import load_model
-from loadgen.sim.server import Server, size_server
+from loadgen.core.vllm.flags import Flags
+from loadgen.sim.sizing.cards import load_card
+from loadgen.sim.sizing.model_config import load_model
+from loadgen.sim.sizing.server import Server, size_server
 
 TASKS, AGENTS = 192, 4
 SOLVE_RATE = 117 / TASKS  # the baseline's, assumed of every server

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from loadgen.cli import options, sim_options
+from loadgen.cli import options
 
 
 def calibrate(
@@ -18,18 +18,18 @@ def calibrate(
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the profile.")],
-    model: sim_options.Model = None,
-    card: sim_options.Card = None,
+    model: options.Model = None,
+    card: options.Card = None,
     as_json: options.Json = False,
 ) -> None:
     """Fit the simulator's costs to measured runs, and write a profile for --profile."""
     from loadgen.cli.output import show
+    from loadgen.report.calibration import print_profile
     from loadgen.report.progress import ProgressDisplay
-    from loadgen.report.simulation_text import print_profile
-    from loadgen.sim import calibrate as calibration
+    from loadgen.sim.calibration import calibrate as calibration
 
     runs = list(takewhile(lambda argument: not argument.startswith("-") and argument != "vllm", arguments))
     with ProgressDisplay() as progress:
         progress.stage("Fitting")
         profile = calibration.calibrate(runs, model, out=out, card=card, vllm_flags=arguments[len(runs) :])
-    show(profile, lambda result: print_profile(result, out), profile.warnings, as_json=as_json)
+    show(profile, lambda result: print_profile(result, out), as_json=as_json)

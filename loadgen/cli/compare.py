@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from loadgen.cli import options, sim_options
+from loadgen.cli import options
 
 
 def compare(
@@ -17,26 +17,23 @@ def compare(
         Path | None,
         typer.Option(metavar="DIR", help="The baseline at the candidate's KV size, to say how much loss is memory."),
     ] = None,
-    model: sim_options.Model = None,
-    card: sim_options.Card = None,
-    profile: sim_options.Profile = None,
+    model: options.Model = None,
+    card: options.Card = None,
+    profile: options.Profile = None,
     as_json: options.Json = False,
 ) -> None:
     """Say whether a candidate finishes more tasks an hour than a baseline, and why.
 
     --model, --card and --profile serve only to simulate the draft acceptance at which the verdict would turn.
     """
-    from loadgen.analysis.arm import Arm, launch_folders, read_launches
-    from loadgen.analysis.compare import compare_runs
+    from loadgen.analysis.comparison.launches import ComparedArm, read_launches
     from loadgen.cli.output import show
-    from loadgen.report.comparison_text import folder_labels, print_comparison
-    from loadgen.study.turning import add_turning_point
+    from loadgen.report.study.comparison import folder_labels, print_comparison
+    from loadgen.study.compare import compare as compare_folders
 
+    comparison = compare_folders(baseline, candidate, control, model=model, card=card, profile=profile)
     runs = [read_launches(folder) for folder in (baseline, candidate, control) if folder]
-    comparison = compare_runs(runs[0], runs[1], control=runs[2] if control else ())
-    comparison = add_turning_point(comparison, launch_folders(candidate)[0], model, card, profile)
-
     labels = folder_labels(baseline, candidate)
-    summaries = [Arm("", launches).typical.summary for launches in runs]
+    summaries = [ComparedArm("", launches).typical.summary for launches in runs]
     unsaid = [warning for warning in comparison.warnings if as_json or warning != comparison.why_no_interval]
-    show(comparison, lambda result: print_comparison(result, labels, summaries), unsaid, as_json=as_json)
+    show(comparison, lambda result: print_comparison(result, labels, summaries), as_json=as_json, warnings=unsaid)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from loadgen.cli import options
+from loadgen.cli import options, workload_options
 
 
 def inspect(
@@ -23,28 +23,23 @@ def inspect(
         Path | None, Option(metavar="FILE", help="Save the shape as a new workload.jsonl, which holds no text.")
     ] = None,
     as_json: options.Json = False,
-    limit: Annotated[int | None, options.workload(metavar="TASKS", help="Only the first tasks.")] = None,
-    tokenizer: options.Tokenizer = None,
-    trace_format: options.TraceFormat = None,
+    limit: Annotated[int | None, workload_options.workload(metavar="TASKS", help="Only the first tasks.")] = None,
+    tokenizer: workload_options.Tokenizer = None,
+    trace_format: workload_options.TraceFormat = None,
 ) -> None:
     """Show a workload's shape: tasks, steps, prompt growth, the best reuse, and the KV size that agents need."""
     from loadgen.cli.output import show
-    from loadgen.cli.parsing import split_commas
-    from loadgen.core.errors import InputError
-    from loadgen.report.inspection_text import print_inspection
+    from loadgen.cli.parsing import parse_whole_numbers
+    from loadgen.report.inspection import print_inspection
     from loadgen.workload.traces.inspection import inspect_trace
 
-    try:
-        counts = [int(count) for count in split_commas([agents])]
-    except ValueError as error:
-        raise InputError(f"--agents takes whole numbers with commas, such as 4,16, not {agents}.") from error
     found = inspect_trace(
         trace,
-        agents=counts,
+        agents=parse_whole_numbers("--agents", [agents]),
         block_size=block_size,
         limit=limit,
         tokenizer=tokenizer,
         trace_format=trace_format,
         out=out,
     )
-    show(found, print_inspection, found.warnings, as_json=as_json)
+    show(found, print_inspection, as_json=as_json)

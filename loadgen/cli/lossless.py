@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from loadgen.cli import options
-from loadgen.cli.options import connection, workload
+from loadgen.cli.options import connection
+from loadgen.cli.workload_options import workload
 
 lossless = typer.Typer(no_args_is_help=True, help="Check that speculation leaves the answers unchanged, under load.")
 
@@ -37,9 +38,9 @@ def record(
     from loadgen.core.errors import Interrupted
     from loadgen.live.settings import Endpoint
     from loadgen.lossless.overview import overview
-    from loadgen.lossless.record import record_lossless
+    from loadgen.lossless.record.record import record_lossless
     from loadgen.lossless.recording import read_recording
-    from loadgen.report.lossless_text import print_recording
+    from loadgen.report.lossless import print_recording
     from loadgen.report.progress import ProgressDisplay
 
     endpoint = Endpoint(
@@ -51,9 +52,9 @@ def record(
     except Interrupted as interruption:
         if interruption.folder:
             recording = overview(read_recording(interruption.folder))
-            show(recording, print_recording, recording.warnings, as_json=as_json)
+            show(recording, print_recording, as_json=as_json)
         raise
-    show(recording, print_recording, recording.warnings, as_json=as_json)
+    show(recording, print_recording, as_json=as_json)
     raise typer.Exit(recording.status != "finished" or not any(part.replies for part in recording.parts))
 
 
@@ -69,9 +70,9 @@ def compare(
 ) -> None:
     """Say whether two recordings hold the same answers. Exit with status 1 if they do not."""
     from loadgen.cli.output import show
-    from loadgen.lossless.compare import compare_lossless
-    from loadgen.report.lossless_text import print_comparison
+    from loadgen.lossless.check.compare import compare_lossless
+    from loadgen.report.lossless import print_comparison
 
     comparison = compare_lossless(baseline, candidate, floor)
-    show(comparison, print_comparison, comparison.warnings, as_json=as_json)
+    show(comparison, print_comparison, as_json=as_json)
     raise typer.Exit(comparison.verdict == "not_equivalent" or (strict and comparison.verdict == "inconclusive"))

@@ -8,17 +8,19 @@ from typing import Annotated, Any
 
 import typer
 
+from loadgen import __version__
 from loadgen.cli.calibrate import calibrate
 from loadgen.cli.compare import compare
+from loadgen.cli.double_dash import DoubleDashCommand
 from loadgen.cli.inspect import inspect
 from loadgen.cli.lossless import lossless
+from loadgen.cli.option_groups import with_groups
 from loadgen.cli.plan import plan
 from loadgen.cli.report import report
 from loadgen.cli.run import run
 from loadgen.cli.serve import serve
 from loadgen.cli.simulate import simulate
 from loadgen.cli.study import study
-from loadgen.cli.two_parts import TwoPartCommand
 from loadgen.core.errors import LoadgenError
 
 _HELP = ["-h", "--help"]
@@ -30,22 +32,20 @@ app = typer.Typer(
     context_settings={"help_option_names": _HELP},
 )
 app.command()(study)
-app.command(cls=TwoPartCommand)(run)
+app.command(cls=DoubleDashCommand)(with_groups(run))
 app.command()(report)
 app.command()(compare)
-app.command(cls=TwoPartCommand)(simulate)
-app.command(cls=TwoPartCommand)(plan)
-app.command(cls=TwoPartCommand)(calibrate)
+app.command(cls=DoubleDashCommand)(with_groups(simulate))
+app.command(cls=DoubleDashCommand)(with_groups(plan))
+app.command(cls=DoubleDashCommand)(calibrate)
 app.command()(inspect)
-app.command(cls=TwoPartCommand)(serve)
+app.command(cls=DoubleDashCommand)(serve)
 app.add_typer(lossless, name="lossless")
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"loadgen {version('agent-loadgen')}")
+        print(f"loadgen {__version__}")
         raise typer.Exit
 
 

@@ -1,27 +1,26 @@
 """`loadgen plan`"""
 
-import json
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from loadgen.cli import options, sim_options
-from loadgen.cli.options import workload
+from loadgen.cli import options, workload_options
+from loadgen.cli.option_groups import group
 from loadgen.core.errors import InputError
 
+if TYPE_CHECKING:
+    from loadgen.workload.load import Load
 
-def _sweep(*names: str, **settings: Any) -> Any:
-    return Option(*names, rich_help_panel="Sweep", **settings)
 
-
-def _goal(**settings: Any) -> Any:
-    return Option(rich_help_panel="Limits, demand and prices", **settings)
+_sweep = partial(Option, rich_help_panel="Sweep")
+_goal = partial(Option, rich_help_panel="Limits, demand and prices")
 
 
 def plan(
     vllm_flags: options.VllmFlags = None,
-    model: sim_options.Model = None,
+    model: options.Model = None,
     card: Annotated[
         list[str] | None,
         Option(metavar="C", help="A preset such as rtx-4090, or a YAML file. Repeat it for each card."),
@@ -68,57 +67,31 @@ def plan(
         list[str] | None, _goal(metavar="CARD=PRICE", help="What an hour of one card costs. May be repeated.")
     ] = None,
     kwh_price: Annotated[float | None, _goal(metavar="PRICE", help="What a kWh costs, where you pay for it.")] = None,
-    like: Annotated[
-        Path | None, workload(metavar="RUN", help="Take a run's tasks, model, flags and draft acceptance.")
-    ] = None,
-    tasks: options.Tasks = "default",
-    trace: options.Trace = None,
-    trace_format: options.TraceFormat = None,
-    time_scale: options.TimeScale = 1.0,
-    tokenizer: options.Tokenizer = None,
-    scripted: Annotated[
-        bool, workload("--scripted", help="As `run --scripted`: the model's own replies do not enter later prompts.")
-    ] = False,
-    rate: options.Rate = None,
-    limit: Annotated[
-        int | None, workload(metavar="TASKS", help="How many tasks a row has.", show_default="at least 6 an agent")
-    ] = None,
-    tool_delay: options.ToolDelay = 0.0,
-    solve_rate: Annotated[
-        float | None, workload(metavar="SHARE", help="Assume that this share of the completed tasks is solved.")
-    ] = None,
-    seed: options.Seed = 0,
+    like: options.Like = None,
+    load: "Load" = group(
+        workload_options.load, without="agents natural plain prompt_tokens output_tokens duration max_steps"
+    ),
+    solve_rate: options.SolveRate = None,
 ) -> None:
     """Choose a card, its settings and the number of agents, from a sweep of simulations."""
+    from loadgen import api
     from loadgen.cli.output import show
-    from loadgen.cli.parsing import split_commas
+    from loadgen.cli.parsing import parse_acceptance, parse_whole_numbers, split_commas
     from loadgen.core.errors import Interrupted
-    from loadgen.report.plan_terminal import PlanProgress, print_plan
-    from loadgen.study.plan import plan as planner
-    from loadgen.study.plan.goals import Goals
-    from loadgen.study.plan.results import PLAN_FILE
-    from loadgen.study.plan.sweep import Sweep
-    from loadgen.workload.load import Load
+    from loadgen.planning.goals import Goals
+    from loadgen.planning.results import PLAN_FILE, read_plan
+    from loadgen.planning.sweep import Sweep
+    from loadgen.report.files import PAGE
+    from loadgen.report.plan.terminal import PlanProgress, print_plan
+    from loadgen.report.terminal import print_note, print_warnings
 
-    load = Load(
-        tasks=tasks,
-        trace=trace,
-        trace_format=trace_format,
-        time_scale=time_scale,
-        tokenizer=tokenizer,
-        scripted=scripted,
-        rate=rate,
-        limit=limit,
-        tool_delay=tool_delay,
-        seed=seed,
-    )
     sweep = Sweep(
-        agents=_whole_numbers("--agents", split_commas(agents)),
+        agents=parse_whole_numbers("--agents", agents),
         speculation=[name.lower() for name in split_commas(speculation)],
         kv_dtypes=split_commas(kv_dtypes),
-        tensor_parallel=_whole_numbers("--tensor-parallel", split_commas(tensor_parallel)),
-        acceptance=sim_options.parse_acceptance(acceptance),
-        ngram_acceptance=sim_options.parse_acceptance(ngram_acceptance),
+        tensor_parallel=parse_whole_numbers("--tensor-parallel", tensor_parallel),
+        acceptance=parse_acceptance(acceptance),
+        ngram_acceptance=parse_acceptance(ngram_acceptance),
         map=draw_map,
     )
     goals = Goals(
@@ -131,7 +104,7 @@ def plan(
     )
     try:
         with PlanProgress() as progress:
-            result = planner.plan(
+            result = api.plan(
                 model,
                 load,
                 cards=[name for text in card or () for name in ([text] if Path(text).suffix else split_commas([text]))],
@@ -147,21 +120,12 @@ def plan(
                 progress=progress.advance,
             )
     except Interrupted as interruption:
-        saved = Path(interruption.folder or "", PLAN_FILE)
-        content = json.loads(saved.read_bytes())
-        show(content, lambda _: None, [f"Interrupted. The rows so far are in {saved}."], as_json=as_json)
+        if interruption.folder:
+            show(read_plan(interruption.folder), lambda _: None, as_json=as_json)
+            print_warnings([f"Interrupted. The rows so far are in {interruption.folder / PLAN_FILE}."])
         raise
-    from loadgen.report.plan_files import write_plan_reports
-
-    page = write_plan_reports(result)
-    show(result.as_json(), lambda _: print_plan(result, page), result.warnings, as_json=as_json)
-
-
-def _whole_numbers(flag: str, words: list[str]) -> list[int]:
-    try:
-        return [int(word) for word in words]
-    except ValueError as error:
-        raise InputError(f"{flag} takes whole numbers with commas, such as 1,2,4, not {','.join(words)}.") from error
+    show(result, print_plan, as_json=as_json)
+    print_note(f"The page, with JSON and CSV beside it: {Path(result.folder, PAGE)}", stderr=as_json)
 
 
 def _price(text: str) -> tuple[str, float]:

@@ -1,19 +1,24 @@
 """`loadgen run`"""
 
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from loadgen.cli import options
-from loadgen.cli.options import connection, energy, requests, workload
+from loadgen.cli import options, workload_options
+from loadgen.cli.option_groups import group
+from loadgen.cli.options import connection
+from loadgen.cli.workload_options import workload
 
 if TYPE_CHECKING:
-    from loadgen.analysis.figures import Summary
+    from loadgen.analysis.run.summary import Summary
+    from loadgen.workload.load import Load
 
 
-def _fleet(**settings: Any) -> Any:
-    return typer.Option(rich_help_panel="Workers and replicas", **settings)
+requests = partial(typer.Option, rich_help_panel="Requests")
+energy = partial(typer.Option, rich_help_panel="Energy")
+_fleet = partial(typer.Option, rich_help_panel="Workers and replicas")
 
 
 def run(
@@ -25,26 +30,10 @@ def run(
         list[str] | None,
         typer.Argument(metavar="[-- VLLM_FLAGS...]", help="The flags that the server was started with, to record."),
     ] = None,
-    agents: options.Agents = None,
     out: options.Out = None,
     as_json: options.Json = False,
-    tasks: options.Tasks = "default",
-    trace: options.Trace = None,
-    trace_format: options.TraceFormat = None,
-    time_scale: options.TimeScale = 1.0,
-    natural: options.Natural = False,
-    tokenizer: options.Tokenizer = None,
-    scripted: options.Scripted = False,
-    plain: options.Plain = False,
+    load: "Load" = group(workload_options.load),
     probe: Annotated[bool, workload("--probe", help="A minute of short runs, for `loadgen calibrate`.")] = False,
-    prompt_tokens: options.PromptTokens = 64,
-    output_tokens: options.OutputTokens = 200,
-    rate: options.Rate = None,
-    limit: options.Limit = None,
-    duration: options.Duration = None,
-    tool_delay: options.ToolDelay = 0.0,
-    max_steps: options.MaxSteps = 20,
-    seed: options.Seed = 0,
     warm_up: Annotated[bool, workload(help="Send a few untimed requests first.")] = True,
     temperature: Annotated[float, requests(metavar="T", help="0 is greedy.")] = 0.0,
     thinking: Annotated[bool, requests("--thinking", help="Let the model reason before it acts.")] = False,
@@ -80,38 +69,18 @@ def run(
     metrics_host: options.MetricsHost = None,
 ) -> None:
     """Load a server with tool-calling agents, and report tasks an hour, cache reuse and energy."""
-    from loadgen.analysis.summary import read_summary
+    from loadgen.analysis.run.summarize import read_summary
     from loadgen.cli.output import show
     from loadgen.cli.parsing import parse_headers, parse_json_object, split_commas
     from loadgen.core.errors import InputError, Interrupted
-    from loadgen.core.flags import Flags
+    from loadgen.core.vllm.flags import Flags
     from loadgen.live import run as live
-    from loadgen.live.exporter import Exporter
     from loadgen.live.probe import run_probe
     from loadgen.live.settings import Endpoint, Metering, Sampling
+    from loadgen.live.telemetry.exporter import Exporter
     from loadgen.report.progress import ProgressDisplay
-    from loadgen.report.terminal import print_probe, print_summary
-    from loadgen.workload.load import Load
+    from loadgen.report.run.terminal import print_probe, print_summary
 
-    load = Load(
-        tasks=tasks,
-        trace=trace,
-        trace_format=trace_format,
-        time_scale=time_scale,
-        natural=natural,
-        tokenizer=tokenizer,
-        scripted=scripted,
-        plain=plain,
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-        agents=agents,
-        rate=rate,
-        limit=limit,
-        duration=duration,
-        tool_delay=tool_delay,
-        max_steps=max_steps,
-        seed=seed,
-    )
     if metrics_url and len(metrics_url) not in (1, len(urls)):
         raise InputError("Give one --metrics-url for each --url, in the same order, or one that covers them all.")
     endpoints = [
@@ -136,12 +105,12 @@ def run(
         strict_tools=strict_tools,
         extra_body=parse_json_object("--extra-body", extra_body),
     )
-    if probe and load != Load(seed=seed):
+    if probe and load != workload_options.load(seed=load.seed):
         raise InputError("--probe chooses its own loads. Leave out --agents and the other workload flags.")
     if probe and len(urls) > 1:
         raise InputError("--probe measures one server's costs. Give one --url.")
 
-    def measure(load: Load, folder: Path | None) -> "Summary":
+    def measure(load: "Load", folder: Path | None) -> "Summary":
         with ProgressDisplay() as progress:
             return live.run(
                 endpoints,
@@ -160,15 +129,15 @@ def run(
 
     with Exporter(metrics_port, metrics_host) as exporter:
         if probe:
-            probed = run_probe(measure, out, seed)
-            show(probed, print_probe, probed.warnings, as_json=as_json)
+            probed = run_probe(measure, out, load.seed)
+            show(probed, print_probe, as_json=as_json)
             raise typer.Exit(any(summary.partial or not summary.tasks for summary in probed.runs.values()))
         try:
             summary = measure(load, out)
         except Interrupted as interruption:
             if interruption.folder:
                 summary = read_summary(interruption.folder)
-                show(summary, print_summary, summary.warnings, as_json=as_json)
+                show(summary, print_summary, as_json=as_json)
             raise
-        show(summary, print_summary, summary.warnings, as_json=as_json)
+        show(summary, print_summary, as_json=as_json)
         raise typer.Exit(summary.partial or not summary.tasks)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loadgen.cli import options, sim_options
+from loadgen.cli import options, workload_options
 
 if TYPE_CHECKING:
     from loadgen.core.records import RunInfo
@@ -12,19 +12,20 @@ if TYPE_CHECKING:
 
 def serve(
     vllm_flags: options.VllmFlags = None,
-    model: sim_options.Model = None,
-    card: sim_options.Card = None,
-    profile: sim_options.Profile = None,
-    acceptance: sim_options.Acceptance = None,
+    model: options.Model = None,
+    card: options.Card = None,
+    profile: options.Profile = None,
+    acceptance: options.Acceptance = None,
     port: Annotated[int, typer.Option(metavar="P", help="0 picks a free one.")] = 8000,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Where to listen. The server asks for no key.")
     ] = "127.0.0.1",
     speed: Annotated[float, typer.Option(metavar="X", help="Run X times as fast as the real server would.")] = 1.0,
-    tasks: options.Tasks = "default",
-    seed: options.Seed = 0,
+    tasks: workload_options.Tasks = "default",
+    seed: workload_options.Seed = 0,
 ) -> None:
     """Stand in for a vLLM server, without a GPU: the simulator behind its API and /metrics, in real time."""
+    from loadgen.cli.parsing import parse_acceptance
     from loadgen.report.terminal import print_warnings
     from loadgen.sim.stand_in.serve import serve as run_server
 
@@ -33,7 +34,7 @@ def serve(
         card=card,
         profile=profile,
         vllm_flags=vllm_flags or (),
-        acceptance=sim_options.parse_acceptance(acceptance),
+        acceptance=parse_acceptance(acceptance),
         host=host,
         port=port,
         speed=speed,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loadgen.cli import options, sim_options
+from loadgen.cli import options
 
 if TYPE_CHECKING:
     from loadgen.study.results import Study
@@ -33,8 +33,8 @@ def study(
     ] = None,
     as_json: options.Json = False,
     model: Annotated[str | None, typer.Option(metavar="M", help="The model to serve or to simulate.")] = None,
-    card: sim_options.Card = None,
-    profile: sim_options.Profile = None,
+    card: options.Card = None,
+    profile: options.Profile = None,
     agents: Annotated[int | None, typer.Option(metavar="N", help="How many agents work at once.")] = None,
     limit: Annotated[int | None, typer.Option(metavar="TASKS", help="How many tasks each arm does.")] = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Replay your own traffic in each arm.")] = None,
@@ -48,15 +48,15 @@ def study(
     metrics_host: options.MetricsHost = None,
 ) -> None:
     """Try several server settings, with the controls that say why one wins. Options win over the scenario's keys."""
+    from loadgen.api import run_study
     from loadgen.cli.output import show
     from loadgen.core.errors import InputError, Interrupted
     from loadgen.report.progress import ProgressDisplay
-    from loadgen.report.study_text import print_dry_run
+    from loadgen.report.study.text import print_dry_run
     from loadgen.study.dry_run import dry_run as rehearse
     from loadgen.study.folder import read_study
-    from loadgen.study.scenario import Overrides
-    from loadgen.study.shipped import scenario_text
-    from loadgen.study.study import run_study
+    from loadgen.study.scenario.scenario import Overrides
+    from loadgen.study.scenario.shipped import scenario_text
 
     overrides = Overrides(model, card, profile, agents, limit, trace, launches, reverse_controls)
     if show_file and as_json:
@@ -66,7 +66,7 @@ def study(
         return
     if dry_run:
         plan = rehearse(scenario, overrides, out)
-        show(plan, print_dry_run, plan.warnings, as_json=as_json)
+        show(plan, print_dry_run, as_json=as_json)
         return
     try:
         with ProgressDisplay() as progress:
@@ -89,10 +89,9 @@ def study(
 
 def _present(result: "Study", as_json: bool) -> None:
     from loadgen.cli.output import show
-    from loadgen.report.files import write_study_reports
-    from loadgen.report.study_text import print_study
-    from loadgen.report.terminal import console, printable
+    from loadgen.report.files import PAGE
+    from loadgen.report.study.text import print_study
+    from loadgen.report.terminal import print_note
 
-    page = write_study_reports(result)  # first, since printing ends at a closed pipe
-    show(result, print_study, result.warnings, as_json=as_json)
-    console(stderr=as_json).print(printable(f"\nReport: {page}"), style="dim")
+    show(result, print_study, as_json=as_json)
+    print_note(f"\nReport: {Path(result.folder, PAGE)}", stderr=as_json)

@@ -1,5 +1,6 @@
 """The errors that a user is meant to read. Each message names the cause and the way out."""
 
+import math
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -32,3 +33,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = get_close_matches(word, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def require_range(flag: str, value: float | None, least: float, most: float = math.inf) -> None:
+    if value is not None and not (math.isfinite(value) and least <= value <= most):
+        bounds = f"at least {least:,}" if most == math.inf else f"from {least:,} to {most:,}"
+        raise InputError(f"{flag} must be {bounds}, not {value}.")

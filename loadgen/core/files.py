@@ -54,6 +54,17 @@ def decode_json(text: str, kind: type[T], where: str) -> T:
         raise InputError(f"{where}: the JSON is nested too deeply.") from error
 
 
+def read_stored(path: Path, kind: type[T], newest_format: int, what: str) -> T:
+    """A JSON file that loadgen wrote. `what` says what it should be, such as "the run.json of a loadgen run"."""
+    text, where = read_text(path), f"{path} is not {what}"
+    version = decode_json(text, dict[str, object], where).get("format")
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f'{where}: it lacks "format": {newest_format}.')
+    if version > newest_format:
+        raise InputError(f"{path} has format {version}, and this loadgen reads up to {newest_format}. Upgrade loadgen.")
+    return decode_json(text, kind, where)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace a file so that a reader, or a crash, finds either the old content or the new."""
     draft = path.with_name(f".{path.name}.part")

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 import msgspec
 
 from loadgen.core.errors import InputError
-from loadgen.core.files import decode_json, numbered_lines, pretty_json, read_text, write_atomically
+from loadgen.core.files import decode_json, numbered_lines, pretty_json, read_stored, write_atomically
 from loadgen.core.records import (
     FORMAT,
     TOO_LONG,
@@ -113,13 +113,7 @@ def _read_info(folder: Path) -> RunInfo:
     path = folder / "run.json"
     if not path.is_file():
         raise InputError(f"{folder} is not a run folder: {_what_to_give(folder)}")
-    text = read_text(path)
-    version = decode_json(text, dict[str, object], str(path)).get("format")
-    if not isinstance(version, int) or version < 1:
-        raise InputError(f'{path} lacks "format": {FORMAT}, so it is not the run.json of a loadgen run.')
-    if version != FORMAT:
-        raise InputError(f"{path} has format {version}, and this loadgen reads format {FORMAT}. Upgrade loadgen.")
-    return decode_json(text, RunInfo, str(path))
+    return read_stored(path, RunInfo, FORMAT, "the run.json of a loadgen run")
 
 
 def _what_to_give(path: Path) -> str:

@@ -13,10 +13,10 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from loadgen.core.records import TOO_LONG, Outcome, RecordSink, StepRecord, TaskRecord
 from loadgen.core.shape import StepSize
-from loadgen.live.client import Client, Exchange
 from loadgen.live.concurrency import together
-from loadgen.live.dialect import Dialect
-from loadgen.live.failure import RATE_LIMITED, RequestFailure
+from loadgen.live.http.client import Client, Exchange
+from loadgen.live.http.dialect import Dialect
+from loadgen.live.http.failure import RATE_LIMITED, RequestFailure
 from loadgen.workload.conversation import Conversation, Ending, Request, Workload
 
 A = TypeVar("A")
@@ -57,7 +57,7 @@ class TaskSource(Protocol):
         """The agent's last task has ended. None when there are no more."""
 
 
-class Server(NamedTuple):
+class Target(NamedTuple):
     client: Client
     dialect: Dialect
 
@@ -68,7 +68,7 @@ class Team:
 
     source: TaskSource
     workload: Workload
-    servers: Sequence[Server]  # one for each replica
+    servers: Sequence[Target]  # one for each replica
     round_robin: bool  # each step goes to the replica after the last step's
     clock: Clock
     sink: RecordSink

@@ -9,15 +9,15 @@ from loadgen.core.errors import LoadgenError, ServerError
 from loadgen.core.observer import Observer
 from loadgen.core.records import Record, RecordSink, RunInfo, StepRecord
 from loadgen.core.run_folder import RunWriter
-from loadgen.live.agent import Server, Team
+from loadgen.live.agent import Target, Team
 from loadgen.live.concurrency import accompanied, together
-from loadgen.live.energy import Meter
-from loadgen.live.lag import overload_warnings, short_pauses
-from loadgen.live.monitor import Monitor
-from loadgen.live.replicas import naming
+from loadgen.live.fleet.replicas import naming
+from loadgen.live.fleet.workers import WorkerLost, Workers
 from loadgen.live.task_queue import TaskQueue
+from loadgen.live.telemetry.energy import Meter
+from loadgen.live.telemetry.lag import overload_warnings, short_pauses
+from loadgen.live.telemetry.monitor import Monitor
 from loadgen.live.watchdog import Watchdog
-from loadgen.live.workers import WorkerLost, Workers
 from loadgen.workload.conversation import Workload
 
 LAST_READINGS_S = 2.0  # how long a run that did not finish waits for them
@@ -27,7 +27,7 @@ LAST_READINGS_S = 2.0  # how long a run that did not finish waits for them
 class Measurement:
     workload: Workload
     duration_s: float | None
-    servers: Sequence[Server]
+    servers: Sequence[Target]
     round_robin: bool
     meters: Sequence[Meter]
     workers: Workers | None  # None: the agents work in this process
@@ -103,7 +103,7 @@ class _Sinks:
 class _Watchdogs:
     """One for each replica, so that those which work hide none that has died."""
 
-    def __init__(self, servers: Sequence[Server], agents: int) -> None:
+    def __init__(self, servers: Sequence[Target], agents: int) -> None:
         self._each = [(client.endpoint, Watchdog(client, -(-agents // len(servers)))) for client, _ in servers]
 
     def add(self, record: Record) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from loadgen.analysis.figures import Probe, Summary
-from loadgen.analysis.warnings import FEW_TASKS
+from loadgen.analysis.run.summary import Probe, Summary
+from loadgen.analysis.run.warnings import FEW_TASKS
 from loadgen.core.run_folder import new_folder
 from loadgen.workload.load import Load
 

@@ -8,29 +8,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import uvloop
-
-from loadgen.analysis.figures import Summary
-from loadgen.analysis.summary import read_summary
+from loadgen.analysis.run.summarize import read_summary
+from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError, Interrupted
+from loadgen.core.event_loop import run_to_end
 from loadgen.core.observer import Observer
 from loadgen.core.records import Replica, RunInfo
 from loadgen.core.run_folder import RunWriter, check_unused, new_folder
 from loadgen.core.secrets import MASK, mask_arguments, mask_values
-from loadgen.live.agent import Server
-from loadgen.live.client import Client, allow_open_files
+from loadgen.live.agent import Target
 from loadgen.live.concurrency import accompanied, together
-from loadgen.live.discovery import Discovery, discover
-from loadgen.live.energy import Meter, NoEnergy
+from loadgen.live.fleet.replicas import as_one_server, name_of, naming, require_alike, require_distinct
+from loadgen.live.fleet.worker_links import Link, worker_links
+from loadgen.live.fleet.workers import Workers
+from loadgen.live.http.client import Client, allow_open_files
+from loadgen.live.http.discovery import Discovery, discover
 from loadgen.live.measurement import Measurement
-from loadgen.live.meters import open_meters
-from loadgen.live.preflight import Preflight
-from loadgen.live.replicas import as_one_server, name_of, naming, require_alike, require_distinct
+from loadgen.live.preflight.checks import Preflight
+from loadgen.live.preflight.warm_up import MAX_STREAMS
 from loadgen.live.settings import Endpoint, Fleet, Metering, Routing, Sampling
-from loadgen.live.warm_up import MAX_STREAMS
+from loadgen.live.telemetry.energy import Meter, NoEnergy
+from loadgen.live.telemetry.meters import open_meters
 from loadgen.live.watchdog import Watchdog
-from loadgen.live.worker_links import Link, worker_links
-from loadgen.live.workers import Workers
 from loadgen.workload.load import Load
 from loadgen.workload.sources import agent_count, make_workload
 
@@ -74,7 +73,7 @@ def run(
     )
     try:
         with worker_links(live.workers, ray) as links:
-            folder = uvloop.run(live.run(links))
+            folder = run_to_end(live.run(links))
         return read_summary(folder)
     except KeyboardInterrupt:
         raise Interrupted(live.folder) from None
@@ -138,7 +137,7 @@ class _LiveRun:
                     self.observer.end(info)
             return self.folder
 
-    async def _prepare(self, clients: Sequence[Client], found: Sequence[Discovery], info: RunInfo) -> list[Server]:
+    async def _prepare(self, clients: Sequence[Client], found: Sequence[Discovery], info: RunInfo) -> list[Target]:
         checks = [Preflight(*replica, self.workload, self.sampling) for replica in zip(clients, found, strict=True)]
         dialects = await self._on_each(clients, [preflight.check for preflight in checks])
         info.warnings += dict.fromkeys(warning for preflight in checks for warning in preflight.warnings)
@@ -150,7 +149,7 @@ class _LiveRun:
             share = -(-self.agents // self.replicas)
             await self._on_each(clients, [partial(preflight.warm_up, share) for preflight in checks])
         # One salt for all, so that replicas which pass cached blocks to each other can do so.
-        return list(map(Server, clients, (replace(dialect, salt=dialects[0].salt) for dialect in dialects)))
+        return list(map(Target, clients, (replace(dialect, salt=dialects[0].salt) for dialect in dialects)))
 
     async def _on_each(self, clients: Sequence[Client], jobs: Sequence[Job[T]]) -> list[T]:
         async def watched(client: Client, job: Job[T]) -> T:

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import unquote, urlsplit
 
-from loadgen.core.errors import InputError, suggest
+from loadgen.core.errors import InputError, require_range, suggest
 from loadgen.core.secrets import mask_text
-from loadgen.workload.load import require_range
 
 KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 THIS_MACHINE = "localhost"
@@ -134,18 +133,18 @@ class Fleet:
             raise InputError(f"--routing {self.routing!r} is not known. {suggest(self.routing, get_args(Routing))}")
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     host: str
     port: int
     path: str
     query: str
 
 
-def place_of(url: str) -> Place:
+def place_of(url: str) -> Address:
     """The same for the usual spellings of one URL."""
     parts = urlsplit(url)
     host = THIS_MACHINE if parts.hostname in ("127.0.0.1", "::1", "0.0.0.0") else parts.hostname or ""
-    return Place(host, parts.port or (443 if parts.scheme == "https" else 80), parts.path.rstrip("/"), parts.query)
+    return Address(host, parts.port or (443 if parts.scheme == "https" else 80), parts.path.rstrip("/"), parts.query)
 
 
 def checked_url(flag: str, url: str) -> str:

@@ -5,8 +5,8 @@ from time import perf_counter
 
 from loadgen.core.errors import ServerError
 from loadgen.core.records import TOO_LONG, Record, StepRecord
-from loadgen.live.client import Client
-from loadgen.live.failure import CONNECTION, CUT_STREAM, RATE_LIMITED, RequestFailure
+from loadgen.live.http.client import Client
+from loadgen.live.http.failure import CONNECTION, CUT_STREAM, RATE_LIMITED, RequestFailure
 
 CHECK_INTERVAL_S = 0.2
 SILENCE_BEFORE_ASKING_S = 10.0

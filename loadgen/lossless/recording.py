@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from loadgen.core.errors import InputError
-from loadgen.core.files import decode_json, numbered_lines, pretty_json, read_text, write_atomically
+from loadgen.core.files import decode_json, numbered_lines, pretty_json, read_stored, write_atomically
 from loadgen.core.records import Count, Positive, ServerInfo, Status
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Failure(Struct):
     message: str
 
 
-class Reply(Struct, kw_only=True, omit_defaults=True):
+class RecordedReply(Struct, kw_only=True, omit_defaults=True):
     part: str
     probe: Count
     prompt: str  # its end, to show beside an example
@@ -84,10 +84,6 @@ class Part(Struct, kw_only=True):
         return f"{self.material} {'alone' if self.alone else 'under load'}"
 
 
-class _Versioned(Struct):
-    format: int
-
-
 class RecordingInfo(Struct, kw_only=True):
     format: int = FORMAT
     status: Status = "running"
@@ -105,10 +101,10 @@ class RecordingInfo(Struct, kw_only=True):
 class Recording:
     folder: Path
     info: RecordingInfo
-    replies: dict[tuple[str, int], Reply]
+    replies: dict[tuple[str, int], RecordedReply]
     scores: dict[int, Score]
 
-    def replies_in(self, part: Part) -> list[Reply]:
+    def replies_in(self, part: Part) -> list[RecordedReply]:
         return [reply for reply in self.replies.values() if reply.part == part.name]
 
 
@@ -117,12 +113,15 @@ class RecordingWriter:
         self._folder = folder
         self._info = info
         try:
-            self._files = {Reply: (folder / "replies.jsonl").open("xb"), Score: (folder / "scores.jsonl").open("xb")}
+            self._files = {
+                RecordedReply: (folder / "replies.jsonl").open("xb"),
+                Score: (folder / "scores.jsonl").open("xb"),
+            }
         except OSError as error:
             raise InputError(f"Cannot write {error.filename}: {error.strerror}. Give --out another folder.") from error
         self.save_info()
 
-    def add(self, record: Reply | Score) -> None:
+    def add(self, record: RecordedReply | Score) -> None:
         file = self._files[type(record)]
         file.write(msgspec.json.encode(record) + b"\n")
         file.flush()
@@ -143,12 +142,8 @@ def read_recording(folder: Path) -> Recording:
     path = folder / "recording.json"
     if not path.is_file():
         raise InputError(f"{folder} has no recording.json. Give a folder that `loadgen lossless record` made.")
-    text = read_text(path)
-    version = decode_json(text, _Versioned, str(path)).format
-    if version != FORMAT:
-        raise InputError(f"{path} has format {version}, and this loadgen reads format {FORMAT}. Upgrade loadgen.")
-    info = decode_json(text, RecordingInfo, str(path))
-    replies = {(reply.part, reply.probe): reply for reply in _lines(folder / "replies.jsonl", Reply, info)}
+    info = read_stored(path, RecordingInfo, FORMAT, "the recording.json of a lossless recording")
+    replies = {(reply.part, reply.probe): reply for reply in _lines(folder / "replies.jsonl", RecordedReply, info)}
     scores = {score.length: score for score in _lines(folder / "scores.jsonl", Score, info)}
     return Recording(folder, info, replies, scores)
 

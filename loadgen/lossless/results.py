@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from loadgen.core.records import Status
+from loadgen.core.result import Result
 from loadgen.lossless.recording import Score
 
 Verdict = Literal["equivalent", "not_equivalent", "inconclusive"]
@@ -27,7 +28,7 @@ class PartFigures(Struct, kw_only=True):
     acceptance_rate: float | None
 
 
-class LosslessRecording(Struct, kw_only=True):
+class LosslessRecording(Result, kw_only=True):
     folder: str
     status: Status
     model: str | None
@@ -78,7 +79,7 @@ class ScoreComparison(Struct, kw_only=True):
     candidate: float | None
 
 
-class LosslessComparison(Struct, kw_only=True):
+class LosslessComparison(Result, kw_only=True):
     verdict: Verdict
     sentence: str
     findings: list[Finding] = []

@@ -1,46 +1,54 @@
-"""Saving a study's or a run's page, Markdown and CSV."""
+"""Saving a run's, a study's or a plan's page, Markdown and CSV."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from loadgen.analysis.figures import Summary
+from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError
-from loadgen.core.records import Run
-from loadgen.report.markdown import run_markdown, study_markdown
-from loadgen.report.spreadsheet import run_csv, study_csv
+from loadgen.core.run_folder import read_run
+from loadgen.planning.results import Plan
+from loadgen.report.plan.tables import plan_csv
+from loadgen.report.run.exports import run_csv, run_markdown
+from loadgen.report.study.exports import study_csv, study_markdown
 from loadgen.study.results import Study
 
 Kind = Literal["html", "markdown", "csv"]
+PAGE = "report.html"
 
 
-def write_study_reports(study: Study) -> Path:
-    """Write report.html, report.md and report.csv into the study's folder, and return the page."""
-    folder = Path(study.folder)
-    export_study(
-        study, {"csv": folder / "report.csv", "markdown": folder / "report.md", "html": folder / "report.html"}
-    )
-    return folder / "report.html"
+def write_usual_reports(result: Study | Plan) -> Path:
+    """Into the result's own folder. Returns the page."""
+    names: dict[Kind, str] = {"csv": "report.csv", "markdown": "report.md", "html": PAGE}
+    if isinstance(result, Plan):
+        del names["markdown"]
+    export(result, {kind: Path(result.folder, name) for kind, name in names.items()})
+    return Path(result.folder, PAGE)
 
 
-def export_study(study: Study, paths: Mapping[Kind, Path]) -> None:
+def export(result: Summary | Study | Plan, paths: Mapping[Kind, Path]) -> None:
+    if "markdown" in paths and isinstance(result, Plan):
+        raise InputError("A plan has a page and a CSV, but no Markdown. Leave out --markdown.")
     for kind, path in paths.items():
-        if kind == "html":
-            from loadgen.report.html.study_page import study_page  # matplotlib takes a second to import
-
-            _save(path, study_page(study))
-        else:
-            _save(path, study_csv(study) if kind == "csv" else study_markdown(study))
+        _save(path, _page(result) if kind == "html" else _text(result, kind))
 
 
-def export_run(run: Run, summary: Summary, paths: Mapping[Kind, Path]) -> None:
-    for kind, path in paths.items():
-        if kind == "html":
-            from loadgen.report.html.run_page import run_page
+def _text(result: Summary | Study | Plan, kind: Kind) -> str:
+    if isinstance(result, Plan):
+        return plan_csv(result)
+    if isinstance(result, Study):
+        return study_csv(result) if kind == "csv" else study_markdown(result)
+    return run_csv(result) if kind == "csv" else run_markdown(result, read_run(Path(str(result.folder))).info)
 
-            _save(path, run_page(run, summary))
-        else:
-            _save(path, run_csv(summary) if kind == "csv" else run_markdown(summary, run.info))
+
+def _page(result: Summary | Study | Plan) -> str:
+    from loadgen.report.plan.page import plan_page  # matplotlib takes a second to import
+    from loadgen.report.run.page import run_page
+    from loadgen.report.study.page import study_page
+
+    if isinstance(result, Summary):
+        return run_page(read_run(Path(str(result.folder))), result)
+    return plan_page(result) if isinstance(result, Plan) else study_page(result)
 
 
 def check_destinations(paths: Mapping[Kind, Path], folder: Path) -> None:

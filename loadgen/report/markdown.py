@@ -3,49 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from loadgen.analysis.figures import Summary
-from loadgen.core.records import RunInfo
-from loadgen.report import study_findings, study_text, summary_text
-from loadgen.report.run_commands import run_commands
-from loadgen.report.visible import split_at_commands, visible
-from loadgen.study.results import Study
+from loadgen.report.safe_text import split_at_commands, visible
 
 # What marks text up, what GitHub would turn into a link, and what opens a list or underlines a heading.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#@]|:(?=\S)|(?<=www)\.|^[-+=]")
 _LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
-
-
-def run_markdown(summary: Summary, info: RunInfo) -> str:
-    blocks = [
-        f"# {escaped(summary_text.headline(summary))}{' (simulated)' * (summary.source == 'simulated')}",
-        escaped(summary_text.subtitle(summary)),
-        escaped(summary_text.load_verdict(summary) or ""),
-        escaped(summary_text.cache_verdict(summary) or ""),
-        table(("Figure", summary.source.capitalize()), summary_text.rows(summary), align="---"),
-        *_listed("Warnings", summary.warnings),
-        *_commands(run_commands(info)),
-    ]
-    return _document(blocks)
-
-
-def study_markdown(study: Study) -> str:
-    findings = study_findings.findings(study)
-    headline, *reasons = study_findings.verdict(study)
-    blocks = [
-        f"# {escaped(study.name)}",
-        f"**{escaped(headline)}** {escaped(' '.join(reasons))}".strip(),
-        escaped(study_text.study_subtitle(study)),
-        escaped(study.description or ""),
-        table(*study_text.study_table(study)),
-        study_text.table_note(study),
-        *(f"## {escaped(finding.arm.label)}\n\n{escaped(' '.join(finding.sentences))}" for finding in findings),
-        *_listed("Arms without a result", list(study_text.study_failures(study))),
-        *_answers(study),
-        *(("## Details", table(*study_findings.details_table(study))) if study.arms else ()),
-        *_listed("Warnings", study.warnings),
-        *_commands(study_findings.commands(study)),
-    ]
-    return _document(blocks)
 
 
 def escaped(text: str) -> str:
@@ -59,20 +21,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, align: str = 
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) if body else ""
 
 
-def _answers(study: Study) -> Iterator[str]:
-    if study.lossless:
-        yield "## Do the answers change?"
-    for name, check in study.lossless.items():
-        verdict = check.verdict.replace("_", " ")
-        yield f"**{escaped(study.details[name].label)}: {verdict}.** {escaped(check.sentence)}"
-        yield _bullets([*(finding.summary for finding in check.findings), *check.doubts])
+def section(title: str, items: Sequence[str]) -> tuple[str, ...]:
+    return (f"## {title}", bullets(items)) if items else ()
 
 
-def _listed(title: str, items: Sequence[str]) -> tuple[str, ...]:
-    return (f"## {title}", _bullets(items)) if items else ()
-
-
-def _bullets(items: Iterable[str]) -> str:
+def bullets(items: Iterable[str]) -> str:
     return "\n".join(f"- {_with_commands(item)}" for item in items)
 
 
@@ -82,7 +35,7 @@ def _with_commands(text: str) -> str:
     return prose[0] + "".join(f"`{command}`{after}" for command, after in zip(parts[1::2], prose[1:], strict=True))
 
 
-def _commands(texts: Sequence[tuple[str, str]]) -> Iterator[str]:
+def command_blocks(texts: Sequence[tuple[str, str]]) -> Iterator[str]:
     if texts:
         yield "## Commands"
     for label, text in texts:
@@ -90,5 +43,5 @@ def _commands(texts: Sequence[tuple[str, str]]) -> Iterator[str]:
         yield f"{escaped(label)}:\n\n{fence}\n{text}\n{fence}"
 
 
-def _document(blocks: Iterable[str]) -> str:
+def document(blocks: Iterable[str]) -> str:
     return visible("\n\n".join(filter(None, blocks))) + "\n"

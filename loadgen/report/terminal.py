@@ -1,15 +1,10 @@
 """The terminal's view: the result first, then a sentence on it, then the warnings on standard error."""
 
-import shlex
 from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-
-from loadgen.analysis.figures import Probe, Summary
-from loadgen.report.summary_text import cache_verdict, headline, load_verdict, rows, subtitle
-from loadgen.report.units import number, seconds, whole
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -20,19 +15,6 @@ def console(*, stderr: bool = False) -> Console:
 def printable(text: str) -> str:
     """Names and messages from servers and files must not steer the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
-
-
-def print_summary(summary: Summary) -> None:
-    out = console()
-    out.print(headline(summary), style="bold")
-    out.print(printable(subtitle(summary)), style="dim", end="\n\n")
-    for label, text in rows(summary):
-        out.print(Text.assemble((f"  {label:<17}", "cyan"), printable(text)))
-    if verdicts := list(filter(None, (load_verdict(summary), cache_verdict(summary)))):
-        out.print("", *verdicts, sep="\n")
-    if summary.folder:
-        out.print(printable(f"\nRun folder: {summary.folder}"), style="dim")
-        out.print(printable(f"As a page: loadgen report {shlex.quote(summary.folder)} --html report.html"), style="dim")
 
 
 def print_table(header: Iterable[str], body: Iterable[Iterable[str]]) -> None:
@@ -47,19 +29,8 @@ def print_table(header: Iterable[str], body: Iterable[Iterable[str]]) -> None:
     out.print(table)
 
 
-def print_probe(probe: Probe) -> None:
-    body = (
-        (
-            name,
-            whole(s.steps),
-            seconds(s.ttft_s.p50 if s.ttft_s else None),
-            number(s.output_tokens_per_s),
-            whole(s.mean_watts),
-        )
-        for name, s in probe.runs.items()
-    )
-    print_table(("Load", "Steps", "First token", "Tokens/s", "Watts"), body)
-    console().print(printable(f"\nNext: loadgen calibrate {shlex.quote(probe.folder)} --model M --out profile.json"))
+def print_note(text: str, *, stderr: bool = False) -> None:
+    console(stderr=stderr).print(printable(text), style="dim")
 
 
 def print_warnings(warnings: Iterable[str]) -> None:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from loadgen.core.records import TOO_LONG, Outcome, RecordSink, Sample, StepRecord, TaskRecord
 from loadgen.core.shape import Segment, TaskShape, shared_tokens
-from loadgen.sim.acceptance import RandomAcceptance
-from loadgen.sim.batch import Cost
-from loadgen.sim.engine import Engine
-from loadgen.sim.engine_config import EngineConfig
-from loadgen.sim.request import Request
+from loadgen.sim.engine.acceptance import RandomAcceptance
+from loadgen.sim.engine.batch import Cost
+from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.engine import Engine
+from loadgen.sim.engine.request import EngineRequest
 
 SAMPLE_INTERVAL_S = 1.0
 FRONTEND_JITTER = 0.3  # assumed: the spread of the latency's logarithm
@@ -68,7 +68,7 @@ class _Agents:
         self._duration_s = duration_s
         self._rng = Random(f"frontend/{seed}")
         self._on_the_way: list[tuple[float, int, _Turn]] = []  # a heap, by when the scheduler can see each
-        self._in_engine: dict[Request, _Turn] = {}
+        self._in_engine: dict[EngineRequest, _Turn] = {}
         self._last_reply_s = self._joules_by_last_reply = 0.0
         self._sampled_s = self._sampled_joules = 0.0
         self._pause_sampled = False
@@ -120,7 +120,7 @@ class _Agents:
             request = self._engine.add(prompt, Segment(step.output.id, max(1, step.output.tokens)))
             self._in_engine[request] = turn
 
-    def _read_reply(self, turn: _Turn, request: Request) -> None:
+    def _read_reply(self, turn: _Turn, request: EngineRequest) -> None:
         wanted = turn.task.steps[turn.step].output.tokens
         record = self._record(turn, request.end_s)
         record.ttft_s = request.first_token_s - turn.sent_s

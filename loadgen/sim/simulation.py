@@ -10,17 +10,17 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import astuple
 
-from loadgen.analysis.reuse import Reuse, reuse_by_step, reuse_shares
-from loadgen.analysis.server_counters import moved
-from loadgen.core import counters
+from loadgen.analysis.run.reuse import Reuse, reuse_by_step, reuse_shares
+from loadgen.analysis.run.server_counters import moved
 from loadgen.core.records import Calibration, RecordSink, Run, RunInfo, Spread
 from loadgen.core.shape import TaskShape
+from loadgen.core.vllm import counters
 from loadgen.sim.agents import Totals, run_agents
-from loadgen.sim.batch import Cost
-from loadgen.sim.cost import StepCost
-from loadgen.sim.drafter import extend_rates
-from loadgen.sim.profile import Coverage, Hardware, ModelIdentity
-from loadgen.sim.server import Server
+from loadgen.sim.engine.batch import Cost
+from loadgen.sim.sizing.drafter import extend_rates
+from loadgen.sim.sizing.server import Server
+from loadgen.sim.timing.cost import StepCost
+from loadgen.sim.timing.profile import Coverage, Hardware, ModelIdentity
 
 CHAOTIC_SEEDS = 7
 

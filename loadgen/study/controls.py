@@ -3,56 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from math import ceil
 
-from loadgen.core.flags import Flags
 from loadgen.core.records import ServerInfo
+from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.study.arm import Arm
 from loadgen.study.results import Role
-from loadgen.study.scenario import CONTROL_PREFIXES
+from loadgen.study.scenario.scenario import CONTROL_PREFIXES
 
 BLOCKS_FLAG = "num-gpu-blocks-override"
 SEQUENCES_FLAG = "max-num-seqs"
 DEFAULT_SEQUENCES = (256, 1024)  # vLLM chooses by the card
 SMALLEST_CUT = 0.01  # two launches of one server can differ by less
-
-
-@dataclass(frozen=True)
-class Pool:
-    """vLLM logs `blocks ÷ blocks of one longest request × context`, so a running server shows all three."""
-
-    blocks: int
-    block_size: int
-    context: int
-    blocks_per_request: int
-    engines: int
-
-    @classmethod
-    def of(cls, server: ServerInfo) -> "Pool | None":
-        if not (server.blocks and server.block_size and server.max_model_len and server.kv_cache_tokens):
-            return None
-        per_request = round(server.blocks * server.max_model_len / server.kv_cache_tokens)
-        return cls(
-            server.blocks // server.engines, server.block_size, server.max_model_len, per_request, server.engines
-        )
-
-    @property
-    def is_hybrid(self) -> bool:
-        return self.blocks_per_request > ceil(self.context / self.block_size)
-
-    def at_context(self, context: int) -> "Pool":
-        """Right for one group of attention layers. For other models the control's own report corrects it."""
-        more = ceil(context / self.block_size) - ceil(self.context / self.block_size)
-        return replace(self, context=context, blocks_per_request=max(1, self.blocks_per_request + more))
-
-    def tokens(self, blocks: int) -> int:
-        return self.engines * int(blocks / self.blocks_per_request * self.context)
-
-    def most_blocks_within(self, tokens: int) -> int:
-        blocks = (tokens // self.engines + 1) * self.blocks_per_request // self.context + 1
-        while self.tokens(blocks) > tokens:
-            blocks -= 1
-        return blocks
 
 
 @dataclass
@@ -75,14 +37,14 @@ def plan_controls(arms: Sequence[Arm], servers: Mapping[str, ServerInfo], *, cut
         if not (cut or reverse) or candidate.name not in servers or candidate.baseline not in servers:
             continue
         baseline = by_name[str(candidate.baseline)]
-        ours, theirs = Pool.of(servers[baseline.name]), Pool.of(servers[candidate.name])
+        ours, theirs = KvPool.reported_by(servers[baseline.name]), KvPool.reported_by(servers[candidate.name])
         if ours is None or theirs is None:
             controls.warnings.append(f"{candidate.name} has no control: a server's metrics did not give its KV size.")
             continue
-        large, small = ours.at_context(theirs.context).tokens(ours.blocks), theirs.tokens(theirs.blocks)
+        large, small = ours.at_context(theirs.context).tokens, theirs.tokens
         if small > (1 - SMALLEST_CUT) * large:
             continue
-        kinds: list[tuple[Role, Arm, Pool, int]] = [
+        kinds: list[tuple[Role, Arm, KvPool, int]] = [
             ("control", baseline, ours, small),
             ("reverse_control", candidate, theirs, large),
         ]
@@ -99,13 +61,13 @@ def plan_controls(arms: Sequence[Arm], servers: Mapping[str, ServerInfo], *, cut
 
 def resized(control: Arm, reported: ServerInfo) -> Arm | None:
     """The control with the right block count, if its server's own report shows that it has another."""
-    if control.most_kv_tokens is None or control.flags is None or (pool := Pool.of(reported)) is None:
+    if control.most_kv_tokens is None or control.flags is None or (pool := KvPool.reported_by(reported)) is None:
         return None
     blocks = pool.most_blocks_within(control.most_kv_tokens)
     return None if blocks == pool.blocks else replace(control, flags=_with_blocks(control.flags, pool, blocks))
 
 
-def _control(candidate: Arm, role: Role, model: Arm, pool: Pool, context: int, tokens: int) -> Arm:
+def _control(candidate: Arm, role: Role, model: Arm, pool: KvPool, context: int, tokens: int) -> Arm:
     flags = model.flags or Flags()
     if context != pool.context:
         flags = flags.override(["--max-model-len", str(context)])
@@ -120,7 +82,7 @@ def _control(candidate: Arm, role: Role, model: Arm, pool: Pool, context: int, t
     )
 
 
-def _with_blocks(flags: Flags, pool: Pool, blocks: int) -> Flags:
+def _with_blocks(flags: Flags, pool: KvPool, blocks: int) -> Flags:
     """A hybrid does not start with more sequences than blocks, and could never run that many. `pool` did start."""
     stated = flags.text(SEQUENCES_FLAG) or ""
     possible = [int(stated)] if stated.isdecimal() else DEFAULT_SEQUENCES

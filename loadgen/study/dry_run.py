@@ -6,20 +6,21 @@ from tempfile import TemporaryDirectory
 
 from msgspec import Struct
 
-from loadgen.analysis.summary import read_summary
+from loadgen.analysis.run.summarize import read_summary
 from loadgen.core.errors import InputError
-from loadgen.core.flags import Flags
 from loadgen.core.observer import Observer
+from loadgen.core.result import Result
 from loadgen.core.secrets import mask_text
+from loadgen.core.vllm.flags import Flags
 from loadgen.study.arm import Arm
 from loadgen.study.controls import BLOCKS_FLAG, SEQUENCES_FLAG
 from loadgen.study.findings import Findings
-from loadgen.study.flag_checks import flag_warnings, why_unservable
 from loadgen.study.folder import AGENTS, plain_folder
-from loadgen.study.real import RealBench
+from loadgen.study.real_bench import RealBench
 from loadgen.study.rounds import Rounds
-from loadgen.study.scenario import Overrides, Scenario, load_scenario
-from loadgen.study.simulated import SimulatedBench
+from loadgen.study.scenario.flag_checks import flag_warnings, why_unservable
+from loadgen.study.scenario.scenario import Overrides, Scenario, load_scenario
+from loadgen.study.simulated_bench import SimulatedBench
 from loadgen.study.study import study_folder
 from loadgen.workload.sources import make_workload
 
@@ -36,7 +37,7 @@ class PlannedArm(Struct, kw_only=True):
     seconds: float | None  # of each: simulated load, and an assumed start
 
 
-class DryRun(Struct, kw_only=True):
+class DryRun(Result, kw_only=True):
     folder: str
     arms: dict[str, PlannedArm]
     seconds: float | None

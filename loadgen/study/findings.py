@@ -8,26 +8,26 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-from loadgen.analysis.compare import compare_runs
-from loadgen.analysis.comparison import Comparison
-from loadgen.analysis.figures import Summary
-from loadgen.analysis.same_work import apart
-from loadgen.analysis.summary import read_summary, summarize
+from loadgen.analysis.comparison.compare import compare_runs
+from loadgen.analysis.comparison.results import Comparison
+from loadgen.analysis.comparison.same_work import apart
+from loadgen.analysis.run.summarize import read_summary, summarize
+from loadgen.analysis.run.summary import Summary
 from loadgen.core.records import Run
 from loadgen.core.run_folder import read_run
 from loadgen.core.secrets import mask_text
-from loadgen.lossless.compare import compare_lossless
+from loadgen.live.fleet.parallel_jobs import open_runner
+from loadgen.lossless.check.compare import compare_lossless
 from loadgen.lossless.results import LosslessComparison
-from loadgen.sim.cards import find_card
-from loadgen.sim.profile import load_profile
-from loadgen.study.arm import Arm
-from loadgen.study.bench import Job
+from loadgen.sim.resolve import resolve_setup
+from loadgen.sim.sizing.cards import find_card
+from loadgen.sim.timing.profile import load_profile
+from loadgen.study.arm import Arm, Job
+from loadgen.study.break_even import add_break_even
 from loadgen.study.controls import Controls
 from loadgen.study.folder import AGENTS, LOSSLESS, LOSSLESS_FLOOR, LaunchRecord, launch_folder, plain_folder
-from loadgen.study.parallel import open_runner
 from loadgen.study.results import ArmReport, Study
-from loadgen.study.scenario import Scenario
-from loadgen.study.turning import add_turning_point
+from loadgen.study.scenario.scenario import Scenario
 
 STEADY_HOST = 0.1  # how far one stream's speed may differ between two launches of the same server
 
@@ -193,7 +193,9 @@ def _turned(scenario: Scenario, comparison: Comparison, candidate: Summary) -> C
     card, profile = scenario.card, scenario.profile
     if not scenario.simulated and (metered := find_card(candidate.card or "")):
         card, profile = None, profile if profile and load_profile(profile).card == metered else None
-    return add_turning_point(comparison, Path(str(candidate.folder)), scenario.simulated_model, card, profile)
+    return add_break_even(
+        comparison, Path(str(candidate.folder)), partial(resolve_setup, scenario.simulated_model, card, profile, ())
+    )
 
 
 def _median(runs: dict[Path, Run]) -> Summary:

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from loadgen.core.errors import InputError
-from loadgen.core.files import decode_json, pretty_json, read_text, write_atomically
+from loadgen.core.files import decode_json, pretty_json, read_stored, read_text, write_atomically
 from loadgen.study.results import FORMAT, Study
 
 STUDY_FILE = "study.json"
@@ -98,10 +98,6 @@ def save_study(study: Study) -> None:
 
 def read_study(folder: Path | str) -> Study:
     """Open the folder that `run_study` wrote, wherever it has been moved to."""
-    path = Path(folder) / STUDY_FILE
-    text = read_text(path)
-    if (version := decode_json(text, dict[str, object], str(path)).get("format")) != FORMAT:
-        raise InputError(f"{path} has format {version}, and this loadgen reads format {FORMAT}. Upgrade loadgen.")
-    study = decode_json(text, Study, str(path))
+    study = read_stored(Path(folder, STUDY_FILE), Study, FORMAT, "the study.json of a loadgen study")
     study.folder = str(folder)
     return study

@@ -1,12 +1,14 @@
 """What a study found. The fields are the JSON keys, and study.json holds them."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
 
-from loadgen.analysis.comparison import Comparison
-from loadgen.analysis.figures import Summary
+from loadgen.analysis.comparison.results import Comparison
+from loadgen.analysis.run.summary import Summary
 from loadgen.core.records import Source
+from loadgen.core.result import Result
 from loadgen.lossless.results import LosslessComparison
 
 FORMAT = 1
@@ -29,7 +31,7 @@ class ArmReport(Struct, kw_only=True):
     failure: str | None = None  # why it has no result
 
 
-class Study(Struct, kw_only=True):
+class Study(Result, kw_only=True):
     format: int = FORMAT
     name: str
     description: str | None = None
@@ -48,3 +50,7 @@ class Study(Struct, kw_only=True):
         own = (name for name, report in self.details.items() if report.role in ("baseline", "candidate"))
         changed_answers = any(check.verdict == "not_equivalent" for check in self.lossless.values())
         return changed_answers or not all(name in self.arms and self.arms[name].tasks for name in own)
+
+    def table(self) -> list[Mapping[str, object]]:
+        changes = {name: comparison.change for name, comparison in self.comparisons.items()}
+        return [{"arm": name, **arm.main_figures(), "change": changes.get(name)} for name, arm in self.arms.items()]

@@ -10,11 +10,10 @@ from typing import Any
 
 import msgspec
 
-from loadgen.analysis.summary import read_summary
+from loadgen.analysis.run.summarize import read_summary
 from loadgen.core.observer import Observer
 from loadgen.core.secrets import mask_arguments, mask_values
-from loadgen.study.arm import Arm
-from loadgen.study.bench import Bench, Job
+from loadgen.study.arm import Arm, Bench, Job
 from loadgen.study.controls import plan_controls
 from loadgen.study.findings import Findings
 from loadgen.study.folder import (
@@ -27,7 +26,7 @@ from loadgen.study.folder import (
     save_study,
     shelve,
 )
-from loadgen.study.scenario import Scenario
+from loadgen.study.scenario.scenario import Scenario
 from loadgen.workload.load import Load
 
 

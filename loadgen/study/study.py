@@ -4,14 +4,14 @@ from pathlib import Path
 
 from loadgen.core.errors import InputError, Interrupted
 from loadgen.core.observer import Observer
-from loadgen.live.exporter import Exporter
-from loadgen.study.bench import Bench
+from loadgen.live.telemetry.exporter import Exporter
+from loadgen.study.arm import Bench
 from loadgen.study.folder import claimed, save_study
-from loadgen.study.real import RealBench
+from loadgen.study.real_bench import RealBench
 from loadgen.study.results import Study
 from loadgen.study.rounds import Rounds
-from loadgen.study.scenario import Overrides, Scenario, load_scenario
-from loadgen.study.simulated import SimulatedBench
+from loadgen.study.scenario.scenario import Overrides, Scenario, load_scenario
+from loadgen.study.simulated_bench import SimulatedBench
 from loadgen.workload.sources import make_workload
 
 

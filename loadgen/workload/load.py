@@ -1,12 +1,11 @@
 """The load to put on a server, real or simulated."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadgen.core.errors import InputError
+from loadgen.core.errors import InputError, require_range
 from loadgen.workload.arrivals import HOUR_S, arrivals_before, poisson_arrival_s
-from loadgen.workload.suite import DEFAULT_SUITE
+from loadgen.workload.suite.families import DEFAULT_SUITE
 
 DEFAULT_AGENTS = 4
 MAX_AGENTS = 100_000
@@ -66,9 +65,3 @@ class Load:
     def arrival_s(self, number: int) -> float | None:
         """When `rate` makes a task due."""
         return poisson_arrival_s(number, self.rate, self.seed) if self.rate else None
-
-
-def require_range(flag: str, value: float | None, least: float, most: float = math.inf) -> None:
-    if value is not None and not (math.isfinite(value) and least <= value <= most):
-        bounds = f"at least {least:,}" if most == math.inf else f"from {least:,} to {most:,}"
-        raise InputError(f"{flag} must be {bounds}, not {value}.")

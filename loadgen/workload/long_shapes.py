@@ -1,6 +1,6 @@
 """`coding` and `support`: endless, seeded workloads without text, for agents that run longer than the suite's.
 
-Only statistics are taken from public traces; docs/plan.md says which, and what is assumed.
+Only statistics are taken from public traces; docs/reference/plan.md says which, and what is assumed.
 """
 
 from collections.abc import Callable

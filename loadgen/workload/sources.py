@@ -8,7 +8,7 @@ from loadgen.workload.load import DEFAULT_AGENTS, Load
 from loadgen.workload.long_shapes import LONG_SHAPES, LongShapeWorkload
 from loadgen.workload.plain import PlainWorkload
 from loadgen.workload.replay import ReplayWorkload
-from loadgen.workload.suite_workload import SuiteWorkload
+from loadgen.workload.suite.workload import SuiteWorkload
 from loadgen.workload.traces.text_replay import TextWorkload
 from loadgen.workload.traces.trace import TextTrace, read_trace
 

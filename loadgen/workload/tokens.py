@@ -87,13 +87,15 @@ def token_counter(tokenizer: Path | str | None) -> TokenCounter:
 
     text = read_text(path := _tokenizer_file(str(tokenizer)))
     try:
-        encode = Tokenizer.from_str(text).compile().encode
+        loaded = Tokenizer.from_str(text)
     except Exception as error:  # the library raises no narrower class for all of its faults
         raise InputError(f"--tokenizer: {path} is not a tokenizer.json ({error}).") from error
+    loaded.no_padding()
+    loaded.no_truncation()
 
     def count(text: str) -> int:
         whole_characters = text.encode(errors="replace").decode()
-        return len(encode(whole_characters, add_special_tokens=False, padding=None, truncation=None))
+        return len(loaded.encode(whole_characters, add_special_tokens=False))
 
     return TokenCounter(count)
 

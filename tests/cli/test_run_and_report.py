@@ -8,6 +8,7 @@ import pytest
 import loadgen
 from loadgen.live.probe import probe_loads
 from tests.mock_vllm import refusal
+from tests.places import ROOT
 from tests.warehouse import FAMILY, solver
 
 KEYS = """source tasks solved errored too_long steps prompt_tokens output_tokens wall_s tasks_per_hour solved_per_hour
@@ -100,7 +101,7 @@ def test_every_public_name_resolves():
 
 
 def test_every_key_and_flag_is_documented(command):
-    page = (Path(__file__).parents[2] / "docs" / "run.md").read_text()
+    page = (ROOT / "docs/reference/run.md").read_text()
     flags = set(re.findall(r"--[a-z][a-z-]+\b(?!…)", command("run", "--help").out)) - {"--help"}
     assert [key for key in loadgen.Summary.__struct_fields__ if f"`{key}`" not in page] == []
     assert [flag for flag in flags if flag not in page] == []

@@ -105,7 +105,7 @@ def test_a_finished_run_that_lost_steps_does_not_pass_for_whole(folder):
     ("name", "change", "message"),
     [
         ("run.json", lambda text: text.replace('"format": 1', '"format": 2'), "format 2.*Upgrade loadgen"),
-        ("run.json", lambda text: text.replace('"format": 1,', ""), r'run\.json lacks "format": 1'),
+        ("run.json", lambda text: text.replace('"format": 1,', ""), r'run\.json is not .* lacks "format": 1'),
         ("run.json", lambda text: text.replace('"agents": 2', '"agents": 0'), r"run\.json.*agents"),
         ("run.json", lambda text: text[:40], r"run\.json"),
         ("steps.jsonl", lambda text: "{\n" + text, r"steps\.jsonl, line 1"),

@@ -11,7 +11,7 @@ class Arm(UserFile):
 class Example(UserFile):
     name: str
     agents: int = 1
-    arms: dict[str, Arm | None] = {}  # noqa: RUF012
+    arms: dict[str, Arm | None] = {}
 
 
 def read(tmp_path, text):

@@ -21,7 +21,9 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-GRAFANA = Path(__file__).parents[2] / "grafana"
+from tests.places import ROOT
+
+GRAFANA = ROOT / "grafana"
 REAL_PAGE = Path(__file__).with_name("vllm_metrics.txt")  # vLLM 0.32.0 with MTP, on an H100
 DASHBOARD = json.loads((GRAFANA / "dashboards/loadgen.json").read_text())
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from loadgen.core import counters
+from loadgen.core.vllm import counters
 from tests.real_vllm import SMALL_MODEL, cpu_vllm
 
 pytestmark = pytest.mark.vllm

@@ -19,10 +19,10 @@ import msgspec
 from aiohttp import web
 
 from loadgen.core.observer import Observer
-from loadgen.live.failure import http_failure
+from loadgen.live.http.failure import http_failure
 from loadgen.live.settings import Endpoint
-from loadgen.lossless.plan import make_plan
-from loadgen.lossless.record import Recorder
+from loadgen.lossless.record.record import Recorder
+from loadgen.lossless.record.script import make_script
 from loadgen.workload.plain import WORDS
 
 END = "\x03"
@@ -225,7 +225,7 @@ class VirtualClock(selectors.DefaultSelector):
 
 def record_directly(server, folder, limit, seed=0, prompts=None):
     with asyncio.Runner(loop_factory=VirtualClock().new_loop) as runner:
-        return runner.run(Recorder(make_plan(limit, seed, prompts), folder, Observer()).record(DirectClient(server)))
+        return runner.run(Recorder(make_script(limit, seed, prompts), folder, Observer()).record(DirectClient(server)))
 
 
 @contextmanager

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from loadgen.lossless.divergence import first_divergence
-from loadgen.lossless.pairs import Pair, sign_test
-from loadgen.lossless.recording import Part, Reply, Token
+from loadgen.lossless.check.divergence import first_divergence
+from loadgen.lossless.check.pairs import ReplyPair, sign_test
+from loadgen.lossless.recording import Part, RecordedReply, Token
 from loadgen.lossless.symptoms import is_garbage, is_right, loops
 
 PART = Part(name="prompts_alone", material="prompts", probes=1, concurrency=1)
@@ -14,7 +14,7 @@ def reply(text, top=None, **fields):
     tokens = [Token(ord(char), char) for char in text]
     if top:
         tokens[0] = Token(ord(text[0]), text[0], top[text[0]], [(ord(char), value) for char, value in top.items()])
-    return Reply(part=PART.name, probe=0, prompt="", text=text, tokens=tokens, **fields)
+    return RecordedReply(part=PART.name, probe=0, prompt="", text=text, tokens=tokens, **fields)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_reply_that_a_shorter_context_cut_has_not_diverged():
 )
 def test_the_swing(ours, theirs, swing, judgement):
     baseline, candidate = reply("a", ours), reply("b", theirs)
-    pair = Pair(PART, baseline, candidate, first_divergence(baseline, candidate))
+    pair = ReplyPair(PART, baseline, candidate, first_divergence(baseline, candidate))
     assert (pair.swing, pair.judgement) == (pytest.approx(swing), judgement)
     assert pair.divergence.swing_is_bound == ("b" not in ours)
     assert replace(pair, swing_limit=10).judgement != "fault"

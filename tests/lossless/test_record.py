@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from loadgen import Endpoint, InputError, ServerError, compare_lossless, record_lossless
 from loadgen.cli.main import app
-from loadgen.lossless.plan import make_plan
-from loadgen.lossless.prompts import Probe, own_prompts
+from loadgen.lossless.record.prompts import Question, own_prompts
+from loadgen.lossless.record.script import make_script
 from loadgen.lossless.recording import Token, read_recording
 from tests.lossless.planted import PlantedServer, over_http, record_directly
 
@@ -57,7 +57,7 @@ def test_the_limit_shrinks_every_part():
     def size(chains):
         return sum(probe.max_tokens for chain in chains for probe in chain)
 
-    full, quick = make_plan(None, 0, None), make_plan(40, 0, None)
+    full, quick = make_script(None, 0, None), make_script(40, 0, None)
     assert full.parts[0][0].probes == 400
     assert all(size(few) <= size(many) / 8 for (_, few), (_, many) in zip(quick.parts, full.parts, strict=True))
     assert {256, 257, 512, 513} < set(quick.score_lengths) < set(full.score_lengths)
@@ -139,7 +139,7 @@ def test_own_prompts_as_an_array_with_tools_and_parts(tmp_path):
     own = [asked | {"answer": 443.0, "max_tokens": None}, {"prompt": "Who?", "answer": "007"}]
     (tmp_path / "own.json").write_text(json.dumps(own, indent=2))
     first, second = own_prompts(tmp_path / "own.json", 9)
-    assert first == Probe(messages=[{"role": "user", "content": "Hi"}], tools=tools, max_tokens=512, answer="443")
+    assert first == Question(messages=[{"role": "user", "content": "Hi"}], tools=tools, max_tokens=512, answer="443")
     assert second.answer == "007"
 
 
@@ -168,7 +168,7 @@ def test_a_recording_of_format_1_always_opens():
 def test_bad_prompts(tmp_path, text, message):
     (tmp_path / "own.jsonl").write_text(text)
     with pytest.raises(InputError, match=message):
-        make_plan(None, 0, tmp_path / "own.jsonl")
+        make_script(None, 0, tmp_path / "own.jsonl")
 
 
 def test_folders_that_are_not_recordings(tmp_path):
@@ -181,7 +181,7 @@ def test_folders_that_are_not_recordings(tmp_path):
 
 def test_without_a_limit_all_of_a_users_prompts_are_asked(tmp_path):
     (tmp_path / "own.jsonl").write_text('{"prompt": "Hello"}\n' * 500)
-    assert make_plan(None, 0, tmp_path / "own.jsonl").parts[0][0].probes == 500
+    assert make_script(None, 0, tmp_path / "own.jsonl").parts[0][0].probes == 500
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,16 @@
 """Studies and runs to report on, made from the H100 recordings."""
 
 import shutil
-from pathlib import Path
 
-from loadgen.analysis.compare import compare_runs
-from loadgen.analysis.summary import summarize
+from loadgen.analysis.comparison.compare import compare_runs
+from loadgen.analysis.run.summarize import summarize
 from loadgen.core.records import Run, RunInfo, Sample, ServerInfo, StepRecord, TaskRecord
 from loadgen.core.run_folder import read_run
 from loadgen.lossless.results import Example, Finding, LosslessComparison
 from loadgen.study.folder import save_study
 from loadgen.study.results import ArmReport, Study
+from tests.places import RECORDINGS
 
-RECORDINGS = Path(__file__).parents[2] / "benchmarks/recordings"
 PLAIN, MTP, CUT = (
     RECORDINGS / arm / "tools-4-agents" for arm in ("host-a/plain-104", "host-a/mtp1-59", "host-b/plain-56")
 )

@@ -8,16 +8,17 @@ import pytest
 from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
-from loadgen.analysis.summary import read_summary
+from loadgen.analysis.run.summarize import read_summary
 from loadgen.cli.main import app
 from loadgen.core.errors import InputError
 from loadgen.core.files import pretty_json
 from loadgen.core.records import RunInfo, ServerInfo
 from loadgen.core.run_folder import read_run
-from loadgen.report.markdown import escaped, study_markdown
-from loadgen.report.run_commands import run_commands
-from loadgen.report.spreadsheet import csv_text, study_csv
-from loadgen.report.study_findings import commands
+from loadgen.report.markdown import escaped
+from loadgen.report.run.commands import run_commands
+from loadgen.report.spreadsheet import csv_text
+from loadgen.report.study.exports import study_csv, study_markdown
+from loadgen.report.study.findings import commands
 from tests.report.studies import HOSTILE, MTP, hostile_study, recorded_study
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])

@@ -4,11 +4,11 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from loadgen.analysis.summary import read_summary
+from loadgen.analysis.run.summarize import read_summary
 from loadgen.core.records import Run, RunInfo
-from loadgen.core.run_folder import read_run, write_run
-from loadgen.report.files import export_run, write_study_reports
-from loadgen.report.study_text import study_verdicts
+from loadgen.core.run_folder import write_run
+from loadgen.report.files import export, write_usual_reports
+from loadgen.report.study.text import study_verdicts
 from loadgen.report.units import number
 from tests.report.browser import chromium, open_page  # noqa: F401
 from tests.report.studies import HOSTILE, MTP, PLAIN, hostile_study, recorded_study, steady_run, with_changed_answers
@@ -17,7 +17,7 @@ from tests.report.studies import HOSTILE, MTP, PLAIN, hostile_study, recorded_st
 
 
 def page_of_run(folder):
-    export_run(read_run(folder), read_summary(folder), {"html": folder / "report.html"})
+    export(read_summary(folder), {"html": folder / "report.html"})
     return folder / "report.html"
 
 
@@ -27,7 +27,7 @@ def figure(page, title):
 
 def test_a_study_opens_with_its_verdict_and_holds_every_chart(tmp_path, open_page):
     study = recorded_study(tmp_path)
-    page = open_page(write_study_reports(study))
+    page = open_page(write_usual_reports(study))
 
     assert page.inner_text("h1") == study_verdicts(study)["mtp"][0]
     assert figure(page, "Tokens a second").locator(".value").all_inner_texts() == ["400", "500 +25%"]
@@ -43,7 +43,7 @@ def test_the_waterfall_is_drawn_to_scale(tmp_path, open_page):
     study = recorded_study(tmp_path)
     comparison = study.comparisons["mtp"]
     comparison.baseline, comparison.control, comparison.candidate = 752, 467, 330
-    chart = open_page(write_study_reports(study)).locator(".waterfall")
+    chart = open_page(write_usual_reports(study)).locator(".waterfall")
 
     assert chart.locator(".value").all_inner_texts() == ["752", "−285", "467", "−137", "330"]
     frame = chart.locator("svg").bounding_box()
@@ -56,7 +56,7 @@ def test_the_waterfall_is_drawn_to_scale(tmp_path, open_page):
 
 
 def test_each_simulated_chart_table_and_tile_says_so(tmp_path, open_page):
-    page = open_page(write_study_reports(recorded_study(tmp_path, source="simulated")))
+    page = open_page(write_usual_reports(recorded_study(tmp_path, source="simulated")))
     parts = page.locator("figure, .tile").all_inner_texts()
     assert len(parts) >= 10
     assert all("simulated" in text for text in [*parts, page.title(), page.inner_text("h1")])
@@ -65,7 +65,7 @@ def test_each_simulated_chart_table_and_tile_says_so(tmp_path, open_page):
 def test_changed_answers_override_a_win(tmp_path, open_page):
     study = with_changed_answers(recorded_study(tmp_path, baseline=MTP, candidate=PLAIN))
     assert study.comparisons["mtp"].verdict == "faster"
-    page = open_page(write_study_reports(study))
+    page = open_page(write_usual_reports(study))
 
     assert "changes the answers" in page.inner_text("h1")
     assert "Changes answers" in page.inner_text(".tile")
@@ -74,7 +74,7 @@ def test_changed_answers_override_a_win(tmp_path, open_page):
 
 
 def test_names_stay_text(tmp_path, open_page):
-    page = open_page(write_study_reports(hostile_study(tmp_path)))
+    page = open_page(write_usual_reports(hostile_study(tmp_path)))
     assert page.title().startswith(HOSTILE)
     assert HOSTILE in figure(page, "Tasks an hour").locator(".name").all_inner_texts()
     assert "<img src=x onerror=alert(1)>" in page.inner_text("#failures")
@@ -88,7 +88,7 @@ def test_a_sweep_fits_and_opens_with_its_fastest_winner(tmp_path, open_page):
         study.arms[name], study.details[name] = study.arms["mtp"], replace(study.details["mtp"], label=name)
         rate = study.comparisons["mtp"].baseline * (1 + change)
         study.comparisons[name] = replace(study.comparisons["mtp"], verdict="faster", change=change, candidate=rate)
-    page = open_page(write_study_reports(study))
+    page = open_page(write_usual_reports(study))
     assert "12 agents" in page.inner_text("h1")
     assert "Of 13 compared candidates, 12 are faster and 1 is slower." in page.inner_text(".lead")
 
@@ -98,7 +98,7 @@ def test_a_study_in_which_nothing_started_gives_the_causes(tmp_path, open_page):
     study.arms, study.comparisons = {}, {}
     for arm in study.details.values():
         arm.failure = "CUDA out of memory"
-    page = open_page(write_study_reports(study))
+    page = open_page(write_usual_reports(study))
     assert page.inner_text("h1").startswith("No verdict")
     assert page.inner_text("#failures").count("CUDA out of memory") == 3
 
@@ -106,7 +106,7 @@ def test_a_study_in_which_nothing_started_gives_the_causes(tmp_path, open_page):
 def test_a_lost_run_folder_costs_only_its_own_charts(tmp_path):
     study = recorded_study(tmp_path)
     shutil.rmtree(tmp_path / "mtp")
-    assert "MTP 1 is left out of the charts over time" in write_study_reports(study).read_text()
+    assert "MTP 1 is left out of the charts over time" in write_usual_reports(study).read_text()
 
 
 def test_the_smallest_run_folder(tmp_path, open_page):

@@ -8,8 +8,8 @@ import pytest
 
 from loadgen import InputError, Load, read_summary, simulate
 from loadgen.core.run_folder import read_run
+from tests.places import RECORDINGS
 
-RECORDINGS = Path(__file__).parents[2] / "benchmarks/recordings"
 PLAIN, MTP = RECORDINGS / "host-a/plain-104/tools-4-agents", RECORDINGS / "host-b/mtp1-300/tools-4-agents"
 THRASHING = RECORDINGS / "host-a/mtp1-59/tools-4-agents"
 SMALL = ["--max-model-len", "16384", "--max-num-seqs", "16"]

@@ -4,8 +4,8 @@ import pytest
 
 import loadgen
 from loadgen.core.records import ServerInfo
-from loadgen.study.controls import Pool
-from loadgen.study.shipped import shipped_scenarios
+from loadgen.core.vllm.kv_pool import KvPool
+from loadgen.study.scenario.shipped import shipped_scenarios
 
 SMALL = {
     "model": "qwen3.5-27b-int4",
@@ -31,12 +31,12 @@ def scenario(tmp_path):
 @pytest.mark.parametrize(("tokens", "context", "blocks"), [(19727, 16384, 56), (27405, 16384, 78), (11936, 8192, 39)])
 def test_a_controls_blocks_follow_from_what_the_baseline_reported(tokens, context, blocks):
     baseline = ServerInfo(blocks=104, block_size=400, max_model_len=16384, kv_cache_tokens=36253)
-    assert Pool.of(baseline).at_context(context).most_blocks_within(tokens) == blocks
+    assert KvPool.reported_by(baseline).at_context(context).most_blocks_within(tokens) == blocks
 
 
 def test_each_engine_of_a_data_parallel_server_gets_its_share():
     baseline = ServerInfo(blocks=208, block_size=400, max_model_len=16384, kv_cache_tokens=2 * 36253, engines=2)
-    assert Pool.of(baseline).most_blocks_within(2 * 19727) == 56
+    assert KvPool.reported_by(baseline).most_blocks_within(2 * 19727) == 56
 
 
 def test_a_hybrids_control_has_no_more_sequences_than_blocks(scenario, tmp_path):

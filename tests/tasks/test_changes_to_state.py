@@ -2,7 +2,7 @@
 
 import json
 
-from loadgen.workload.suite import TASKS_PER_FAMILY, Suite
+from loadgen.workload.suite.families import TASKS_PER_FAMILY, Suite
 
 
 def solved(family):

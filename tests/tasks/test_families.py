@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadgen.workload.suite import BUILT_IN, TASKS_PER_FAMILY, Suite
+from loadgen.workload.suite.families import BUILT_IN, TASKS_PER_FAMILY, Suite
 from loadgen.workload.tokens import REPLY_HEADER_TOKENS, TokenCounter
 
 ODD_TEXT = st.text() | st.sampled_from(["", "\0", "9" * 5000, "../../x", "İß\u202e😀", "%_*[(", "Answer: ١٢ ²", "\n"])
@@ -90,7 +90,7 @@ def test_tasks_differ_and_some_calls_are_parallel(played):
 
 def test_tasks_do_not_depend_on_hash_order():
     script = (
-        "from loadgen.workload.suite import Suite\n"
+        "from loadgen.workload.suite.families import Suite\n"
         "print(ascii([task.reference_conversation() for task in map(Suite().task, range(48))]))"
     )
     first, second = (

@@ -1,5 +1,4 @@
 from itertools import pairwise
-from pathlib import Path
 from statistics import fmean, median
 
 import pytest
@@ -8,8 +7,9 @@ from loadgen.core.shape import shared_tokens
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload
 from loadgen.workload.traces.trace import stream_shapes
+from tests.places import SHARED
 
-TRACES = Path(__file__).parents[3] / "shared/traces"
+TRACES = SHARED / "traces"
 SHORT_SEED = 262  # its first support task waits for no person
 
 

@@ -5,12 +5,12 @@ from itertools import accumulate
 
 from msgspec.structs import astuple
 
-from loadgen.analysis.comparison import Comparison
-from loadgen.analysis.figures import Summary
-from loadgen.report.comparison_text import signed_percent
+from loadgen.analysis.comparison.results import Comparison
+from loadgen.analysis.run.summary import Summary
 from loadgen.report.html import palette
 from loadgen.report.html.bars import Bar, Bars, Span, bar, bars
-from loadgen.report.study_findings import is_control, results
+from loadgen.report.study.comparison import signed_percent
+from loadgen.report.study.findings import is_control, results
 from loadgen.report.units import UNKNOWN, number, percent, whole
 from loadgen.study.results import ArmReport, Study
 

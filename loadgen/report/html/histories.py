@@ -16,7 +16,7 @@ _STEPS_IN_CLOSE_UP = 50
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
     """The little of a run that its charts need, so that a study's runs are never all in memory."""
 
     label: str
@@ -33,7 +33,7 @@ class Panel:
 
 
 @dataclass(frozen=True)
-class Strip:
+class AgentTimeline:
     label: str
     lanes: Lanes
     plot: Plot
@@ -42,18 +42,18 @@ class Strip:
 @dataclass(frozen=True)
 class Histories:
     panels: list[Panel]  # of the runs that have samples
-    whole_runs: list[Strip]
-    close_ups: list[Strip]  # none where the whole runs already show single steps
+    whole_runs: list[AgentTimeline]
+    close_ups: list[AgentTimeline]  # none where the whole runs already show single steps
     legend: dict[str, str]
 
 
-def history(label: str, run: Run, *, most_lanes: int) -> History:
+def history(label: str, run: Run, *, most_lanes: int) -> RunHistory:
     length_s = max((step.end_s for step in run.steps), default=run.info.wall_s or 0)
     step_s = median(step.latency_s for step in run.steps) if run.steps else 0
-    return History(label, run.samples, lanes_of(run, most_lanes), length_s, step_s)
+    return RunHistory(label, run.samples, lanes_of(run, most_lanes), length_s, step_s)
 
 
-def draw_histories(runs: Sequence[History], gauges: Iterable[Name]) -> Histories:
+def draw_histories(runs: Sequence[RunHistory], gauges: Iterable[Name]) -> Histories:
     length_s = max((run.length_s for run in runs), default=0)
     narrow, wide = time_axis(length_s, steps=4), time_axis(length_s)
     scales = {name: _scale(runs, name) for name in gauges}
@@ -67,23 +67,24 @@ def draw_histories(runs: Sequence[History], gauges: Iterable[Name]) -> Histories
     shown = {name for run in stepped for name in run.lanes.legend}
     return Histories(
         panels=[panel for panel in panels if any(panel.plots.values())],
-        whole_runs=[Strip(run.label, run.lanes, timeline(run.lanes, wide)) for run in stepped],
+        whole_runs=[AgentTimeline(run.label, run.lanes, timeline(run.lanes, wide)) for run in stepped],
         close_ups=_close_ups(stepped, length_s),
         legend={name: colour for name, colour in COLOURS.items() if name in shown},
     )
 
 
-def _scale(runs: Sequence[History], name: Name) -> Axis:
+def _scale(runs: Sequence[RunHistory], name: Name) -> Axis:
     if name == "kv_usage":
         return axis_to(1, percent, steps=2)
     return axis_to(max([2, *(highest(run.samples, name) for run in runs)]), whole, steps=3, integer=True)
 
 
-def _close_ups(runs: Sequence[History], length_s: float) -> list[Strip]:
+def _close_ups(runs: Sequence[RunHistory], length_s: float) -> list[AgentTimeline]:
     window_s = _STEPS_IN_CLOSE_UP * median(run.step_s for run in runs) if runs else 0
     if not 0 < window_s < length_s / 3:
         return []
     x = time_axis(window_s)
     return [
-        Strip(run.label, run.lanes, timeline(run.lanes, x, from_s=max(0, run.length_s - window_s) / 2)) for run in runs
+        AgentTimeline(run.label, run.lanes, timeline(run.lanes, x, from_s=max(0, run.length_s - window_s) / 2))
+        for run in runs
     ]

@@ -3,10 +3,10 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from loadgen.report import units
-from loadgen.report.visible import split_at_commands, visible
+from loadgen.report.safe_text import split_at_commands, visible
 
 _TEMPLATES = Environment(
-    loader=PackageLoader("loadgen.report.html", ""),
+    loader=PackageLoader("loadgen.report", ""),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,

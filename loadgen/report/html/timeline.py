@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.colors import to_rgba_array
 from numpy.typing import NDArray
 
-from loadgen.analysis.reuse import reuse_by_step
+from loadgen.analysis.run.reuse import reuse_by_step
 from loadgen.core.records import Run, StepRecord
 from loadgen.report.html import palette
 from loadgen.report.html.canvas import Axis, Tick, canvas

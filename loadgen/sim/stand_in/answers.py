@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from loadgen.sim.stand_in.prompts import said
 from loadgen.workload.messages import Message
-from loadgen.workload.suite import Suite
+from loadgen.workload.suite.families import Suite
 
 TASKS_AHEAD = 64  # a run takes its tasks in order, and their requests arrive nearly so
 MAX_TRIED = 256

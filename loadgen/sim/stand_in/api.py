@@ -12,20 +12,20 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from loadgen.core.records import Calibration
 from loadgen.core.shape import Prompt, Segment
-from loadgen.sim.acceptance import RandomAcceptance
-from loadgen.sim.checkpoints import match_unit
-from loadgen.sim.cost import StepCost
-from loadgen.sim.engine import Engine, SchedulerStuck
-from loadgen.sim.server import VLLM_VERSION
+from loadgen.sim.engine.acceptance import RandomAcceptance
+from loadgen.sim.engine.engine import Engine, SchedulerStuck
+from loadgen.sim.engine.state_checkpoints import match_unit
 from loadgen.sim.simulation import Simulation
+from loadgen.sim.sizing.server import VLLM_VERSION
 from loadgen.sim.stand_in import prompts
 from loadgen.sim.stand_in.answers import AnswerBook
 from loadgen.sim.stand_in.metrics import Metrics
 from loadgen.sim.stand_in.protocol import ApiError, Body, output_limit, read_body, required
 from loadgen.sim.stand_in.realtime import Generation, RealTimeEngine
-from loadgen.sim.stand_in.replies import Reply, filler_message
+from loadgen.sim.stand_in.replies import StreamedReply, filler_message
+from loadgen.sim.timing.cost import StepCost
 from loadgen.workload.messages import Message
-from loadgen.workload.suite import Suite
+from loadgen.workload.suite.families import Suite
 
 MAX_BODY_BYTES = 64 * 2**20
 FILLER_TOKENS = 100
@@ -104,7 +104,7 @@ class StandIn:
     ) -> web.StreamResponse:
         await self._clock.sleep_until(received_s + self._cost.frontend_s(_length(prompt)))
         with self._clock.generate(prompts.salted(prompt, body.cache_salt), output, limit) as generation:
-            reply = Reply(body, body.model or self._names[0], message, generation.request, output.tokens)
+            reply = StreamedReply(body, body.model or self._names[0], message, generation.request, output.tokens)
             progress = self._observed(generation, received_s)
             if body.stream:
                 return await _stream(http, reply, progress)
@@ -173,7 +173,7 @@ def _length(prompt: Prompt) -> int:
     return sum(segment.tokens for segment in prompt)
 
 
-async def _stream(http: web.Request, reply: Reply, progress: AsyncIterator[int]) -> web.StreamResponse:
+async def _stream(http: web.Request, reply: StreamedReply, progress: AsyncIterator[int]) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
     with suppress(ConnectionError):
         await response.prepare(http)

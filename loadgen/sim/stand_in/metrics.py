@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from loadgen.core import counters
-from loadgen.sim.request import Request
-from loadgen.sim.server import Server
+from loadgen.core.vllm import counters
+from loadgen.sim.engine.request import EngineRequest
+from loadgen.sim.sizing.server import Server
 from loadgen.sim.stand_in.realtime import RealTimeEngine
 
 _REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
@@ -47,7 +47,7 @@ class Metrics:
     def observe_tokens(self, waited_s: float, *, first: bool) -> None:
         self._histograms["time_to_first_token" if first else "inter_token_latency"].observe(waited_s)
 
-    def observe_request(self, request: Request, received_s: float, queued_s: float) -> None:
+    def observe_request(self, request: EngineRequest, received_s: float, queued_s: float) -> None:
         decode_s = request.end_s - request.first_token_s
         durations = {
             "e2e_request_latency": request.end_s - received_s,
@@ -89,7 +89,7 @@ class Metrics:
             "block_size": config.block_size,
             "num_gpu_blocks": config.blocks,
             "num_gpu_blocks_override": settings.num_gpu_blocks_override,
-            "kv_cache_size_tokens": self._server.kv_cache_tokens,
+            "kv_cache_size_tokens": self._server.pool.tokens,
             "kv_cache_memory_bytes": settings.kv_cache_memory_bytes,
             "gpu_memory_utilization": settings.gpu_memory_utilization,
             "cache_dtype": settings.kv_cache_dtype,

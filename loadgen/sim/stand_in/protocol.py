@@ -20,13 +20,13 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": _ERROR_TYPES[status], "param": param, "code": status}}
 
 
-class _Function(Struct):
+class _CalledFunction(Struct):
     name: str
     arguments: str = ""
 
 
 class _Call(Struct):
-    function: _Function
+    function: _CalledFunction
 
 
 class _ContentPart(Struct):

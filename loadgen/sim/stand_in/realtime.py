@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from time import perf_counter
 
 from loadgen.core.shape import Prompt, Segment
-from loadgen.sim.engine import Engine, SchedulerStuck
-from loadgen.sim.request import Request
+from loadgen.sim.engine.engine import Engine, SchedulerStuck
+from loadgen.sim.engine.request import EngineRequest
 
 MAX_LAG_S = 0.02  # real seconds: a late timer is made up for, but a longer delay is not turned into a burst
 
@@ -15,7 +15,7 @@ MAX_LAG_S = 0.02  # real seconds: a late timer is made up for, but a longer dela
 class Generation:
     """One request, and its output as far as the clock has come."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: EngineRequest) -> None:
         self.request = request
         self.shown = 0
         self.failure: SchedulerStuck | None = None

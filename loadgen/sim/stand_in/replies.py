@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from typing import Any
 from uuid import uuid4
 
-from loadgen.sim.request import Request
+from loadgen.sim.engine.request import EngineRequest
 from loadgen.sim.stand_in.prompts import GENERATED_TOKEN
 from loadgen.sim.stand_in.protocol import Body, StreamOptions
 from loadgen.workload.messages import Message, assistant_message
@@ -20,10 +20,10 @@ def filler_message(words: int) -> Message:
     return assistant_message(" ".join(islice(cycle(WORDS), words)))
 
 
-class Reply:
+class StreamedReply:
     """Deals out a finished message as the engine yields its tokens."""
 
-    def __init__(self, body: Body, model: str, message: Message, request: Request, tokens: int) -> None:
+    def __init__(self, body: Body, model: str, message: Message, request: EngineRequest, tokens: int) -> None:
         self._body = body
         self._request = request
         self._chat = body.messages is not None

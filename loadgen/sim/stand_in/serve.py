@@ -5,19 +5,18 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import uvloop
 from aiohttp import web
 
-from loadgen.core.errors import InputError
-from loadgen.core.flags import Flags
+from loadgen.core.errors import InputError, require_range
+from loadgen.core.event_loop import run_to_end
 from loadgen.core.records import RunInfo
-from loadgen.sim.server import size_server
-from loadgen.sim.simulate import choose_hardware, choose_model, given_rates, shapes_of
+from loadgen.sim.resolve import resolve_setup
+from loadgen.sim.simulate import given_rates, shapes_of
 from loadgen.sim.simulation import Simulation
 from loadgen.sim.stand_in.api import StandIn
-from loadgen.workload.load import Load, require_range
+from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload
-from loadgen.workload.suite import DEFAULT_SUITE, Suite
+from loadgen.workload.suite.families import DEFAULT_SUITE, Suite
 
 TRIAL_TASKS = 4
 BACKLOG = 4096
@@ -42,15 +41,15 @@ def serve(
     """Serve the simulator behind vLLM's API until interrupted. `on_ready` gets the URL and the server's description."""
     require_range("--port", port, 0, 65535)
     require_range("--speed", speed, 0.001, 10_000)
-    flags, hardware = Flags.parse(vllm_flags), choose_hardware(card, profile)
-    server = size_server(choose_model(model, flags), hardware.card, flags)
+    setup = resolve_setup(model, card, profile, vllm_flags)
+    server = setup.start()
     load = Load(tasks=tasks, seed=seed, limit=TRIAL_TASKS)
     simulation = Simulation(
-        server=server, hardware=hardware, agents=TRIAL_TASKS, acceptance=given_rates(acceptance, server)
+        server=server, hardware=setup.hardware, agents=TRIAL_TASKS, acceptance=given_rates(acceptance, server)
     )
     trial = simulation.run(shapes_of(make_workload(load))).info  # says how far the profile covers such work
     stand_in = StandIn(simulation, trial.calibration, Suite(tasks, seed), speed, on_warning)
-    uvloop.run(_listen(stand_in.application(), host, port, lambda url: on_ready(url, trial)))
+    run_to_end(_listen(stand_in.application(), host, port, lambda url: on_ready(url, trial)))
 
 
 async def _listen(app: web.Application, host: str, port: int, on_ready: Callable[[str], None]) -> None:

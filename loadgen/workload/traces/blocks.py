@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from loadgen.core.shape import Prompt, Segment, first_tokens
-from loadgen.workload.traces.prefix_tree import Place, PrefixTree
+from loadgen.workload.traces.prefix_tree import Position, PrefixTree
 from loadgen.workload.traces.records import Record
 
 BlockIds = list[int | str]
@@ -14,7 +14,7 @@ class BlockScope:
 
     def __init__(self, tree: PrefixTree, block_size: int) -> None:
         self._tree = tree
-        self._root: Place = tree.new_root()
+        self._root: Position = tree.new_root()
         self._block_size = block_size
 
     def prompt(self, ids: Sequence[int | str], tokens: int, name: str, record: Record) -> Prompt:

@@ -20,7 +20,7 @@ Tools = list[dict[str, Any]] | str | None
 _dump = json.JSONEncoder(ensure_ascii=False).encode
 
 
-class Part(Struct, gc=False):
+class ContentPart(Struct, gc=False):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
@@ -31,7 +31,7 @@ class Function(Struct, gc=False):
     arguments: Any = None
 
 
-class Call(Struct, gc=False):
+class RecordedCall(Struct, gc=False):
     function: Function
     id: str | int | None = None
 
@@ -43,7 +43,7 @@ class RecordedMessage(Struct, gc=False):
     reasoning: str | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: list[RecordedCall] | None = None
     function_call: Function | None = None  # the form before `tool_calls`
     tool_call_id: str | int | None = None
 
@@ -81,7 +81,7 @@ def turn_of(message: RecordedMessage, record: Record) -> Turn:
         )
     texts = _texts(message.content, record)
     text = "\n".join(text for text in texts if text is not None)  # as vLLM joins them
-    recorded = message.tool_calls or ([Call(message.function_call)] if message.function_call else ())
+    recorded = message.tool_calls or ([RecordedCall(message.function_call)] if message.function_call else ())
     calls = tuple(
         ToolCall(str(call.id or call_id(0, index)), call.function.name or "unnamed", _arguments(call.function))
         for index, call in enumerate(recorded)
@@ -119,7 +119,10 @@ def _texts(content: object, record: Record) -> list[str | None]:
         return [content or ""]
     if not _is_parts(content):  # a tool's result, logged before it was made text
         return [_dump(content)]
-    parts = [Part(text=part) if isinstance(part, str) else part for part in record.read(list[Part | str], content)]
+    parts = [
+        ContentPart(text=part) if isinstance(part, str) else part
+        for part in record.read(list[ContentPart | str], content)
+    ]
     if foreign := next((part.type for part in parts if part.type in ("tool_use", "tool_result")), None):
         raise record.fault(f"a {foreign} part is in Anthropic's format. Convert the messages to OpenAI's.")
     return [part.refusal if part.text is None else part.text for part in parts]

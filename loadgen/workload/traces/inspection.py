@@ -6,15 +6,15 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
 
-from loadgen.core.errors import InputError
+from loadgen.core.errors import InputError, require_range
+from loadgen.core.result import Result
 from loadgen.core.shape import TaskShape
 from loadgen.core.workload_file import line_of
-from loadgen.workload.load import MAX_AGENTS, Load, require_range
+from loadgen.workload.load import MAX_AGENTS, Load
 from loadgen.workload.long_shapes import LONG_SHAPES
 from loadgen.workload.sources import make_workload
-from loadgen.workload.suite import BUILT_IN, DEFAULT_SUITE
+from loadgen.workload.suite.families import BUILT_IN, DEFAULT_SUITE
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.survey import KvNeed, Sizes, Survey
 from loadgen.workload.traces.trace import WITHOUT_TEXT, ShapeStream, stream_shapes
@@ -22,7 +22,7 @@ from loadgen.workload.traces.trace import WITHOUT_TEXT, ShapeStream, stream_shap
 Counting = Literal["recorded", "tokenizer", "estimated"]
 
 
-class Inspection(Struct, kw_only=True):
+class Inspection(Result, kw_only=True):
     format: str
     token_counts: Counting
     tasks: int

@@ -15,7 +15,7 @@ class _Result(Struct):
     content: Any = None
 
 
-class _Line(RecordedMessage, kw_only=True):
+class _MessageLine(RecordedMessage, kw_only=True):
     conversation_id: str | int
     turn: int  # counts messages, not steps
     system: Any = None
@@ -28,7 +28,7 @@ def read(records: Iterable[Record], limit: int | None, transcripts: Transcripts)
     dialogues: dict[str | int, Dialogue] = {}
     last_turns: dict[str | int, int] = {}
     for record in records:
-        line = record.read(_Line)
+        line = record.read(_MessageLine)
         name = line.conversation_id
         if name not in dialogues:
             if len(dialogues) == limit:
@@ -44,7 +44,7 @@ def read(records: Iterable[Record], limit: int | None, transcripts: Transcripts)
     return [task for dialogue in dialogues.values() for task in dialogue.as_task()]
 
 
-def _begin(line: _Line, record: Record, transcripts: Transcripts) -> Dialogue:
+def _begin(line: _MessageLine, record: Record, transcripts: Transcripts) -> Dialogue:
     dialogue = Dialogue(transcripts, line.tools, record)
     if line.system:
         dialogue.add(turn_of(RecordedMessage("system", line.system), record), record)

@@ -20,12 +20,12 @@ P = TypeVar("P", bound=Hashable)
 
 class _Strand(Struct, gc=False):
     number: int
-    stem: "Place | None"
+    stem: "Position | None"
     hashes: "array[int]"
     ends: "array[int]"  # in tokens from the strand's start
 
 
-class Place(Struct, gc=False):
+class Position(Struct, gc=False):
     """The end of the first `pieces` pieces of a strand."""
 
     strand: _Strand
@@ -33,7 +33,7 @@ class Place(Struct, gc=False):
 
     def prompt(self) -> Prompt:
         segments = []
-        place: Place | None = self
+        place: Position | None = self
         while place:
             if place.pieces and (tokens := place.strand.ends[place.pieces - 1]):
                 segments.append(Segment(f"s{place.strand.number}", tokens))
@@ -46,27 +46,27 @@ class PrefixTree:
         self._branches = RecentPrefixes[_Strand](notes)
         self._strands = 0
 
-    def new_root(self) -> Place:
+    def new_root(self) -> Position:
         """Prompts from different roots share nothing."""
-        return Place(self._new_strand(None), 0)
+        return Position(self._new_strand(None), 0)
 
-    def follow(self, start: Place, pieces: Iterable[P], tokens_in: Callable[[P], int]) -> Place:
+    def follow(self, start: Position, pieces: Iterable[P], tokens_in: Callable[[P], int]) -> Position:
         """Where these pieces lead. Only those that are new at their place are sized."""
         strand, at = start.strand, start.pieces
         for piece in pieces:
             key = hash(piece)
             if at < len(strand.hashes) and strand.hashes[at] != key:
-                strand, at = self._branch(Place(strand, at), key), 0
+                strand, at = self._branch(Position(strand, at), key), 0
             if at == len(strand.hashes):
                 strand.hashes.append(key)
                 strand.ends.append(tokens_in(piece) + (strand.ends[-1] if at else 0))
             at += 1
-        return Place(strand, at)
+        return Position(strand, at)
 
-    def _branch(self, stem: Place, key: int) -> _Strand:
+    def _branch(self, stem: Position, key: int) -> _Strand:
         fork = hash((stem.strand.number, stem.pieces, key))
         return self._branches.keep(fork, self._branches.get(fork) or self._new_strand(stem))
 
-    def _new_strand(self, stem: Place | None) -> _Strand:
+    def _new_strand(self, stem: Position | None) -> _Strand:
         self._strands += 1
         return _Strand(self._strands, stem, array("q"), array("I"))

@@ -25,17 +25,17 @@ _WHOLE_GAP = (
 )
 
 
-class _Usage(Struct):
+class _LoggedUsage(Struct):
     completion_tokens: Tokens | None = None
 
 
-class _Choice(Struct):
+class _LoggedChoice(Struct):
     message: RecordedMessage | None = None
 
 
 class _Response(Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    choices: list[_LoggedChoice] | None = None
+    usage: _LoggedUsage | None = None
     error: Any = None
     status_code: int | None = None
     body: "_Response | None" = None  # as OpenAI's batch files have it

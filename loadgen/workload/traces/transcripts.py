@@ -11,7 +11,7 @@ from loadgen.workload.messages import Message
 from loadgen.workload.tokens import REPLY_HEADER, Piece, TokenCounter, message_pieces, tool_pieces
 from loadgen.workload.traces.chat_format import Tools, Turn, tool_schemas
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.prefix_tree import Place, PrefixTree
+from loadgen.workload.traces.prefix_tree import Position, PrefixTree
 from loadgen.workload.traces.records import Record
 
 REMEMBERED_PIECES = 2**15
@@ -24,7 +24,7 @@ class History(Struct, eq=False, gc=False):
     """The tools and messages of a prompt: the last of them as JSON, after those of `parent`. The first is the tools."""
 
     parent: "History | None"
-    place: Place
+    place: Position
     json: bytes
 
     def read(self) -> tuple[list[Message], list[Message]]:
@@ -97,7 +97,7 @@ class Transcripts:
     def _prompt(self, history: History) -> Prompt:
         return self._follow(history.place, [REPLY_HEADER]).prompt()
 
-    def _follow(self, start: Place, pieces: Iterable[Piece]) -> Place:
+    def _follow(self, start: Position, pieces: Iterable[Piece]) -> Position:
         return self._tree.follow(start, pieces, self._tokens_in)
 
     def _json(self, value: object) -> bytes:

@@ -1,13 +1,12 @@
-from pathlib import Path
-
 import pytest
 
 from loadgen import Load, inspect_trace
 from loadgen.core.shape import shared_tokens
 from loadgen.workload.sources import make_workload
+from tests.places import SHARED
 from tests.workload.traces.samples import sent, shapes, warned
 
-FOLDER = Path(__file__).parents[4] / "shared" / "traces"
+FOLDER = SHARED / "traces"
 MLPERF, TAU = FOLDER / "mlperf_agentic_coding_5.jsonl", FOLDER / "taubench_gpt4o_airline_50.json"
 WEKA, MOONCAKE = FOLDER / "weka_trace_0002.json", FOLDER / "mooncake_conversation_1000.jsonl"
 

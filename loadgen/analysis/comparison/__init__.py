@@ -1,0 +1,1 @@
+"""From the runs of two servers to a verdict."""

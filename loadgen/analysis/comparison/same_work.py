@@ -1,0 +1,103 @@
+"""Whether two arms were given the same tasks, and did them equally well."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from math import sqrt
+from statistics import fmean
+
+from scipy.special import bdtr, ndtr
+
+from loadgen.analysis.comparison.launches import ComparedArm
+from loadgen.analysis.comparison.pairing import paired_tasks
+from loadgen.core.records import Run, TaskRecord
+from loadgen.core.shape import TaskShape
+
+WORK_SETTINGS = ("rate", "duration", "tool_delay", "time_scale", "max_steps", "max_tokens", "temperature", "thinking")
+PROMPT_TOLERANCE = 0.02
+MAX_UNLIKE_SHARE = 0.02
+SIZE_TOLERANCE = 0.05
+SIGNIFICANCE = 0.05
+
+
+def apart(first: float, second: float, tolerance: float) -> bool:
+    return abs(first - second) > tolerance * max(first, second)
+
+
+def work_differences(first: Run, second: Run) -> Iterator[str]:
+    """What the two workloads differ in."""
+    ours, theirs = first.info.settings, second.info.settings
+    for name in WORK_SETTINGS:
+        if name in ours and name in theirs and ours[name] != theirs[name]:
+            yield f"--{name.replace('_', '-')}"
+    timed = ours.get("duration") and theirs.get("duration")
+    if not timed and first.info.status == second.info.status == "finished" and len(first.tasks) != len(second.tasks):
+        yield f"the number of tasks ({len(first.tasks):,} and {len(second.tasks):,})"
+
+    shapes, twins = ({shape.task: shape for shape in run.workload} for run in (first, second))
+    pairs = [
+        (shapes[task.task], twins[twin.task])
+        for _, task, twin in _completed_by_both(first, second)
+        if task.task in shapes and twin.task in twins
+    ]
+    if (unlike := sum(not _start_alike(*pair) for pair in pairs)) > MAX_UNLIKE_SHARE * len(pairs):
+        yield f"{unlike:,} of {len(pairs):,} tasks"
+    # A model's own answers shape a graded task's later steps, so those may differ.
+    if pairs and all(task.solved is None for task in (*first.tasks, *second.tasks)):
+        before, after = (_mean_tokens(side) for side in zip(*pairs, strict=True))
+        for kind in before:
+            if apart(before[kind], after[kind], SIZE_TOLERANCE):
+                yield f"{kind} tokens a task ({before[kind]:,.0f} and {after[kind]:,.0f})"
+
+
+def solved_differently(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
+    if any(launch.summary.solved_basis != "graded" for launch in (*baseline.launches, *candidate.launches)):
+        return
+    solved = [sum(launch.summary.solved or 0 for launch in arm.launches) for arm in (baseline, candidate)]
+    tasks = [sum(launch.summary.tasks for launch in arm.launches) for arm in (baseline, candidate)]
+    if (chance := _paired_chance(baseline, candidate)) is None:
+        chance = _unpaired_chance(solved, tasks)
+    if chance < SIGNIFICANCE:
+        yield (
+            f"The arms solved significantly different numbers of tasks: {solved[0]:,} of {tasks[0]:,} for the "
+            f"baseline, {solved[1]:,} of {tasks[1]:,} for the candidate "
+            f"({'p < 0.001' if chance < 0.001 else f'p = {chance:.3f}'}). So the change is not speed alone. "
+            "`loadgen lossless` checks whether the answers changed."
+        )
+
+
+def _completed_by_both(first: Run, second: Run) -> Iterator[tuple[Hashable, TaskRecord, TaskRecord]]:
+    ours, theirs = paired_tasks(first, second)
+    for key, task in ours.items():
+        if (twin := theirs.get(key)) and task.outcome == twin.outcome == "completed":
+            yield key, task, twin
+
+
+def _start_alike(first: TaskShape, second: TaskShape) -> bool:
+    sizes = (first.steps[0].prompt_tokens, second.steps[0].prompt_tokens)
+    return first.family == second.family and not apart(*sizes, PROMPT_TOLERANCE)
+
+
+def _mean_tokens(shapes: Sequence[TaskShape]) -> dict[str, float]:
+    return {
+        "prompt": fmean(sum(step.prompt_tokens for step in shape.steps) for shape in shapes),
+        "output": fmean(sum(step.output.tokens for step in shape.steps) for shape in shapes),
+    }
+
+
+def _paired_chance(baseline: ComparedArm, candidate: ComparedArm) -> float | None:
+    """McNemar's exact test. A task counts once, however many launches did it. None if few tasks are shared."""
+    leads = Counter[Hashable]()
+    for ours, theirs in zip(baseline.launches, candidate.launches, strict=False):
+        if ours.run.info.seed == theirs.run.info.seed:
+            for key, task, twin in _completed_by_both(ours.run, theirs.run):
+                leads[ours.run.info.seed, key] += bool(twin.solved) - bool(task.solved)
+    if len(leads) <= min(arm.typical.summary.tasks for arm in (baseline, candidate)) / 2:
+        return None
+    gained, lost = sum(lead > 0 for lead in leads.values()), sum(lead < 0 for lead in leads.values())
+    return 2 * float(bdtr(min(gained, lost), gained + lost, 0.5))
+
+
+def _unpaired_chance(solved: Sequence[int], tasks: Sequence[int]) -> float:
+    share = sum(solved) / sum(tasks)
+    deviation = sqrt(share * (1 - share) * (1 / tasks[0] + 1 / tasks[1]))
+    return 2 * float(ndtr(-abs(solved[0] / tasks[0] - solved[1] / tasks[1]) / deviation)) if deviation else 1.0

@@ -1,0 +1,1 @@
+"""From one run's records to its summary."""

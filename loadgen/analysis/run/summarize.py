@@ -1,0 +1,188 @@
+"""From a run's records to its summary."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean, median
+
+import numpy as np
+
+from loadgen.analysis.run import open_loop
+from loadgen.analysis.run.reuse import only_block_missed, reuse_by_step, reuse_shares
+from loadgen.analysis.run.server_counters import acceptance_by_position, counter_ratio, moved
+from loadgen.analysis.run.steady_window import busy_window, tasks_done_by
+from loadgen.analysis.run.summary import Gauge, Percentiles, Status, Summary
+from loadgen.analysis.run.warnings import warnings_for
+from loadgen.core.records import TOO_LONG, Run, StepRecord, TaskRecord
+from loadgen.core.run_folder import read_run
+from loadgen.core.vllm import counters
+
+HOUR_S = 3600
+MAX_TOKENS_PER_CHUNK = 16  # more than any speculation yields in a step: beyond it, something buffered the stream
+
+
+def read_summary(folder: Path | str) -> Summary:
+    """Rebuild the summary of a run folder."""
+    return summarize(read_run(Path(folder)), Path(folder))
+
+
+def summarize(run: Run, folder: Path | None = None) -> Summary:
+    info = run.info
+    steps = [step for step in run.steps if not step.failed]
+    completed = [task for task in run.tasks if task.outcome == "completed"]
+    outcomes = Counter(task.outcome for task in run.tasks)
+    status = _status(run)
+    wall_s = info.wall_s or _span_s(run.steps)
+    hours = _ratio(wall_s, HOUR_S)
+    solved = _solved(run, completed)
+    steady_s, steady_tasks = _while_all_busy(run)
+
+    prompt_tokens = _total(step.prompt_tokens for step in steps)
+    output_tokens = _total(step.output_tokens for step in steps)
+    cached_tokens = _total(step.cached_tokens for step in steps)
+    block_size = info.server.block_size
+    reuse = list(reuse_by_step(steps, block_size)) if block_size and cached_tokens is not None else []
+    accepted_per_draft = counter_ratio(info, counters.ACCEPTED_TOKENS, counters.DRAFTS)
+    preemptions = moved(info, counters.PREEMPTIONS)
+
+    summary = Summary(
+        source=info.source,
+        status=status,
+        partial=status != "finished",
+        folder=str(folder) if folder else None,
+        workload=info.workload,
+        model=info.server.model,
+        card=info.card,
+        agents=info.agents,
+        replicas=len(info.replicas) or 1,
+        routing=str(routing) if (routing := info.settings.get("routing")) else None,
+        calibration=info.calibration,
+        tasks=len(completed),
+        solved=None if solved is None else round(solved),
+        solved_basis=None if solved is None else info.solve_rate.basis if info.solve_rate else "graded",
+        errored=outcomes["errored"],
+        too_long=outcomes["too_long"],
+        unfinished=outcomes["unfinished"],
+        endings=dict(Counter(task.reason for task in completed if task.reason)),
+        errors=dict(Counter(s.error_kind or "other" for s in run.steps if s.failed and s.error_kind != TOO_LONG)),
+        steps=len(steps),
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        cached_tokens=cached_tokens,
+        tool_calls=sum(step.tool_calls for step in steps),
+        bad_tool_calls=sum(step.bad_tool_calls for step in steps),
+        reconnects=_reconnects(run.steps),
+        wall_s=wall_s,
+        tasks_per_hour=_ratio(len(completed), hours),
+        solved_per_hour=_ratio(solved, hours),
+        steady_s=steady_s,
+        steady_tasks_per_hour=_ratio(steady_tasks, _ratio(steady_s, HOUR_S)),
+        output_tokens_per_s=_ratio(output_tokens, wall_s),
+        decode_tokens_per_s=_decode_rate(steps),
+        ttft_s=_percentiles(step.ttft_s for step in steps),
+        step_s=_percentiles(step.latency_s for step in steps),
+        task_s=_percentiles(task.end_s - task.arrival_s for task in completed),
+        cached_fraction=_ratio(cached_tokens, prompt_tokens),
+        reuse=reuse_shares(reuse),
+        only_block_missed=only_block_missed(reuse, block_size),
+        reusable_tokens=_total(step.reusable_tokens for step in reuse),
+        reused_tokens=_total(step.reused_tokens for step in reuse),
+        prefix_cache_hit_rate=counter_ratio(info, counters.CACHE_HITS, counters.CACHE_QUERIES),
+        kv_cache_tokens=info.server.kv_cache_tokens,
+        block_size=block_size,
+        kv_usage=_gauge((sample.time_s, sample.kv_usage) for sample in run.samples),
+        running=_gauge((sample.time_s, sample.running) for sample in run.samples),
+        waiting=_gauge((sample.time_s, sample.waiting) for sample in run.samples),
+        preemptions=None if preemptions is None else round(preemptions),
+        acceptance_rate=counter_ratio(info, counters.ACCEPTED_TOKENS, counters.DRAFT_TOKENS),
+        acceptance_by_position=acceptance_by_position(info),
+        mean_acceptance_length=None if accepted_per_draft is None else 1 + accepted_per_draft,
+        joules=info.joules,
+        mean_watts=_ratio(info.joules, wall_s),
+        joules_per_task=_ratio(info.joules, len(completed)),
+        joules_per_solved_task=_ratio(info.joules, solved),
+        energy_source=info.energy_source,
+        loop_lag_s=info.loop_lag_s,
+    )
+    if open_loop.is_open_loop(run):
+        _add_arrivals(summary, run)
+    summary.warnings = warnings_for(run, summary)
+    return summary
+
+
+def _add_arrivals(summary: Summary, run: Run) -> None:
+    summary.wait_s = _percentiles(open_loop.waits_s(run))
+    if span := open_loop.arrival_span_s(run.tasks):
+        summary.offered_per_hour = HOUR_S * (len(run.tasks) - 1) / (span[1] - span[0])
+        summary.tasks_under_way = Gauge(open_loop.mean_under_way(run.tasks, *span), open_loop.peak_under_way(run.tasks))
+    summary.overloaded = None if summary.partial else open_loop.is_overloaded(run)
+    if summary.overloaded:  # a growing crowd of tasks is mostly at its first, short steps, which would flatter the rate
+        summary.steady_s = summary.steady_tasks_per_hour = None
+
+
+def _status(run: Run) -> Status:
+    """`incomplete` is a run that is still going, or whose client was killed."""
+    if run.info.status in ("interrupted", "failed"):
+        return run.info.status
+    ended = {task.task for task in run.tasks if task.outcome != "unfinished"}
+    all_ended = len(ended) == len(run.tasks) and all(shape.task in ended for shape in run.workload)
+    return "finished" if run.info.status == "finished" and all_ended else "incomplete"
+
+
+def _span_s(steps: Sequence[StepRecord]) -> float | None:
+    return max(step.end_s for step in steps) - min(step.start_s for step in steps) if steps else None
+
+
+def _solved(run: Run, completed: Sequence[TaskRecord]) -> float | None:
+    if run.info.solve_rate:
+        return run.info.solve_rate.value * len(completed)
+    return _total(task.solved for task in completed)
+
+
+def _while_all_busy(run: Run) -> tuple[float | None, float | None]:
+    """The seconds in which every agent had work, or tasks kept arriving, and the tasks done in them."""
+    if _status(run) != "finished" or (window := busy_window(run)) is None:
+        return None, None
+    before, after = tasks_done_by(run, window)
+    return window[1] - window[0], after - before
+
+
+def _decode_rate(steps: Sequence[StepRecord]) -> float | None:
+    """Tokens a second on one stream after its first token, at the median of the steps that streamed token by token."""
+    rates = [
+        (step.output_tokens - 1) / (step.latency_s - step.ttft_s)
+        for step in steps
+        if step.output_tokens and step.output_tokens > 1 and step.ttft_s is not None and step.latency_s > step.ttft_s
+        if step.chunks is None or (step.chunks > 2 and step.output_tokens <= MAX_TOKENS_PER_CHUNK * step.chunks)
+    ]
+    return median(rates) if rates else None
+
+
+def _reconnects(steps: Sequence[StepRecord]) -> int:
+    """New connections, but for each agent's first to each replica."""
+    first = {(step.agent, step.replica): step for step in sorted(steps, key=lambda step: -step.start_s)}
+    return sum(step.new_connection and step is not first[step.agent, step.replica] for step in steps)
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    """A sum with a hole in it is unknown, not smaller."""
+    values = list(counts)
+    return None if not values or None in values else sum(filter(None, values))
+
+
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator is not None and denominator else None
+
+
+def _percentiles(values: Iterable[float | None]) -> Percentiles | None:
+    known = [value for value in values if value is not None]
+    return Percentiles(*np.percentile(known, [50, 95, 99]).tolist()) if known else None
+
+
+def _gauge(readings: Iterable[tuple[float, float | None]]) -> Gauge | None:
+    """Each value weighs as the time since the one before, since an idle server or a slow page is sampled less."""
+    known = sorted((time_s, value) for time_s, value in readings if value is not None and time_s > 0)
+    if not known:
+        return None
+    times, values = zip(*known, strict=True)
+    return Gauge(fmean(values, np.diff(times, prepend=0).tolist()), max(values))

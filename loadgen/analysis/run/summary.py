@@ -1,0 +1,107 @@
+"""The summary of a run. Its fields are the JSON keys; `None` is a figure that was not measured."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loadgen.analysis.run.reuse import Reuse
+from loadgen.core.records import Calibration, Source
+from loadgen.core.result import Result
+
+Status = Literal["finished", "interrupted", "failed", "incomplete"]
+
+
+class Percentiles(Struct, frozen=True):
+    p50: float
+    p95: float
+    p99: float
+
+
+class Gauge(Struct, frozen=True):
+    mean: float
+    peak: float
+
+
+class Summary(Result, kw_only=True):
+    source: Source
+    status: Status
+    partial: bool
+    folder: str | None = None
+    workload: str | None
+    model: str | None
+    card: str | None
+    agents: int
+    replicas: int = 1
+    routing: str | None = None
+    calibration: Calibration | None
+
+    tasks: int
+    solved: int | None
+    solved_basis: Literal["graded", "assumed", "carried_over"] | None
+    errored: int
+    too_long: int
+    unfinished: int
+    endings: dict[str, int]
+    errors: dict[str, int]
+
+    steps: int
+    prompt_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int | None
+    tool_calls: int
+    bad_tool_calls: int
+    reconnects: int
+
+    wall_s: float | None
+    tasks_per_hour: float | None
+    solved_per_hour: float | None
+    steady_s: float | None
+    steady_tasks_per_hour: float | None
+    output_tokens_per_s: float | None
+    decode_tokens_per_s: float | None
+    ttft_s: Percentiles | None
+    step_s: Percentiles | None
+    task_s: Percentiles | None
+
+    # Only where tasks arrive by the clock.
+    offered_per_hour: float | None = None
+    wait_s: Percentiles | None = None
+    tasks_under_way: Gauge | None = None
+    overloaded: bool | None = None
+
+    cached_fraction: float | None
+    reuse: Reuse | None
+    only_block_missed: float | None = None  # the part of `reuse.none` that had just one block to reuse
+    reusable_tokens: int | None
+    reused_tokens: int | None
+    prefix_cache_hit_rate: float | None
+    kv_cache_tokens: int | None
+    block_size: int | None
+    kv_usage: Gauge | None
+    running: Gauge | None
+    waiting: Gauge | None
+    preemptions: int | None
+
+    acceptance_rate: float | None
+    acceptance_by_position: list[float] | None
+    mean_acceptance_length: float | None
+
+    joules: float | None
+    mean_watts: float | None
+    joules_per_task: float | None
+    joules_per_solved_task: float | None
+    energy_source: str | None
+
+    loop_lag_s: float | None
+    warnings: list[str] = []
+
+    def main_figures(self) -> dict[str, object]:
+        """For a table that has a row for each run."""
+        names = ("source", "kv_cache_tokens", "tasks_per_hour", "solved_per_hour", "cached_fraction", "joules_per_task")
+        return {name: getattr(self, name) for name in names}
+
+
+class Probe(Result, kw_only=True):
+    folder: str
+    runs: dict[str, Summary]
+    warnings: list[str]

@@ -1,0 +1,67 @@
+"""The public functions that join a command's work to its reports."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import msgspec
+
+from loadgen.analysis.run.summarize import read_summary
+from loadgen.analysis.run.summary import Summary
+from loadgen.core.errors import InputError, Interrupted
+from loadgen.core.run_folder import read_run
+from loadgen.planning.plan import plan as plan_without_reports
+from loadgen.planning.results import PLAN_FILE, Plan, read_plan
+from loadgen.report import files
+from loadgen.study.folder import is_study, read_study
+from loadgen.study.results import Study
+from loadgen.study.study import run_study as study_without_reports
+
+P = ParamSpec("P")
+R = TypeVar("R", Study, Plan)
+
+
+def _with_reports(work: Callable[P, R], reopen: Callable[[Path], R]) -> Callable[P, R]:
+    """What was done before a Ctrl-C gets its reports too."""
+
+    @wraps(work)
+    def reported(*arguments: P.args, **keywords: P.kwargs) -> R:
+        try:
+            result = work(*arguments, **keywords)
+        except Interrupted as interruption:
+            if interruption.folder:
+                files.write_usual_reports(reopen(interruption.folder))
+            raise
+        files.write_usual_reports(result)
+        return result
+
+    return reported
+
+
+run_study = _with_reports(study_without_reports, read_study)
+plan = _with_reports(plan_without_reports, read_plan)
+
+
+def write_report(
+    folder: Path | str,
+    html: Path | str | None = None,
+    *,
+    markdown: Path | str | None = None,
+    csv: Path | str | None = None,
+) -> Summary | Study | Plan:
+    """Open a run's, a study's or a plan's folder, save it in the forms that are given a path, and return it."""
+    folder = Path(folder)
+    asked: dict[files.Kind, Path | str | None] = {"html": html, "markdown": markdown, "csv": csv}
+    paths = {kind: Path(path) for kind, path in asked.items() if path}
+    files.check_destinations(paths, folder)
+    if inner := sorted([*folder.glob("agents/run.json"), *folder.glob("launch-*/agents/run.json")]):
+        raise InputError(f"{folder} is part of a study. Give the study's folder, or a run such as {inner[0].parent}.")
+    read = read_plan if (folder / PLAN_FILE).exists() else read_study if is_study(folder) else read_summary
+    files.export(result := read(folder), paths)
+    return result
+
+
+def read_steps(folder: Path | str) -> list[dict[str, Any]]:
+    """A run's requests, each a dict with every key of steps.jsonl, as `pandas.DataFrame` takes them."""
+    return [msgspec.structs.asdict(step) for step in read_run(Path(folder)).steps]

@@ -1,0 +1,56 @@
+"""A command line in two parts: loadgen's options, then `--` and vLLM's flags."""
+
+from typing import Any
+
+from typer.core import TyperCommand
+
+from loadgen.core.errors import InputError
+from loadgen.core.vllm.flag_names import ALIASES, KNOWN
+
+_MEANT_FOR_THE_CLIENT = {"api-key", "host", "port"}  # vLLM has these too, but moving them would not help
+
+
+class DoubleDashCommand(TyperCommand):
+    """Refuses a word on the wrong side of `--`, where it would be ignored or taken for the model's name."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        before, after = args[:cut], args[cut + 1 :]
+        options = {name for option in self.params for name in (*option.opts, *option.secondary_opts)}
+        _check_before(before, options)
+        _check_after(after, options)
+        rest = super().parse_args(ctx, args)
+        words = ctx.params.get("vllm_flags") or []
+        if len(words) > len(after):
+            raise _stray(words[0], before)
+        return rest
+
+
+def _check_before(words: list[str], options: set[str]) -> None:
+    for spelling in (_name(word) for word in words if word.startswith("-")):
+        name = ALIASES.get(spelling, spelling.lstrip("-").replace("_", "-"))
+        if spelling not in options and {name, name.removeprefix("no-")} & KNOWN - _MEANT_FOR_THE_CLIENT:
+            raise InputError(f"{spelling} is a flag of vLLM. Put vLLM's flags last, after a `--` of its own.")
+
+
+def _check_after(words: list[str], options: set[str]) -> None:
+    """Also where vLLM would take it for an abbreviation, as it takes --profile for --profiler-config."""
+    for spelling in (_name(word) for word in words if word.startswith("--")):
+        if spelling in options and spelling.removeprefix("--") not in KNOWN:
+            raise InputError(f"{spelling} is an option of loadgen, and stands among vLLM's flags. Put it before `--`.")
+
+
+def _stray(word: str, words: list[str]) -> InputError:
+    """The word itself is not shown: after a --header without quotes, it is a key."""
+    place = len(words) - words[::-1].index(word)
+    earlier = [_name(option) for option in words[:place] if option.startswith("--")]
+    if not earlier:
+        return InputError("The first word belongs to no option. Put the option's name before it, as in `--model M`.")
+    return InputError(
+        f"A word after {earlier[-1]} belongs to no option. Join a list with commas, put a value that holds spaces "
+        "in quotes, and put vLLM's flags after `--`."
+    )
+
+
+def _name(option: str) -> str:
+    return option.partition("=")[0]

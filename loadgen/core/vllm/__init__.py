@@ -1,0 +1,1 @@
+"""vLLM's own vocabulary: its flags, its counters and its KV size."""

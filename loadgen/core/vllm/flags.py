@@ -1,0 +1,191 @@
+"""A `vllm serve` command line, in any spelling that vLLM takes, brought to one spelling."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any, Self
+
+from loadgen.core.errors import InputError
+from loadgen.core.vllm.flag_names import ALIASES, KNOWN, SWITCHES, WITH_MANY_VALUES, WITH_ONE_VALUE
+
+Value = bool | tuple[str, ...]  # a switch's position, or a flag's values as they were typed
+
+_LAUNCHER = re.compile(r"(^|/)vllm$|^vllm\.entrypoints\.|(^|/)vllm-openai([:@]|$)")
+_FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])")
+_REPEATABLE = "middleware"  # the one flag that adds up instead of being replaced
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Flags by their long names, without the dashes in front."""
+
+    values: Mapping[str, Value] = field(default_factory=dict)
+    model: str | None = None  # as a pasted command names it
+
+    @classmethod
+    def parse(cls, arguments: str | Sequence[str]) -> Self:
+        return cls().override(arguments)
+
+    def override(self, arguments: str | Sequence[str]) -> Self:
+        """These flags, then `arguments`, of which the later win.
+
+        A dotted key such as `--speculative-config.method` changes one key of the JSON that these flags hold.
+        Within one command line vLLM drops that line's JSON for the dotted keys, and so does this.
+        """
+        model, words = _after_launcher(_words(arguments))
+        values = dict(self.values)
+        dotted: dict[str, dict[str, Any]] = {}
+        for spelling, given in _flags_with_values(words):
+            head, *keys = spelling.split(".")
+            name, switched_on = _long_name(head)
+            if keys:
+                if name not in dotted:
+                    dotted[name] = self.json(name) or {}
+                _set_key(dotted[name], keys, _one_value(spelling, given))
+            elif name == "model":
+                model = _one_value(spelling, given)
+            elif name == _REPEATABLE and isinstance(earlier := values.get(name), tuple):
+                values[name] = (*earlier, _one_value(spelling, given))
+            else:
+                values[name] = _checked_value(name, given, switched_on)
+        values |= {name: (json.dumps(content, separators=(",", ":")),) for name, content in dotted.items()}
+        return type(self)(values, model or self.model)
+
+    def without(self, *names: str) -> Self:
+        return type(self)({name: value for name, value in self.values.items() if name not in names}, self.model)
+
+    def arguments(self) -> list[str]:
+        """What to put after `vllm serve MODEL`."""
+        words = []
+        for name, value in self.values.items():
+            if isinstance(value, bool):
+                words.append(f"--{name}" if value else f"--no-{name}")
+            elif name == _REPEATABLE:
+                words += [word for item in value for word in (f"--{name}", item)]
+            elif len(value) == 1 and _FLAG.match(value[0]):
+                words.append(f"--{name}={value[0]}")
+            else:
+                words += [f"--{name}", *value]
+        return words
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values
+
+    def text(self, name: str) -> str | None:
+        """A flag's one value. vLLM reads `None` and the empty string as no value."""
+        value = self.values.get(name)
+        return value[0] if isinstance(value, tuple) and value and value[0] not in ("None", "") else None
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        if (text := self.text(name)) is None:
+            return None
+        try:
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"--{name} is not valid JSON ({error}). Put the JSON in single quotes.") from error
+        if not isinstance(content, dict):
+            raise InputError(f"--{name} takes a JSON object, in braces, not {text}.")
+        return content
+
+    def unknown(self) -> list[str]:
+        """A warning for each flag that vLLM 0.32 does not have."""
+        warnings = []
+        for name in self.values:
+            if name not in KNOWN:
+                hint = "".join(f" Did you mean --{near}?" for near in get_close_matches(name, KNOWN, n=1))
+                warnings.append(f"--{name} is not a flag of vLLM 0.32, and is ignored.{hint}")
+        return warnings
+
+
+def expand_size(text: str) -> str:
+    """Write out vLLM's sizes: 16k is 16000 and 16K is 16384. Other text comes back as it is."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        return text
+    decimal, small, whole, capital = match.groups()
+    if small:
+        return str(int(float(decimal) * 1000 ** ("kmgt".index(small) + 1)))
+    return str(int(whole) * 1024 ** ("KMGT".index(capital) + 1))
+
+
+def _words(arguments: str | Sequence[str]) -> list[str]:
+    if not isinstance(arguments, str):
+        return list(arguments)
+    try:
+        return shlex.split(arguments.replace("\\\n", " "))
+    except ValueError as error:
+        raise InputError(f"Cannot split the vLLM flags as a shell would: {error}.") from error
+
+
+def _after_launcher(words: list[str]) -> tuple[str | None, list[str]]:
+    """Take off what starts the server, such as `vllm serve MODEL` or `docker run ... vllm/vllm-openai MODEL`."""
+    if words and not _FLAG.match(words[0]):
+        start = max(
+            (index + 1 for index, word in enumerate(words) if _starts_vllm(word, words[index + 1 :])), default=0
+        )
+        words = words[start:]
+        words = words[words[:1] == ["serve"] :]
+    return (words[0], words[1:]) if words and not _FLAG.match(words[0]) else (None, words)
+
+
+def _starts_vllm(word: str, following: list[str]) -> bool:
+    return bool(_LAUNCHER.search(word)) and (not word.endswith("vllm") or following[:1] == ["serve"])
+
+
+def _flags_with_values(words: list[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    starts = [index for index, word in enumerate(words) if _FLAG.match(word)]
+    if words and starts[:1] != [0]:
+        raise InputError(f"Among the vLLM flags, {words[0]} belongs to no flag. Flags start with two plain dashes.")
+    for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
+        spelling, equals, attached = re.sub(r"^-O(?=\d)", "-O=", words[start]).partition("=")
+        yield spelling, (*([attached] if equals else []), *words[start + 1 : end])
+
+
+def _long_name(spelling: str) -> tuple[str, bool]:
+    """The flag's name, and False for the `--no-` form of a switch. Like vLLM, this takes an unambiguous beginning."""
+    spelling = spelling.replace("_", "-")
+    name = ALIASES.get(spelling, spelling.lstrip("-"))
+    if name in KNOWN:
+        return name, True
+    if name.removeprefix("no-") in SWITCHES:
+        return name.removeprefix("no-"), False
+    longer = [known for known in KNOWN if known.startswith(name)]
+    return (longer[0] if len(longer) == 1 else name), True
+
+
+def _checked_value(name: str, given: tuple[str, ...], switched_on: bool) -> Value:
+    if name in SWITCHES:
+        if given:
+            raise InputError(f"--{name} is a switch and takes no value. Write it alone, or --no-{name} to turn it off.")
+        return switched_on
+    if name in WITH_MANY_VALUES and not given:
+        raise InputError(f"--{name} needs at least one value.")
+    if name in WITH_ONE_VALUE and (given or name != "hf-token"):
+        return (_one_value(f"--{name}", given),)
+    return given
+
+
+def _one_value(spelling: str, given: tuple[str, ...]) -> str:
+    if len(given) != 1:
+        advice = " Put a value that holds spaces in quotes." if given else ""
+        raise InputError(f"{spelling} takes one value, and has {len(given) or 'none'}.{advice}")
+    return given[0]
+
+
+def _set_key(content: dict[str, Any], keys: list[str], text: str) -> None:
+    *parents, key = keys
+    for parent in parents:
+        if not isinstance(content.get(parent), dict):
+            content[parent] = {}
+        content = content[parent]
+    if key.endswith("+"):
+        earlier = content.get(key[:-1])
+        content[key[:-1]] = [*(earlier if isinstance(earlier, list) else []), *text.split(",")]
+        return
+    try:
+        content[key] = json.loads(expand_size(text))
+    except (ValueError, RecursionError):
+        content[key] = text

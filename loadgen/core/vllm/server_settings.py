@@ -1,0 +1,156 @@
+"""The flags that shape a server's memory, scheduling and speed, as typed values. `None` leaves the choice to vLLM."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from loadgen.core.errors import InputError, suggest
+from loadgen.core.records import Count, Positive, Share
+from loadgen.core.vllm.flag_names import SWITCHES, WITH_MANY_VALUES
+from loadgen.core.vllm.flags import Flags, expand_size
+
+FIT_TO_MEMORY = -1  # --max-model-len auto
+StateType = Literal["auto", "bfloat16", "float16", "float32"]
+Modest = Annotated[int, Meta(ge=1, le=2**31)]
+
+
+class Speculation(Struct, kw_only=True, frozen=True):
+    """--speculative-config."""
+
+    method: str | None = None
+    model: str | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=128)] | None = None
+    disable_eagle_block_drop: bool = False
+    rejection_sample_method: Literal["standard", "block", "synthetic"] = "standard"
+    synthetic_acceptance_rates: tuple[Share, ...] | None = None
+    synthetic_acceptance_length: float | None = None
+
+
+class Compilation(Struct, kw_only=True, frozen=True):
+    """--compilation-config."""
+
+    mode: int | str | None = None
+    cudagraph_mode: int | str | None = None
+    cudagraph_capture_sizes: tuple[Modest, ...] | None = None
+    max_cudagraph_capture_size: Modest | None = None
+
+
+class ServerSettings(Struct, kw_only=True, frozen=True, rename="kebab"):
+    dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = "auto"
+    quantization: str | None = None
+    hf_overrides: dict[str, Any] = {}
+    language_model_only: bool = False
+    limit_mm_per_prompt: dict[str, Any] = {}
+    tensor_parallel_size: Annotated[int, Meta(ge=1, le=1024)] = 1
+
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.92
+    kv_cache_memory_bytes: Positive | None = None
+    num_gpu_blocks_override: Modest | None = None
+    block_size: Modest | None = None
+    kv_cache_dtype: str = "auto"
+    mamba_cache_dtype: StateType = "auto"
+    mamba_ssm_cache_dtype: StateType = "auto"
+    enable_prefix_caching: bool = True
+    prefix_match_unit: Modest | None = None
+    prefix_cache_retention_interval: Count | None = 0
+    enable_mamba_shared_prefix_checkpoint: bool = False
+    disable_sliding_window: bool = False
+
+    max_model_len: Annotated[int, Meta(ge=FIT_TO_MEMORY, le=2**31)] | None = None
+    max_num_seqs: Modest | None = None
+    max_num_active_seqs: Modest | None = None
+    max_num_batched_tokens: Modest | None = None
+    max_num_scheduled_tokens: Modest | None = None
+    enable_chunked_prefill: bool = True
+    long_prefill_token_threshold: Count = 0
+    long_prefill_token_threshold_adaptive: bool = False
+    scheduler_reserve_full_isl: bool = True
+    watermark: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    async_scheduling: bool | None = None
+    performance_mode: Literal["balanced", "interactivity", "throughput"] = "balanced"
+
+    speculative_config: Speculation | None = None
+
+    enforce_eager: bool = False
+    optimization_level: Annotated[int, Meta(ge=0, le=3)] = 2
+    compilation_config: Compilation = Compilation()
+    cudagraph_capture_sizes: tuple[Modest, ...] | None = None
+    max_cudagraph_capture_size: Modest | None = None
+
+
+SPECULATION_KEYS = frozenset(
+    """
+    attention_backend code_revision disable_padded_drafter_batch draft_load_config draft_sample_method
+    draft_tensor_parallel_size dspark_draft_topk enable_adaptive_verification enforce_eager
+    index_share_for_mtp_iteration kv_cache_dtype max_model_len moe_backend num_speculative_tokens_per_batch_size
+    parallel_drafting prompt_lookup_max prompt_lookup_min quantization revision suffix_decoding_max_cached_requests
+    suffix_decoding_max_spec_factor suffix_decoding_max_tree_depth suffix_decoding_min_token_prob
+    use_heterogeneous_vocab use_local_argmax_reduction
+    """.split()  # noqa: SIM905
+).union(Speculation.__struct_fields__)
+
+_JSON = {"hf-overrides", "limit-mm-per-prompt", "compilation-config"}
+_SPECULATION_SHORTCUTS = {"spec-method": "method", "spec-model": "model", "spec-tokens": "num_speculative_tokens"}
+
+
+def read_settings(flags: Flags) -> ServerSettings:
+    names = [name for name in ServerSettings.__struct_encode_fields__ if name in flags]
+    given = {name: _plain_value(flags, name) for name in names} | {"speculative-config": speculative_config(flags)}
+    try:
+        settings = msgspec.convert(given, ServerSettings, strict=False)
+    except msgspec.ValidationError as error:
+        reason, _, place = str(error).partition(" - at `$.")
+        name = re.split(r"[.\[`]", place)[0]
+        value = json.dumps(given[name]) if isinstance(given[name], dict) else given[name]
+        key = place.rstrip("`").removeprefix(name).lstrip(".")
+        raise InputError(f"--{name} cannot be {value}. {reason}{f' for {key}' if key else ''}.") from error
+    if settings.max_model_len == 0:
+        raise InputError("--max-model-len cannot be 0. Give a number of tokens, or auto.")
+    return settings
+
+
+def speculative_config(flags: Flags) -> dict[str, Any] | None:
+    """--speculative-config, with --spec-method, --spec-model and --spec-tokens folded in."""
+    config = {key.replace("-", "_"): value for key, value in (flags.json("speculative-config") or {}).items()}
+    for name, key in _SPECULATION_SHORTCUTS.items():
+        if (text := flags.text(name)) is not None:
+            if key in config:
+                raise InputError(f"--{name} and the key {key} of --speculative-config exclude each other. Give one.")
+            config[key] = text
+    for key in sorted(config.keys() - SPECULATION_KEYS):
+        raise InputError(f"--speculative-config has no key {key}. {suggest(key, SPECULATION_KEYS)}")
+    return config or None
+
+
+def with_config_file(flags: Flags) -> Flags:
+    """Put the flags of vLLM's `--config FILE` in the file's place. Those on the command line win."""
+    if (name := flags.text("config")) is None:
+        return flags
+    from loadgen.core.user_files import read_yaml
+
+    words = []
+    for key, value in read_yaml(Path(name)).items():
+        if isinstance(value, bool):
+            words.append(f"--{key}" if value else f"--no-{key}")
+        elif isinstance(value, list):
+            words += [f"--{key}", *map(str, value)]
+        else:
+            words.append(f"--{key}={json.dumps(value, default=str) if isinstance(value, dict) else value}")
+    merged = Flags.parse(words).override(flags.without("config").arguments())
+    return Flags(merged.values, flags.model or merged.model)
+
+
+def _plain_value(flags: Flags, name: str) -> object:
+    if name in SWITCHES or name in WITH_MANY_VALUES:
+        return flags.values[name]
+    if name in _JSON:
+        return flags.json(name) or {}
+    if (text := flags.text(name)) is None:
+        return None
+    if name == "max-model-len" and text.lower() == "auto":
+        return FIT_TO_MEMORY
+    return re.sub(r"^\.(?=\d)", "0.", expand_size(text))

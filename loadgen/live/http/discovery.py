@@ -1,0 +1,122 @@
+"""What a server says about itself: its model, its version and its cache."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Struct
+
+from loadgen.core.errors import InputError, ServerError, suggest
+from loadgen.core.records import Calibration, Positive, ServerInfo
+from loadgen.live.http.client import Client
+from loadgen.live.http.failure import RequestFailure
+from loadgen.live.settings import KEY_VARIABLES, Endpoint
+from loadgen.live.telemetry.monitor import scrape
+
+STAND_IN_OWNER = "loadgen-simulator"
+
+
+class StandInInfo(Struct):
+    """What `loadgen serve` adds to its entry in the model list."""
+
+    speed: float = 1.0
+    card: str | None = None
+    args: list[str] | None = None
+    calibration: Calibration | None = None
+
+
+class _Model(Struct):
+    id: str
+    root: str | None = None
+    parent: str | None = None
+    owned_by: str | None = None
+    max_model_len: Positive | None = None
+    loadgen: StandInInfo | None = None
+
+
+class _ModelList(Struct):
+    data: list[_Model]
+
+
+class _Version(Struct):
+    version: str
+
+
+@dataclass
+class Discovery:
+    model: str
+    server: ServerInfo
+    is_vllm: bool
+    stand_in: StandInInfo | None
+    listed_models: list[str]
+    warnings: list[str] = field(default_factory=list)
+
+
+async def discover(client: Client) -> Discovery:
+    endpoint = client.endpoint
+    models = await _list_models(client)
+    model = _choose(models, endpoint.model)
+    server = ServerInfo(model=model.id, version=await _version(client), max_model_len=model.max_model_len)
+    stand_in = (model.loadgen or StandInInfo()) if model.owned_by == STAND_IN_OWNER else None
+    found = Discovery(model.id, server, model.owned_by == "vllm", stand_in, [entry.id for entry in models])
+    if page := await scrape(client):
+        page.describe_cache(server)
+    else:
+        found.warnings.append(
+            f"No vLLM metrics at {endpoint.mask(endpoint.metrics_page)}, so KV size, preemptions and draft acceptance "
+            "are unknown. Give --metrics-url, and start vLLM without --disable-log-stats."
+        )
+    if server.block_size and endpoint.block_size not in (None, server.block_size):
+        found.warnings.append(f"The server's block size is {server.block_size}, so --block-size is not used.")
+    server.block_size = server.block_size or endpoint.block_size
+    if stand_in and stand_in.speed != 1:
+        found.warnings.append(f"The stand-in server runs at {stand_in.speed:g} times real time, and so do these rates.")
+    return found
+
+
+def explain(failure: RequestFailure, endpoint: Endpoint) -> ServerError:
+    """The cause and the cure, for a failure that has nothing to do with what was asked."""
+    url = endpoint.mask(endpoint.url)
+    if failure.kind == "refused":
+        variable = endpoint.api_key_env or " or ".join(KEY_VARIABLES)
+        what = "refused the API key" if endpoint.api_key else "wants an API key"
+        return ServerError(f"{url} {what} ({failure.message}). Set {variable}, or name another with --api-key-env.")
+    if "certificate" in failure.message.lower():
+        return ServerError(f"The certificate of {url} is not trusted ({failure.message}). Give its CA with --ca-file.")
+    if failure.status is None and failure.kind in ("connection", "timeout"):
+        return ServerError(f"Cannot reach {url}: {failure.message}. Check --url, and that the server has started.")
+    return ServerError(f"{url} failed a first request: {failure.message}")
+
+
+async def _list_models(client: Client) -> list[_Model]:
+    """A gateway may hide the list, which matters only if the user named no model."""
+    endpoint = client.endpoint
+    try:
+        return msgspec.json.decode(await client.get(endpoint.api("models")), type=_ModelList).data
+    except RequestFailure as failure:
+        if failure.status is None or (failure.kind == "refused" and not endpoint.model):
+            raise explain(failure, endpoint) from failure
+        problem = failure.message
+    except (msgspec.DecodeError, RecursionError) as error:
+        problem = str(error)
+    if endpoint.model:
+        return []
+    raise ServerError(
+        f"{endpoint.mask(endpoint.api('models'))} lists no models ({problem}). Check --url, or give --model."
+    )
+
+
+def _choose(models: list[_Model], name: str | None) -> _Model:
+    if name:
+        return next((model for model in models if model.id == name), _Model(name))
+    bases = [model for model in models if not model.parent]  # the others are LoRA adapters
+    if len({model.root or model.id for model in bases}) != 1:
+        choices = suggest("", (model.id for model in models)) if models else ""
+        raise InputError(f"The server lists {len(models)} models. Name one with --model. {choices}".strip())
+    return bases[0]
+
+
+async def _version(client: Client) -> str | None:
+    try:
+        return msgspec.json.decode(await client.get(client.endpoint.root("version")), type=_Version).version
+    except (RequestFailure, msgspec.DecodeError, RecursionError):
+        return None

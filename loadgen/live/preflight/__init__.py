@@ -1,0 +1,1 @@
+"""Checking and warming a server before the clock starts."""

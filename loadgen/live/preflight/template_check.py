@@ -1,0 +1,88 @@
+"""Does the server's chat template rewrite earlier turns? Then no setting of the cache can serve them again."""
+
+from collections.abc import Iterator
+from itertools import islice, pairwise
+
+import msgspec
+from msgspec import Struct
+
+from loadgen.live.http.client import Client
+from loadgen.live.http.dialect import Dialect
+from loadgen.live.http.failure import RequestFailure
+from loadgen.workload.conversation import Reply, Request, Workload
+from loadgen.workload.messages import Message, ToolCall
+
+TASKS_SEARCHED = 4
+STEPS_SEARCHED = 24
+PAIRS_TRIED = 6
+MERGED_TOKENS = 2  # the last tokens of a prompt may merge with the text that follows them
+
+_TEMPLATE_FIELDS = ("model", "tools", "chat_template", "chat_template_kwargs")
+
+
+class _Tokenized(Struct):
+    tokens: list[int]
+
+
+async def template_warnings(client: Client, dialect: Dialect, workload: Workload) -> list[str]:
+    """Nothing where the server has no /tokenize."""
+    try:
+        for earlier, later in islice(_telling_pairs(workload, dialect.sampling.thinking), PAIRS_TRIED):
+            prompt = await _tokenize(client, dialect, earlier)
+            turns = _common(prompt, await _tokenize(client, dialect, earlier, add_generation_prompt=False))
+            kept = _common(prompt, await _tokenize(client, dialect, later))
+            if kept < turns - MERGED_TOKENS:
+                return [
+                    f"The server's chat template rewrites earlier turns: a step that only adds messages keeps {kept:,} "
+                    f"of the {turns:,} tokens before it. The rest cannot come from the cache, whatever the settings. "
+                    "Start vLLM with a --chat-template that only appends."
+                ]
+    except RequestFailure as failure:
+        if failure.status not in (404, 405):
+            return [f"The chat template could not be checked for rewriting earlier turns ({failure.message})."]
+    except msgspec.DecodeError:
+        return ["The chat template could not be checked for rewriting earlier turns: /tokenize gave no tokens."]
+    return []
+
+
+def _telling_pairs(workload: Workload, thinking: bool) -> Iterator[tuple[Request, Request]]:
+    """Steps that extend the one before: the first for each way of doing so, since templates go by roles."""
+    seen = set()
+    for task in range(min(TASKS_SEARCHED, workload.count or TASKS_SEARCHED)):
+        for earlier, later in pairwise(islice(_chat_requests(workload, task, thinking), STEPS_SEARCHED)):
+            way = (frozenset(map(_kind, earlier.messages)), _kind(earlier.messages[-1]), _kind(later.messages[-1]))
+            if later.shared_tokens is None and way not in seen:
+                seen.add(way)
+                yield earlier, later
+
+
+def _chat_requests(workload: Workload, task: int, thinking: bool) -> Iterator[Request]:
+    """A task that waits for the model's replies gets a call of no tool that it has, so that nothing runs."""
+    reply = Reply(calls=[ToolCall("", "template_check", "{}")], reasoning={"reasoning": "I see."} if thinking else {})
+    conversation = workload.open(task)
+    request: object = conversation.begin()
+    while isinstance(request, Request) and request.messages:
+        yield msgspec.structs.replace(request, messages=list(request.messages))
+        request = conversation.advance(reply)
+
+
+def _kind(message: Message) -> tuple[str, bool]:
+    return message["role"], "reasoning" in message or "reasoning_content" in message
+
+
+async def _tokenize(client: Client, dialect: Dialect, request: Request, **options: bool) -> list[int]:
+    chat = dialect.body(request)
+    body = {name: chat[name] for name in _TEMPLATE_FIELDS if name in chat}
+    body["messages"] = list(map(_with_current_names, chat["messages"]))
+    page = await client.post(client.endpoint.root("tokenize"), body | options)
+    return msgspec.json.decode(page, type=_Tokenized).tokens
+
+
+def _with_current_names(message: Message) -> Message:
+    """vLLM's chat route takes `reasoning_content` for `reasoning`, and /tokenize does not."""
+    return {"reasoning": message["reasoning_content"], **message} if "reasoning_content" in message else message
+
+
+def _common(first: list[int], second: list[int]) -> int:
+    differences = (index for index, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
+    return next(differences, min(len(first), len(second)))

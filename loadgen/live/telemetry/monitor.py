@@ -1,0 +1,153 @@
+"""What is watched beside the agents: the replicas' metrics, the cards' energy and the client's own lag."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+
+from loadgen.core.records import RecordSink, RunInfo, Sample
+from loadgen.core.vllm import counters
+from loadgen.live.agent import Clock
+from loadgen.live.concurrency import together
+from loadgen.live.http.client import Client
+from loadgen.live.http.failure import RequestFailure
+from loadgen.live.settings import place_of
+from loadgen.live.telemetry.energy import EnergyLog, Meter, NoEnergy
+from loadgen.live.telemetry.lag import LoopLag
+from loadgen.live.telemetry.metrics import SIMULATED_JOULES, CounterWindow, Scrape
+
+SAMPLE_INTERVAL_S = 1.0
+SETTLE_S = 0.1
+SETTLE_TRIES = 5
+
+
+async def scrape(client: Client) -> Scrape | None:
+    """None where the page cannot be read or is not vLLM's."""
+    try:
+        page = Scrape.parse(await client.get(client.endpoint.metrics_page))
+    except (RequestFailure, ValueError):
+        return None
+    return page if page.totals or page.gauges or page.cache_configs else None
+
+
+class _Page:
+    """One metrics page, and the replicas that it speaks for."""
+
+    def __init__(self) -> None:
+        self.clients: list[Client] = []
+        self._latest: Scrape | None = None
+
+    async def read(self) -> Scrape | None:
+        page = await scrape(self.clients[0])
+        if page and self._latest and _engine_moved(self._latest, page):
+            for client in self.clients:
+                client.pulse.beat = True
+        self._latest = page or self._latest
+        return page
+
+
+class Monitor:
+    def __init__(self, clients: Sequence[Client], meters: Sequence[Meter], sink: RecordSink) -> None:
+        pages: dict[object, _Page] = {}
+        for client in clients:
+            pages.setdefault(place_of(client.endpoint.metrics_page), _Page()).clients.append(client)
+        self._pages = list(pages.values())
+        self._sink = sink
+        self._energy = [EnergyLog(meter) for meter in meters]
+        self._lag = LoopLag()
+        self._counters: CounterWindow | None = None
+
+    async def begin(self) -> Clock:
+        """Take the opening readings, and start the run's clock."""
+        first = await self._settled_scrape()
+        self._counters = CounterWindow(first) if first else None
+        self._clock = Clock()
+        await together(log.read(self._clock) for log in self._energy)
+        return self._clock
+
+    async def watch(self) -> None:
+        energy = (log.keep_reading(self._clock) for log in self._energy)
+        await together([self._keep_sampling(), self._lag.keep_measuring(), *energy])
+
+    async def end(self, info: RunInfo, window: tuple[float, float] | None, *, server_alive: bool) -> None:
+        """Take the closing readings, and enter all that was measured in `info`."""
+        lags = [lag_s for lag_s in (info.loop_lag_s, self._lag.p99_s) if lag_s is not None]
+        info.loop_lag_s = max(lags, default=None)
+        if self._energy and window:
+            await self._enter_energy(info, *window)
+        if self._counters:
+            self._enter_counters(info, self._counters, await self._settled_scrape() if server_alive else None)
+
+    async def _enter_energy(self, info: RunInfo, start_s: float, end_s: float) -> None:
+        await self._clock.wait_until(end_s)  # another machine's clock may be a little ahead
+        await together(log.read(self._clock) for log in self._energy)
+        try:
+            parts = [log.between(start_s, end_s) for log in self._energy]
+        except NoEnergy as reason:
+            info.why_no_energy = str(reason)
+            return
+        info.joules = sum(part.joules for part in parts)
+        info.energy_source = "; ".join(dict.fromkeys(part.source for part in parts))
+        info.warnings += dict.fromkeys(warning for part in parts for warning in part.warnings)
+
+    def _enter_counters(self, info: RunInfo, window: CounterWindow, last: Scrape | None) -> None:
+        unknown = "so preemptions, hit rate and draft acceptance are unknown"
+        if last is None:
+            info.warnings.append(f"The server's metrics could not be read after the run, {unknown}.")
+            return
+        window.add(last)
+        if window.was_reset:
+            info.warnings.append(f"A counter was reset during the run, as by a restart, {unknown}. Run again.")
+            return
+        info.counters, info.missing_counters = window.moved(), window.missing()
+        if info.missing_counters:
+            info.warnings.append(f"The server exports no {', '.join(info.missing_counters)}; their figures are null.")
+        if info.source == "simulated" and (joules := window.moved_total(SIMULATED_JOULES)):
+            info.joules, info.energy_source = joules, "simulated"
+
+    async def _scrape(self) -> Scrape | None:
+        """All replicas, as the engines of one server. A sum with one of them missing is unknown."""
+        pages = await together(page.read() for page in self._pages)
+        if not all(pages):
+            return None
+        whole = Scrape()
+        for number, page in enumerate(filter(None, pages)):
+            whole.totals |= {(name, (*labels, ("engine", str(number)))): n for (name, labels), n in page.totals.items()}
+            for name, values in page.gauges.items():
+                whole.gauges[name] += values
+        return whole
+
+    async def _settled_scrape(self) -> Scrape | None:
+        """The counters can trail the last reply by a moment, so read until two readings agree."""
+        page = await self._scrape()
+        for _ in range(SETTLE_TRIES if page else 0):
+            await asyncio.sleep(SETTLE_S)
+            earlier, page = page, await self._scrape()
+            if not page or not earlier or page.total(counters.OUTPUT_TOKENS) == earlier.total(counters.OUTPUT_TOKENS):
+                break
+        return page
+
+    async def _keep_sampling(self) -> None:
+        while self._counters or self._energy:
+            await asyncio.sleep(SAMPLE_INTERVAL_S)
+            sample = Sample(
+                time_s=self._clock.now(),
+                watts=_sum(log.watts for log in self._energy),
+                joules=_sum(log.joules for log in self._energy),
+            )
+            if self._counters and (page := await self._scrape()):
+                self._counters.add(page)
+                sample.kv_usage, sample.running, sample.waiting = page.kv_usage, page.running, page.waiting
+                sample.preemptions = self._counters.moved_total(counters.PREEMPTIONS)
+                if not self._energy:
+                    sample.joules = self._counters.moved_total(SIMULATED_JOULES) or None
+            self._sink.add(sample)
+
+
+def _engine_moved(before: Scrape, after: Scrape) -> bool:
+    """A long prefill, or a tool call that a parser holds back, streams nothing although the engine works."""
+    tokens = counters.OUTPUT_TOKENS
+    return before.kv_usage != after.kv_usage or before.total(tokens) != after.total(tokens)
+
+
+def _sum(readings: Iterable[float | None]) -> float | None:
+    values = list(readings)
+    return None if not values or None in values else sum(filter(None, values))

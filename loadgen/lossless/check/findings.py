@@ -1,0 +1,169 @@
+"""The checks on replies. Each names a fault, the condition under which it shows, and the known way out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from loadgen.lossless.check.divergence import Change
+from loadgen.lossless.check.pairs import (
+    ALPHA,
+    EXAMPLES,
+    SHOWN_CHARS,
+    ReplyPair,
+    judged,
+    largest_swing,
+    sign_test,
+    worst_examples,
+)
+from loadgen.lossless.recording import NAN, Part, RecordedReply, Recording
+from loadgen.lossless.results import Example, Finding, Kind
+from loadgen.lossless.symptoms import is_garbage, is_right, loops, ran_out
+
+ONSET_SHARE = 0.25  # of the worst concurrency's rate; fewer are strays, and do not set the threshold
+
+_EVEN_ALONE = "even alone"
+_WRONG_STATE = (
+    "Start vLLM with --no-async-scheduling or --no-enable-prefix-caching, "
+    "or use the V2 model runner (VLLM_USE_V2_MODEL_RUNNER=1), the default in 0.32."
+)
+_STALE_COUNTS = "Start vLLM with --no-async-scheduling. Before 0.19, async scheduling lost accuracy in this way."
+_CHANGES: dict[Change, tuple[Kind, str]] = {
+    "repeated_token": ("repeated_token", "repeat a token"),
+    "skipped_token": ("skipped_token", "skip a token"),
+    "other": ("logprob_swing", "take another token"),
+}
+
+
+def reply_findings(pairs: Sequence[ReplyPair], baseline: Recording, candidate: Recording) -> list[Finding]:
+    """Garbage also swings and is also wrong. It is reported once, as garbage."""
+    broken, p_value = degenerate(judged(pairs, "fault", "undecided"))
+    findings = [_degenerate_finding(broken, pairs, p_value)] if broken else []
+    explained = set(broken)
+    rest = [pair for pair in pairs if pair not in explained]
+    changes = [*sorted(_token_findings(rest), key=lambda finding: -finding.count), *_accuracy_findings(rest)]
+    lost_alone = any(finding.kind == "accuracy" and finding.condition == _EVEN_ALONE for finding in changes)
+    for finding in changes:
+        finding.way_out = _STALE_COUNTS if lost_alone and changes[0].kind == "logprob_swing" else _WRONG_STATE
+    return [*findings, *_nan_findings(baseline, candidate), *changes]
+
+
+def degenerate(pairs: Sequence[ReplyPair]) -> tuple[list[ReplyPair], float]:
+    """The pairs in which only the candidate broke down, if there are too many for chance, and the p-value."""
+    return _worsened(pairs, _breakdown)
+
+
+def answers_lost(pairs: Sequence[ReplyPair]) -> tuple[list[ReplyPair], float]:
+    """The pairs in which only the candidate is wrong, if there are too many for chance, and the p-value."""
+    return _worsened([pair for pair in pairs if pair.candidate.answer], lambda reply: not is_right(reply))
+
+
+def _breakdown(reply: RecordedReply) -> int:
+    return 2 if is_garbage(reply) or loops(reply) else int(ran_out(reply))
+
+
+def _worsened(pairs: Sequence[ReplyPair], badness: Callable[[RecordedReply], int]) -> tuple[list[ReplyPair], float]:
+    changes = {pair: badness(pair.candidate) - badness(pair.baseline) for pair in pairs}
+    worse = [pair for pair, change in changes.items() if change > 0]
+    p_value = sign_test(len(worse), better=sum(change < 0 for change in changes.values()))
+    return worse if p_value < ALPHA else [], p_value
+
+
+def _degenerate_finding(broken: Sequence[ReplyPair], pairs: Sequence[ReplyPair], p_value: float) -> Finding:
+    signs = {"hold garbage": is_garbage, "end in a loop": loops, "run to max_tokens": ran_out}
+    counts = {sign: sum(shows(pair.candidate) for pair in broken) for sign, shows in signs.items()}
+    details = ", ".join(f"{count:,} {sign}" for sign, count in counts.items() if count)
+    condition, way_out = _onset([pair.part for pair in broken], [pair.part for pair in pairs])
+    return Finding(
+        kind="degenerate",
+        condition=condition,
+        count=len(broken),
+        summary=f"{len(broken):,} of {len(pairs):,} replies break down ({details}), {condition}.",
+        way_out=way_out,
+        p_value=p_value,
+        examples=worst_examples(broken),
+    )
+
+
+def _nan_findings(baseline: Recording, candidate: Recording) -> Iterator[Finding]:
+    """NaN logits give a run of `!`. Where logprobs are asked for, vLLM answers HTTP 400 instead."""
+    sent = [(part, reply) for part in candidate.info.parts for reply in candidate.replies_in(part)]
+    nans = [(part, reply, reply.failure) for part, reply in sent if reply.failure and reply.failure.kind == NAN]
+    if not nans:
+        return
+    condition, way_out = _onset([part for part, _, _ in nans], [part for part, _ in sent])
+    yield Finding(
+        kind="degenerate",
+        condition=condition,
+        count=len(nans),
+        summary=f"{len(nans):,} of {len(sent):,} replies have NaN for a logprob, {condition}.",
+        way_out=way_out,
+        examples=[
+            Example(
+                condition=part.title,
+                prompt=reply.prompt,
+                baseline=ours.text[:SHOWN_CHARS] if (ours := baseline.replies.get((part.name, reply.probe))) else "",
+                candidate=failure.message,
+            )
+            for part, reply, failure in nans[:EXAMPLES]
+        ],
+    )
+
+
+def _token_findings(pairs: Sequence[ReplyPair]) -> Iterator[Finding]:
+    faults = judged(pairs, "fault")
+    for change, (kind, what) in _CHANGES.items():
+        if found := [pair for pair in faults if pair.divergence and pair.divergence.change == change]:
+            condition = _condition([pair.part for pair in found], [pair.part for pair in pairs])
+            yield Finding(
+                kind=kind,
+                condition=condition,
+                count=len(found),
+                summary=f"{len(found):,} of {len(pairs):,} replies {what}, {condition}, "
+                f"with swings of up to {largest_swing(found):.1f} nats.",
+                examples=worst_examples(found),
+            )
+
+
+def _accuracy_findings(pairs: Sequence[ReplyPair]) -> Iterator[Finding]:
+    """An answer that was won or lost at a near-tie counts for neither server."""
+    graded = [pair for pair in pairs if pair.candidate.answer]
+    lost, drops, p_values = [], [], []
+    for alone, where in ((True, "alone"), (False, "under load")):
+        group = [pair for pair in graded if pair.part.alone == alone]
+        worse, p_value = answers_lost(judged(group, "fault", "undecided"))
+        if worse:
+            before = sum(is_right(pair.baseline) for pair in group) / len(group)
+            after = sum(is_right(pair.candidate) for pair in group) / len(group)
+            drops.append(f"from {before:.0%} to {after:.0%} {where}")
+            lost += worse
+            p_values.append(p_value)
+    if lost:
+        faulty = [pair.part for pair in (*lost, *judged(graded, "fault"))]
+        yield Finding(
+            kind="accuracy",
+            condition=_condition(faulty, [pair.part for pair in graded]),
+            count=len(lost),
+            summary=f"Accuracy falls {' and '.join(drops)}.",
+            p_value=min(p_values),
+            examples=worst_examples(lost),
+        )
+
+
+def _condition(affected: Sequence[Part], compared: Sequence[Part]) -> str:
+    """`Only` is said when the other side was really tried."""
+    if not any(part.alone for part in affected):
+        return "only under load" if any(part.alone for part in compared) else "under load"
+    if all(part.material == "conversations" for part in affected):
+        return "only in tool conversations"
+    return _EVEN_ALONE
+
+
+def _onset(affected: Sequence[Part], compared: Sequence[Part]) -> tuple[str, str | None]:
+    """The least concurrency at which replies break down, and the cap that stays below it."""
+    hits, totals = (
+        Counter(part.concurrency for part in parts if part.material == "long_replies") for parts in (affected, compared)
+    )
+    rates = {level: count / totals[level] for level, count in hits.items()}
+    onset = min((level for level, rate in rates.items() if rate >= ONSET_SHARE * max(rates.values())), default=0)
+    if safe := [level for level in totals if level < onset]:
+        return f"from {onset} requests up", f"Start vLLM with --max-num-seqs {max(safe)}, below the threshold."
+    return _condition(affected, compared), None

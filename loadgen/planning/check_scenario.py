@@ -1,0 +1,108 @@
+"""The scenario that checks a card's advice on real hardware."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from loadgen.core.secrets import mask_arguments
+from loadgen.core.vllm.flags import Flags
+from loadgen.core.workload_file import line_of
+from loadgen.planning.advice import Decision
+from loadgen.planning.serve_command import agent_flags, checkpoint
+from loadgen.planning.tasks import TaskSupply
+from loadgen.planning.trials import Trial
+from loadgen.sim.sizing.cards import find_card
+from loadgen.workload.load import Load
+
+_THE_STUDYS_OWN = ("host", "port")
+
+
+def write_scenario(folder: Path, decision: Decision, supply: TaskSupply) -> Path:
+    """At the advised agent count: no speculation, its strongest rival, and the advised server with more agents."""
+    advised = decision.advised
+    site, server = advised.setting.site, advised.server
+    path = _unused_path(folder, server.card.name)
+    arms = dict(_arms(decision))
+    count = supply.count_for(max(arm.get("agents", advised.agents) for arm in arms.values()))
+    simulation: dict[str, Any] = {"model": _absolute(server.model.name)}
+    if site.hardware.profile:
+        simulation["profile"] = _absolute(site.given)
+    scenario = {
+        "description": f"Checks the plan for {server.model.name} on {site.name}.",
+        "model": _absolute(checkpoint(server) or server.model.name),
+        "card": _card(advised),
+        "workload": {"agents": advised.agents, "limit": count, **_workload(path, supply, count)},
+        "arms": arms,
+        "lossless": True if server.drafter.tokens else None,
+        "simulation": simulation,
+    }
+    content = {key: value for key, value in scenario.items() if value is not None}
+    path.write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=10_000), encoding="utf-8")
+    return path
+
+
+def _arms(decision: Decision) -> Iterator[tuple[str, dict[str, Any]]]:
+    advised, (plainest, *others) = decision.advised, decision.speculations
+    yield plainest.setting.speculation, _arm(plainest)
+    if others:
+        rival = _strongest(others) if advised is plainest else advised
+        yield rival.setting.speculation, _arm(rival)
+    if more := next((trial.agents for trial in decision.sweep if trial.agents > advised.agents), None):
+        yield f"{more}-agents", _arm(advised) | {"agents": more, "baseline": advised.setting.speculation}
+
+
+def _strongest(trials: Sequence[Trial]) -> Trial:
+    """MTP where it starts, since the plan gives a verdict on it."""
+    return max(trials, key=lambda trial: (trial.setting.speculation.startswith("mtp"), trial.standing, trial.capacity))
+
+
+def _arm(trial: Trial) -> dict[str, Any]:
+    flags = agent_flags(trial.server).without(*_THE_STUDYS_OWN)
+    each = (Flags({name: value}).arguments() for name, value in flags.values.items())
+    arm: dict[str, Any] = {"flags": [shlex.join(words) for words in each if mask_arguments(words) == words]}
+    if acceptance := trial.setting.acceptance:
+        arm["simulation"] = {"acceptance": list(acceptance.rates)}
+    return arm
+
+
+def _workload(scenario: Path, supply: TaskSupply, count: int) -> dict[str, Any]:
+    """Recorded tasks are written out, since the plan may have repeated them or dropped their arrival times."""
+    if supply.recorded:
+        path = scenario.with_suffix(".jsonl")
+        path.write_bytes(b"".join(msgspec.json.encode(line_of(task)) + b"\n" for task in supply.take(count)))
+        return {"trace": path.name}
+    defaults = asdict(Load())
+    keys = {key: value for key, value in asdict(supply.load).items() if value != defaults[key]}
+    for key in keys.keys() & {"tasks", "tokenizer"}:
+        keys[key] = ",".join(_absolute(name.strip()) for name in str(keys[key]).split(","))
+    return {key: value for key, value in keys.items() if key not in ("agents", "limit", "rate")}
+
+
+def _card(trial: Trial) -> str | None:
+    site, card = trial.setting.site, trial.server.card
+    if find_card(card.name) == card:
+        return card.name
+    return None if site.hardware.profile else _absolute(site.given)
+
+
+def _absolute(name: str) -> str:
+    """A scenario's paths count from its own folder. Presets and Hugging Face ids stay as they are."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() and ("/" in name or path.suffix or _holds_a_model(path)) else name
+
+
+def _holds_a_model(path: Path) -> bool:
+    return (path / "config.json").exists() or (path / "tokenizer.json").exists()
+
+
+def _unused_path(folder: Path, card: str) -> Path:
+    stem, number = "check-" + re.sub(r"[^\w-]+", "-", card)[:60], 1
+    while (path := folder / f"{stem}{f'-{number}' * (number > 1)}.yaml").exists():
+        number += 1
+    return path

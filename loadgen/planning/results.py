@@ -1,0 +1,159 @@
+"""What a plan found. The fields are the JSON keys, but for `Row.summary`, whose own keys stand in the row."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from loadgen.analysis.comparison.results import Verdict
+from loadgen.analysis.run.summary import Summary
+from loadgen.core.errors import InputError
+from loadgen.core.files import read_stored
+from loadgen.core.records import Calibration
+from loadgen.core.result import Result
+from loadgen.planning.goals import Goals
+
+FORMAT = 1
+PLAN_FILE = "plan.json"
+
+
+class Choice(Struct, kw_only=True):
+    """One point of the sweep."""
+
+    card: str
+    speculation: str  # none, mtp-1, ngram-3 and so on
+    kv_cache_dtype: str
+    tensor_parallel_size: int
+    agents: int
+
+
+class Row(Choice, kw_only=True):
+    fits: bool
+    reason: str | None = None  # why it does not
+    max_model_len: int | None = None
+    capacity_per_hour: float | None = None  # while all agents of a fixed pool are busy, whatever --rate
+    thrashes: bool | None = None
+    within_limits: bool | None = None
+    change: float | None = None  # in capacity, against no speculation at as many agents
+    verdict: Verdict | None = None
+    summary: Summary | None = None
+
+
+class Rival(Choice, kw_only=True):
+    """A setting at its best agent count, against a plainer one at its own."""
+
+    change: float | None  # in tasks an hour a GPU; None where they do not meet the same needs
+    verdict: Verdict | None
+    need: Literal["context", "limits", "rate"] | None  # the one that only one of them meets
+    better: bool
+    acceptance: list[float] | None
+    acceptance_basis: Literal["given", "synthetic", "measured", "assumed"] | None
+
+
+class Cell(Struct, kw_only=True):
+    """MTP against no speculation, on the card with another amount of memory. MTP pays for itself out of the same."""
+
+    kv_cache_tokens: int  # without speculation
+    blocks: int
+    mtp_kv_cache_tokens: int
+    mtp_blocks: int
+    baseline_per_hour: float
+    mtp_per_hour: float
+    change: float
+    verdict: Verdict
+
+
+class Strip(Struct, kw_only=True):
+    """The map at one agent count. KV sizes are those without speculation."""
+
+    agents: int
+    cells: list[Cell]  # by size. They end where more memory changes nothing
+    break_even_kv_tokens: int | None  # from here up, MTP is ahead
+    wins_from_kv_tokens: int | None  # and from here up, by more than the simulator's error
+
+
+class MtpMap(Struct, kw_only=True):
+    speculation: str
+    max_model_len: int
+    kv_cache_tokens: int  # what the card itself has
+    sizes: list[int]
+    strips: list[Strip]
+
+
+class Advice(Choice, kw_only=True):
+    capacity_per_hour: float
+    capacity_range: tuple[float, float]  # what a real server may reach
+    calibration: Calibration
+    too_long_share: float  # of the tasks, for its context
+    agents_before_thrashing: int | None  # None: the fewest already thrash
+    thrashes_at: int | None
+    agents_within_limits: int | None
+    meets_limits: bool | None
+    keeps_up: bool | None  # with --rate
+    still_rising: bool  # more agents than the sweep had may finish more
+    speculations: list[Rival]  # against none
+    variants: list[Rival]  # other KV types and GPU counts, against the first that fits
+    cards_needed: tuple[int, int] | None
+    kwh_per_1000_tasks: float | None
+    cost_per_1000_tasks: float | None  # at full load
+    cost_per_1000_at_demand: tuple[float, float] | None  # paying for every hour of the cards needed
+    command: str
+    chosen_flags: dict[str, str]  # those that the user left unsaid
+    scenario: str | None = None
+    mtp_map: MtpMap | None = None
+
+
+class Plan(Result, kw_only=True):
+    format: int = FORMAT
+    source: Literal["simulated"] = "simulated"
+    status: Literal["finished", "interrupted"]
+    folder: str
+    model: str
+    workload: str
+    longest_context: int  # of the workload's tasks
+    rate: float | None
+    goals: Goals
+    advice: list[Advice]  # for each card on which something fits
+    rows: list[Row]
+    warnings: list[str]
+
+    @property
+    def cards(self) -> list[str]:
+        return list(dict.fromkeys(row.card for row in self.rows))
+
+    def rows_of(self, choice: Choice, speculation: str | None = None) -> list[Row]:
+        """Those of one setting, by agents."""
+        wanted = (choice.card, speculation or choice.speculation, choice.kv_cache_dtype, choice.tensor_parallel_size)
+        return [r for r in self.rows if (r.card, r.speculation, r.kv_cache_dtype, r.tensor_parallel_size) == wanted]
+
+    def row(self, choice: Choice) -> Row:
+        return next(row for row in self.rows_of(choice) if row.agents == choice.agents)
+
+    def as_json(self) -> dict[str, Any]:
+        content = super().as_json()
+        content["rows"] = [_flat(row) for row in content["rows"]]
+        return content
+
+    def table(self) -> list[Mapping[str, object]]:
+        rows = ((row, row.summary) for row in self.rows if row.summary)
+        return [
+            {name: getattr(row, name) for name in Choice.__struct_fields__} | its.main_figures() for row, its in rows
+        ]
+
+
+def read_plan(folder: Path | str) -> Plan:
+    """Open the folder that `plan` wrote, wherever it has been moved to."""
+    path, what = Path(folder, PLAN_FILE), "the plan.json of a loadgen plan"
+    content = read_stored(path, dict[str, Any], FORMAT, what)
+    try:
+        rows = [row | {"summary": row if row["fits"] else None} for row in content["rows"]]
+        return msgspec.convert(content | {"rows": rows, "folder": str(folder)}, Plan)
+    except (msgspec.ValidationError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is not {what}: {error}.") from error
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    figures = row.pop("summary") or dict.fromkeys(Summary.__struct_fields__)
+    return row | {key: value for key, value in figures.items() if key not in row}

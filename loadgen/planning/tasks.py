@@ -1,0 +1,127 @@
+"""As many tasks as an agent count needs, from any workload."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace as replace_fields
+from functools import cached_property
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from loadgen.core.errors import InputError
+from loadgen.core.shape import Segment, TaskShape
+from loadgen.sim.recorded_run import RecordedRun
+from loadgen.workload.load import Load
+from loadgen.workload.replay import paced
+from loadgen.workload.sources import make_workload
+from loadgen.workload.traces.trace import stream_shapes
+
+TASKS_PER_AGENT = 6
+MAX_TRACE_TASKS = 1000  # unless --limit says otherwise
+MIN_ARRIVALS = 192  # with fewer, an overload of a quarter cannot be told from chance
+
+
+class TaskSupply:
+    """Numbered tasks without end, and without arrival times: a server's capacity shows only when it never waits."""
+
+    def __init__(self, load: Load, recording: RecordedRun | None) -> None:
+        if load.duration:
+            raise InputError("A plan counts tasks, not time. Give `limit` in place of `duration`.")
+        self.load = load
+        self.recorded = bool(recording or load.trace)
+        self._made: list[TaskShape] = []
+        self._shape: Callable[[int], TaskShape]
+        unhurried = replace_fields(load, rate=None)
+        if self.recorded:
+            self.name, self.kind = str(recording.folder if recording else load.trace), "trace"
+            originals, self._notes = _recorded_tasks(unhurried, recording)
+            self._shape, self._own_count = _Repeats(originals).shape, len(originals)
+        else:
+            workload = make_workload(unhurried)
+            self.name, self.kind = "plain" if load.plain else load.tasks, workload.kind
+            self._shape, self._own_count, self._notes = workload.shape, workload.count or 1, list(workload.warnings)
+
+    def count_for(self, agents: int) -> int:
+        """The workload's own count, or more, so that the start and the tail weigh little."""
+        return self.load.limit or max(self._own_count, TASKS_PER_AGENT * agents)
+
+    def take(self, count: int) -> list[TaskShape]:
+        self._made += map(self._shape, range(len(self._made), count))
+        return self._made[:count]
+
+    def arriving(self, agents: int) -> list[TaskShape]:
+        tasks = self.take(self.load.limit or max(MIN_ARRIVALS, self.count_for(agents)))
+        return [replace(task, arrival_s=self.load.arrival_s(task.task)) for task in tasks]
+
+    @cached_property
+    def contexts(self) -> list[int]:
+        """What each task needs, from the least to the most."""
+        tasks = self.take(max(len(self._made), self._own_count))
+        return sorted(max(step.prompt_tokens + max(1, step.output.tokens) for step in task.steps) for task in tasks)
+
+    def too_long_share(self, context: int) -> float:
+        return sum(needed > context for needed in self.contexts) / len(self.contexts)
+
+    def warnings(self) -> Iterator[str]:
+        yield from self._notes
+        if self.recorded and len(self._made) > self._own_count:
+            yield (
+                f"Some rows need {len(self._made):,} tasks and {self.name} has {self._own_count:,}, so they are "
+                "repeated. A repeat shares with the others only what the originals share among themselves."
+            )
+
+
+def _recorded_tasks(load: Load, recording: RecordedRun | None) -> tuple[list[TaskShape], list[str]]:
+    if recording:
+        if load.trace or load.plain or load.scripted or load.tasks != Load.tasks:
+            raise InputError("--like replays that run's tasks. Leave out --tasks, --trace and --scripted.")
+        tasks, warnings = recording.tasks[: load.limit], []
+        if left_out := len(recording.run.tasks) - len(recording.tasks):
+            warnings.append(f"{left_out} of the tasks in {recording.folder} did not complete there, and are left out.")
+    else:
+        path, count = Path(load.trace or ""), load.limit or MAX_TRACE_TASKS
+        trace = stream_shapes(path, replace_fields(load, limit=count + 1))
+        read = list(trace.shapes)
+        tasks, warnings = read[:count], trace.notes.warnings()
+        if len(read) > count and not load.limit:
+            warnings.append(f"Only the first {count:,} tasks of {path} are used. --limit takes more.")
+    if any(task.arrival_s for task in tasks):
+        warnings.append("The tasks' recorded arrival times are left out, to find the capacity. --rate sets arrivals.")
+    return [replace(paced(task, load), arrival_s=None) for task in tasks], warnings
+
+
+class _Repeats:
+    """Goes round some tasks. In later rounds, text that was one task's own is new, or it would be found cached."""
+
+    def __init__(self, originals: Sequence[TaskShape]) -> None:
+        self._originals = originals
+
+    def shape(self, number: int) -> TaskShape:
+        turn, index = divmod(number, len(self._originals))
+        task = replace(self._originals[index], task=number)
+        if not turn:
+            return task
+        steps = (
+            replace(
+                step,
+                prompt=tuple(part for segment in step.prompt for part in self._renewed(segment, turn)),
+                output=Segment(f"{step.output.id}#{turn}", step.output.tokens),
+            )
+            for step in task.steps
+        )
+        return replace(task, steps=tuple(steps))
+
+    def _renewed(self, segment: Segment, turn: int) -> Iterator[Segment]:
+        if kept := min(segment.tokens, self._shared.get(segment.id, 0)):
+            yield Segment(segment.id, kept)
+        if segment.tokens > kept:
+            yield Segment(f"{segment.id}#{turn}", segment.tokens - kept)
+
+    @cached_property
+    def _shared(self) -> dict[str, int]:
+        """For each text, how much of it two tasks or more hold."""
+        lengths = defaultdict[str, dict[int, int]](dict)
+        for index, task in enumerate(self._originals):
+            for segment in {segment for step in task.steps for segment in step.prompt}:
+                lengths[segment.id][index] = max(segment.tokens, lengths[segment.id].get(index, 0))
+        return {name: sorted(by_task.values())[-2] for name, by_task in lengths.items() if len(by_task) > 1}

@@ -1,0 +1,130 @@
+"""A plan's page."""
+
+import re
+from dataclasses import dataclass
+from itertools import cycle
+from typing import NamedTuple
+
+from loadgen.planning.results import Advice, Cell, MtpMap, Plan, Strip
+from loadgen.report.html.lines import Line, Plot, lines
+from loadgen.report.html.page import render
+from loadgen.report.html.palette import SERIES
+from loadgen.report.plan import text as plan_text
+from loadgen.report.plan.phrases import setting_label, signed, speculation_label
+from loadgen.report.plan.tables import Table, by_setting, details, overview
+from loadgen.report.units import UNKNOWN, counted, number, whole
+
+FULL_COLOUR_AT = 0.5  # the change that gets the strongest colour
+
+
+class Square(NamedTuple):
+    text: str
+    detail: str
+    kind: str  # the verdict, or "ahead" for a gain within the error
+    strength: int  # of its colour, in percent
+    columns: int
+
+
+@dataclass(frozen=True)
+class MapView:
+    name: str
+    sizes: list[str]
+    own_column: int
+    own_size: str
+    rows: list[tuple[int, list[Square], str]]  # agents, squares and the break-even
+
+
+@dataclass(frozen=True)
+class CardView:
+    name: str
+    verdict: str | None
+    answers: dict[str, str]
+    plot: Plot | None
+    legend: dict[str, str]
+    mtp_map: MapView | None
+    commands: dict[str, str]
+    command_note: str
+    details: Table
+
+
+def plan_page(plan: Plan) -> str:
+    return render(
+        "plan/page.jinja",
+        title=f"Plan for {plan.model}",
+        simulated=True,
+        headline=plan_text.headline(plan),
+        lead=" ".join(plan_text.across_cards(plan)),
+        subtitle=plan_text.subtitle(plan),
+        overview=overview(plan),
+        cards=[_card(plan, card) for card in plan.cards if plan.advice or plan.status == "finished"],
+        hints=" ".join(plan_text.hints(plan)),
+        warnings=plan.warnings,
+    )
+
+
+def _card(plan: Plan, card: str) -> CardView:
+    advice = next((advice for advice in plan.advice if advice.card == card), None)
+    settings = by_setting(plan, card)
+    colours = dict(zip(settings, cycle(SERIES), strict=False))
+    fitting = {label: rows for label, rows in settings.items() if rows[0].fits}
+    series = [Line([row.capacity_per_hour for row in rows], colours[label]) for label, rows in fitting.items()]
+    counts = [whole(row.agents) for row in next(iter(settings.values()))]
+    return CardView(
+        name=card,
+        verdict=_verdict(plan, advice) if advice else None,
+        answers={topic: _with_code(text) for topic, text in plan_text.answers(plan, card).items()},
+        plot=lines(counts, series) if advice else None,
+        legend={label: colours[label] for label in fitting},
+        mtp_map=_map(advice.mtp_map) if advice and advice.mtp_map else None,
+        commands={"Serve": advice.command, "Check it on the card": plan_text.check_command(advice)} if advice else {},
+        command_note=_with_code(plan_text.command_note(plan, advice)) if advice else "",
+        details=details(plan, card),
+    )
+
+
+def _with_code(text: str) -> str:
+    """Flags are set as code, so that no line breaks inside one."""
+    return re.sub(r"(?<![\w`-])--[a-z][a-z-]*", r"`\g<0>`", text)
+
+
+def _verdict(plan: Plan, advice: Advice) -> str:
+    rate = f"{number(advice.capacity_per_hour)} tasks an hour"
+    return f"{rate} with {counted(advice.agents, 'agent')} and {setting_label(plan, advice)}"
+
+
+def _map(mtp_map: MtpMap) -> MapView:
+    sizes, own = mtp_map.sizes, mtp_map.kv_cache_tokens
+    return MapView(
+        name=speculation_label(mtp_map.speculation),
+        sizes=[_short(size) for size in sizes],
+        own_column=min(range(len(sizes)), key=lambda column: max(sizes[column] / own, own / sizes[column])),
+        own_size=whole(own),
+        rows=[(strip.agents, _squares(strip, len(sizes)), _break_even(strip)) for strip in reversed(mtp_map.strips)],
+    )
+
+
+def _squares(strip: Strip, columns: int) -> list[Square]:
+    """The last one runs on to the edge, since more memory changes nothing from there."""
+    *first, last = strip.cells
+    return [*(_square(cell, 1) for cell in first), _square(last, columns - len(first))]
+
+
+def _square(cell: Cell, columns: int) -> Square:
+    detail = (
+        f"{number(cell.mtp_per_hour)} tasks an hour with MTP and {whole(cell.mtp_kv_cache_tokens)} KV tokens; "
+        f"{number(cell.baseline_per_hour)} without, and {whole(cell.kv_cache_tokens)}"
+    )
+    kind = "ahead" if cell.verdict == "inconclusive" and cell.change > 0 else cell.verdict
+    return Square(
+        signed(cell.change), detail, kind, round(30 + 40 * min(1, abs(cell.change) / FULL_COLOUR_AT)), columns
+    )
+
+
+def _break_even(strip: Strip) -> str:
+    if strip.break_even_kv_tokens is None:
+        return UNKNOWN
+    return "any" if all(cell.change > 0 for cell in strip.cells) else _short(strip.break_even_kv_tokens)
+
+
+def _short(tokens: int) -> str:
+    return f"{tokens / 1e6:.3g}M" if tokens >= 10**6 else f"{tokens / 1000:.3g}k"

@@ -1,0 +1,58 @@
+"""The names and phrases that a plan's views share."""
+
+from collections.abc import Sequence
+
+from loadgen.planning.results import Choice, Plan, Rival
+from loadgen.report.units import UNKNOWN, counted, percent
+
+TRUST = {"calibrated": "calibrated", "extrapolated": "extrapolated", "data_sheet": "data sheet"}
+
+_METHODS = {"mtp": "MTP", "ngram": "n-gram", "ngram_gpu": "GPU n-gram", "eagle": "EAGLE", "eagle3": "EAGLE3"}
+_NEEDS = {
+    "context": ("holds tasks that are otherwise too long", "leaves too little context for some tasks"),
+    "limits": ("meets the limits, which are otherwise missed", "misses the limits"),
+    "rate": ("keeps up with arrivals that otherwise overload the card", "cannot keep up with the arrivals"),
+}
+
+
+def speculation_label(name: str) -> str:
+    method, _, depth = name.partition("-")
+    return f"{_METHODS[method]} {depth}" if depth else "no speculation"
+
+
+def variant_label(plan: Plan, choice: Choice) -> str:
+    """What sets it apart within the sweep, besides speculation."""
+    dtypes = {row.kv_cache_dtype for row in plan.rows}
+    gpus = {row.tensor_parallel_size for row in plan.rows}
+    dtype = f"{choice.kv_cache_dtype} KV" if len(dtypes) > 1 else None
+    return ", ".join(filter(None, (dtype, counted(choice.tensor_parallel_size, "GPU") if gpus != {1} else None)))
+
+
+def setting_label(plan: Plan, choice: Choice) -> str:
+    variant = variant_label(plan, choice)
+    return speculation_label(choice.speculation) + (f" ({variant})" if variant else "")
+
+
+def ending(rival: Rival) -> str:
+    """For one that meets another set of needs than the plainer setting."""
+    return _NEEDS[rival.need or "context"][not rival.better]
+
+
+def gain(change: float) -> str:
+    return "about as many" if abs(change) < 0.005 else f"{percent(abs(change))} {'more' if change > 0 else 'fewer'}"
+
+
+def signed(change: float | None) -> str:
+    if change is None:
+        return UNKNOWN
+    return "0%" if abs(change) < 0.005 else f"{change:+.0%}".replace("-", "−")
+
+
+def money(value: float | None) -> str:
+    """Small amounts keep two figures."""
+    return UNKNOWN if value is None else f"{value:,.2f}" if value >= 0.1 or not value else f"{value:.2g}"
+
+
+def listed(items: Sequence[object], last: str = "and") -> str:
+    *first, final = [str(item) for item in items] or [""]
+    return f"{', '.join(first)} {last} {final}" if first else final

@@ -1,0 +1,120 @@
+"""Is speculation worth it on a card, and where would MTP pay?"""
+
+from collections.abc import Iterator
+
+from loadgen.planning.results import Advice, MtpMap, Plan, Rival, Strip
+from loadgen.report.plan.phrases import ending, gain, listed, signed, speculation_label
+from loadgen.report.units import counted, whole
+
+LARGE_BLOCK = 256  # only hybrid models have such blocks
+
+_BASES = {
+    "assumed": "an assumed draft acceptance of {rates}: give {flag}, or --like a run that measured it",
+    "given": "the draft acceptance that you gave ({rates})",
+    "synthetic": "a synthetic draft acceptance of {rates}, not the model's own",
+    "measured": "the draft acceptance that the run measured ({rates})",
+}
+
+
+def speculation_answer(plan: Plan, advice: Advice) -> Iterator[str]:
+    rivals = advice.speculations
+    advised = next((rival for rival in rivals if rival.speculation == advice.speculation), None)
+    mtps = [rival for rival in rivals if rival.speculation.startswith("mtp")]
+    first = advised or max(mtps or rivals, key=lambda rival: (rival.need is None, rival.change or 0), default=None)
+    if first:
+        yield _verdict(first, on=advised is not None)
+        yield from _by_agents(plan, first)
+    if not mtps and advice.mtp_map:
+        yield "MTP does not fit here."
+    if advice.mtp_map:
+        yield from _by_size(advice.mtp_map, advice.agents)
+    if first and not advised:
+        yield from _dropped_block(plan, first)
+    if others := [_briefly(rival) for rival in rivals if rival is not first]:
+        yield f"At their best: {'; '.join(others)}."
+    if first and first.acceptance and first.acceptance_basis:
+        flag = "--ngram-acceptance" if first.speculation.startswith("ngram") else "--acceptance"
+        basis = _BASES[first.acceptance_basis].format(rates=",".join(f"{r:.2g}" for r in first.acceptance), flag=flag)
+        yield f"This rests on {basis}."
+    if first and first.acceptance_basis != "assumed":
+        if assumed := [speculation_label(r.speculation) for r in rivals if r.acceptance_basis == "assumed"]:
+            yield f"That of {listed(assumed)} is assumed."
+    elif not first and advice.calibration.acceptance == "assumed":
+        yield "Draft acceptance is assumed: give --acceptance, or --like a run that measured it."
+
+
+def _verdict(rival: Rival, *, on: bool) -> str:
+    name = speculation_label(rival.speculation)
+    advice = f"Turn {name} on" if on else f"Leave {name} off"
+    if rival.change is None:
+        return f"{advice}: it {ending(rival)}."
+    speed = f"at its best, with {counted(rival.agents, 'agent')}, it finishes {gain(rival.change)} tasks an hour"
+    if rival.verdict != "inconclusive":
+        return f"{advice}: {speed}."
+    advice = f"Measure {name} before you turn it on" if rival.change > 0 else advice
+    return f"{advice}: {speed}, which is within the simulator's error."
+
+
+def _by_agents(plan: Plan, rival: Rival) -> Iterator[str]:
+    rows = [row for row in plan.rows_of(rival) if row.change is not None]
+    if len(rows) < 2:
+        return
+    counts = [row.agents for row in rows]
+    wins = [row.agents for row in rows if row.verdict == "faster"]
+    ahead = [row.agents for row in rows if (row.change or 0) > 0]
+    if not ahead:
+        yield "It is ahead at no agent count."
+    elif wins == ahead:
+        yield f"It wins {_at(wins, counts)}."
+    else:
+        beyond = f"by more than the error {_at(wins, counts)}" if wins else "never by more than the error"
+        yield f"It is ahead {_at(ahead, counts)}, {'and' if wins else 'though'} {beyond}."
+
+
+def _at(some: list[int], counts: list[int]) -> str:
+    if some == counts:
+        return "at every agent count"
+    if some == counts[: len(some)]:
+        return f"with up to {some[-1]} agents" if len(some) > 1 else f"with {counted(some[0], 'agent')}"
+    return f"with {listed(some)} agents"
+
+
+def _by_size(mtp_map: MtpMap, agents: int) -> Iterator[str]:
+    """At the advised agent count; and if no size helps there, at the most agents where one does."""
+    advised = [strip for strip in mtp_map.strips if strip.agents == agents]
+    paying = [strip for strip in mtp_map.strips if strip.break_even_kv_tokens]
+    for strip in advised + ([] if any(strip in paying for strip in advised) else paying[-1:]):
+        yield from _break_even(mtp_map, strip)
+
+
+def _break_even(mtp_map: MtpMap, strip: Strip) -> Iterator[str]:
+    lead = f"With {counted(strip.agents, 'agent')}, {speculation_label(mtp_map.speculation)}"
+    roomy = f"with memory to spare it finishes {gain(strip.cells[-1].change)}"
+    if strip.break_even_kv_tokens is None:
+        yield f"{lead} pays at no KV size: even {roomy}."
+        return
+    if strip.break_even_kv_tokens == strip.cells[0].kv_cache_tokens and strip.cells[0].change > 0:
+        yield f"{lead} is ahead at every KV size with which it starts; {roomy}."
+    else:
+        yield (
+            f"{lead} breaks even at about {whole(strip.break_even_kv_tokens)} KV tokens, counted without it, and this "
+            f"card has {whole(mtp_map.kv_cache_tokens)}; {roomy}."
+        )
+    if strip.wins_from_kv_tokens and strip.wins_from_kv_tokens > strip.break_even_kv_tokens:
+        yield f"From {whole(strip.wins_from_kv_tokens)} KV tokens its gain is beyond the error."
+
+
+def _dropped_block(plan: Plan, rival: Rival) -> Iterator[str]:
+    summary = plan.row(rival).summary
+    if summary and summary.reuse and (summary.block_size or 0) >= LARGE_BLOCK and summary.reuse.one_block_short >= 0.25:
+        yield (
+            f"It drops the last cached block, so each step computes {whole(summary.block_size)} tokens again: "
+            "plan with --prefix-match-unit 16 among the vLLM flags to see what that costs."
+        )
+
+
+def _briefly(rival: Rival) -> str:
+    name = speculation_label(rival.speculation)
+    if rival.change is None:
+        return f"{name} {ending(rival)}"
+    return f"{name} {signed(rival.change)}{' (within the error)' if rival.verdict == 'inconclusive' else ''}"

@@ -1,0 +1,1 @@
+"""Fitting the simulator's times to measured runs."""

@@ -1,0 +1,206 @@
+"""What a recorded run says of its own server and workload, so that it can be simulated again."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from loadgen.analysis.run.server_counters import acceptance_by_position
+from loadgen.core.errors import InputError
+from loadgen.core.records import Run, SolveRate
+from loadgen.core.run_folder import read_run
+from loadgen.core.shape import TaskShape
+from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.sim.setup import Setup
+from loadgen.sim.simulation import DraftRates
+from loadgen.sim.sizing.cards import Card, find_card
+from loadgen.sim.sizing.model import shape_model
+from loadgen.sim.sizing.model_config import ModelConfig, load_model
+from loadgen.sim.sizing.presets import MODELS
+from loadgen.sim.sizing.server import Server, draft_server
+from loadgen.sim.timing.profile import Hardware, ModelIdentity
+
+# Labels of vllm:cache_config_info, with the flag that sets each and the value that needs no flag.
+_CACHE_LABELS = {
+    "cache_dtype": ("kv-cache-dtype", "auto"),
+    "mamba_cache_dtype": ("mamba-cache-dtype", "auto"),
+    "mamba_ssm_cache_dtype": ("mamba-ssm-cache-dtype", "auto"),
+    "enable_prefix_caching": ("enable-prefix-caching", "True"),
+    "enable_mamba_shared_prefix_checkpoint": ("enable-mamba-shared-prefix-checkpoint", "False"),
+    "prefix_match_unit": ("prefix-match-unit", "None"),
+    "prefix_cache_retention_interval": ("prefix-cache-retention-interval", "0"),
+    "gpu_memory_utilization": ("gpu-memory-utilization", "0.92"),
+    "kv_cache_memory_bytes": ("kv-cache-memory-bytes", "None"),
+    "num_gpu_blocks_override": ("num-gpu-blocks-override", "None"),
+    "kv_offloading_size": ("kv-offloading-size", "None"),
+}
+_POOL_FLAGS = ("num-gpu-blocks-override", "kv-cache-memory-bytes", "gpu-memory-utilization")  # strongest first
+# Where a run recorded no flags, these among the new ones are taken to say how it ran, as no metric does.
+_UNSEEN_FLAGS = (
+    "tensor-parallel-size",
+    "quantization",
+    "language-model-only",
+    "max-num-seqs",
+    "max-num-batched-tokens",
+    "enforce-eager",
+    "compilation-config",
+    "hf-overrides",
+)
+_SPECULATION_FLAGS = ("speculative-config", "spec-method", "spec-model", "spec-tokens")
+
+
+class UnknownModelError(InputError):
+    """A run's server went by a name that leads to no config."""
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    folder: Path
+    run: Run
+
+    @cached_property
+    def tasks(self) -> list[TaskShape]:
+        """Of a task that did not complete, only the beginning is known."""
+        completed = {task.task for task in self.run.tasks if task.outcome == "completed"}
+        return [shape for shape in self.run.workload if shape.task in completed]
+
+    @property
+    def solve_rate(self) -> SolveRate | None:
+        grades = [task.solved for task in self.run.tasks if task.outcome == "completed" and task.solved is not None]
+        return SolveRate(value=sum(grades) / len(grades), basis="carried_over") if grades else self.run.info.solve_rate
+
+    @property
+    def card(self) -> Card | None:
+        return find_card(self.run.info.card or "")
+
+    def model(self) -> ModelConfig:
+        if not (name := self._own_flags.model or self.run.info.server.model):
+            raise UnknownModelError(f"{self.folder} does not name its model. Give --model.")
+        try:
+            return load_model(name)
+        except InputError as error:
+            message = f"{self.folder} calls its model {name}, which cannot be found. Give --model."
+            raise UnknownModelError(message) from error
+
+    def acceptance(self, server: Server, overrides: Flags) -> DraftRates | None:
+        """The rates that the run counted, unless the new flags set their own or draft in another way."""
+        theirs = (speculative_config(self._own_flags) or {}).get("method", server.drafter.method)
+        same_kind = str(theirs).startswith("ngram") == str(server.drafter.method).startswith("ngram")
+        rates = acceptance_by_position(self.run.info)
+        if not rates or not same_kind or _sets_rates(overrides):
+            return None
+        if calibration := self.run.info.calibration:
+            return DraftRates(tuple(rates), calibration.acceptance or "assumed")
+        return DraftRates(tuple(rates), "synthetic" if _sets_rates(self._own_flags) else "measured")
+
+    def setup(self, model: ModelConfig, hardware: Hardware, overrides: Sequence[str] = ()) -> Setup:
+        """The run's server with some flags changed. Its pool keeps its memory, unless the new flags say otherwise."""
+        stated, card = Flags.parse(overrides), hardware.card
+        as_it_ran = draft_server(model, card, self._guess_flags(model, card, stated))
+        flags, warnings = _overridden(as_it_ran.flags, overrides), []
+        blocks, block_bytes = as_it_ran.model.settings.num_gpu_blocks_override, as_it_ran.layout.block_bytes
+        keeps_pool = not any(name in stated for name in _POOL_FLAGS)
+        if keeps_pool and self._names_another_model(as_it_ran):
+            flags = flags.without(*_POOL_FLAGS[:2])
+        elif blocks and keeps_pool and draft_server(model, card, flags).layout.block_bytes != block_bytes:
+            flags = flags.without(*_POOL_FLAGS[:2]).override(f"--kv-cache-memory-bytes {blocks * block_bytes}")
+            warnings.append(
+                f"The new flags change a block's size, so the KV cache keeps the memory of the run's {blocks} blocks, "
+                "not their number. --num-gpu-blocks-override sets the number."
+            )
+        setup = Setup(model, hardware, flags, self._memory_correction(as_it_ran))
+        return replace(setup, warnings=(*self._doubts(as_it_ran, setup.draft()), *warnings))
+
+    def _memory_correction(self, as_it_ran: Server) -> float | None:
+        """How much more memory was free than estimated, if vLLM sized the run's pool for this card and model."""
+        reported = self.run.info.server
+        if not reported.blocks or as_it_ran.pool_is_stated or self.run.info.source != "measured":
+            return None
+        if self.card not in (as_it_ran.card, None) or not self.may_have_run(as_it_ran):
+            return None
+        return (reported.blocks + 0.5) * as_it_ran.layout.block_bytes - as_it_ran.free_bytes
+
+    def may_have_run(self, server: Server) -> bool:
+        same_blocks = self.run.info.server.block_size in (server.engine.block_size, None)
+        return same_blocks and not self._names_another_model(server)
+
+    def _names_another_model(self, server: Server) -> bool:
+        """Only a preset's name tells: a server may call its model anything."""
+        if (name := self.run.info.server.model) not in MODELS:
+            return False
+        theirs = shape_model(load_model(str(name)), server.model.settings)
+        return not ModelIdentity.of(theirs).is_like(ModelIdentity.of(server.model))
+
+    @cached_property
+    def _own_flags(self) -> Flags:
+        """The flags that the run recorded, over those that the server's metrics gave away."""
+        reported = self.run.info.server
+        values: dict[str, bool | tuple[str, ...]] = {}
+        for label, (flag, default) in _CACHE_LABELS.items():
+            if (value := reported.cache_config.get(label, default)) != default:
+                values[flag] = {"True": True, "False": False}.get(value, (value,))
+        if reported.block_size and reported.cache_config.get("user_specified_block_size") == "True":
+            values["block-size"] = (str(reported.block_size),)
+        flags = Flags(values).override(reported.args or ())
+        return flags.override(["--max-model-len", str(reported.max_model_len)]) if reported.max_model_len else flags
+
+    def _guess_flags(self, model: ModelConfig, card: Card, stated: Flags) -> Flags:
+        """Where the run recorded no flags, add those that it cannot have done without."""
+        flags, reported = self._own_flags, self.run.info.server
+        if reported.args is not None:
+            return flags
+        flags = Flags({name: stated.values[name] for name in _UNSEEN_FLAGS if name in stated} | dict(flags.values))
+        guess = draft_server(model, card, flags)
+        if depth := len(acceptance_by_position(self.run.info) or ()):
+            method = (speculative_config(stated) or {}).get("method") or ("mtp" if guess.model.mtp_layers else "ngram")
+            flags = flags.override(["-sc.method", str(method), "-sc.num_speculative_tokens", str(depth)])
+        if guess.engine.state_groups and reported.blocks and reported.blocks < guess.max_num_seqs:
+            flags = flags.override(f"--max-num-seqs {min(reported.blocks, max(16, self.run.info.agents))}")
+        return flags
+
+    def _doubts(self, as_it_ran: Server, server: Server) -> Iterator[str]:
+        reported, engine = self.run.info.server, as_it_ran.engine
+        if reported.args is None:
+            method = as_it_ran.drafter.method
+            yield (
+                f"{self.folder} did not record its vLLM flags. Its cache settings come from its metrics, and these are "
+                f"assumed: {f'drafts by {method}, ' if method else ''}{server.engine.token_budget:,} tokens and "
+                f"{server.max_num_seqs} sequences a step, default CUDA graphs. Give the real flags after `--`."
+            )
+        if reported.block_size not in (engine.block_size, None):
+            yield (
+                f"{self.folder} had blocks of {reported.block_size} tokens, and this model with its flags has "
+                f"{engine.block_size}. Check --model, and give the flags that are missing after `--`."
+            )
+        if left_out := len(self.run.tasks) - len(self.tasks):
+            yield f"{left_out} of the tasks in {self.folder} did not complete there, and are left out."
+
+
+def open_recorded_run(folder: Path) -> RecordedRun:
+    recording = RecordedRun(folder, read_run(folder))
+    if (engines := recording.run.info.server.engines) > 1:
+        raise InputError(f"{folder} ran on {engines} engines, and the simulator models one. Record a run on one.")
+    if not recording.tasks:
+        raise InputError(f"{folder} holds no completed task in its workload.jsonl, so there is nothing to replay.")
+    return recording
+
+
+def _sets_rates(flags: Flags) -> bool:
+    return any(key.startswith("synthetic") for key in speculative_config(flags) or ())
+
+
+def _overridden(own: Flags, overrides: Sequence[str]) -> Flags:
+    """Take away what would outrank or contradict the new flags."""
+    new = Flags.parse(overrides)
+    for rank, name in enumerate(_POOL_FLAGS):
+        if name in new:
+            own = own.without(*_POOL_FLAGS[:rank])
+    if not any(name in new for name in _SPECULATION_FLAGS) or not (config := speculative_config(own)):
+        return own.override(overrides)
+    changed = speculative_config(new) or {}
+    if changed.keys() & {"method", "num_speculative_tokens"}:
+        config = {key: value for key, value in config.items() if "synthetic" not in f"{key}{value}"}
+    kept = {key: value for key, value in config.items() if key not in changed}
+    return own.without(*_SPECULATION_FLAGS).override(["-sc", json.dumps(kept)]).override(overrides)

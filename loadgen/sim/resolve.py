@@ -1,0 +1,56 @@
+"""From what the user typed for --model, --card, --profile and vLLM's flags to a `Setup`, once, as a command starts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from loadgen.core.errors import InputError
+from loadgen.core.vllm.flags import Flags
+from loadgen.sim.recorded_run import RecordedRun, UnknownModelError
+from loadgen.sim.setup import Setup
+from loadgen.sim.sizing.cards import load_card
+from loadgen.sim.sizing.model_config import ModelConfig, load_model
+from loadgen.sim.timing.profile import Hardware, load_profile
+
+Name = Path | str | None
+
+
+def resolve_setup(
+    model: Name, card: Name, profile: Name, vllm_flags: Sequence[str] = (), like: RecordedRun | None = None
+) -> Setup:
+    """`like` gives whatever the others leave out."""
+    hardware, flags = resolve_hardware(card, profile, like), Flags.parse(vllm_flags)
+    config, doubts = resolve_model(model, flags, like, [hardware])
+    setup = like.setup(config, hardware, vllm_flags) if like else Setup(config, hardware, flags)
+    return replace(setup, warnings=(*doubts, *setup.warnings))
+
+
+def resolve_hardware(card: Name, profile: Name, like: RecordedRun | None = None) -> Hardware:
+    """A profile brings its own card."""
+    chosen = None if card is None else load_card(card)
+    if profile is not None:
+        hardware = load_profile(Path(profile))
+        if chosen and chosen != hardware.card:
+            raise InputError(f"{profile} was fitted on {hardware.card.name}, not on {card}. Give --profile or --card.")
+        return hardware
+    if (chosen := chosen or (like.card if like else None)) is None:
+        raise InputError("Name the GPU: give --card, such as rtx-4090 or h100-sxm, or a --profile.")
+    return Hardware(chosen)
+
+
+def resolve_model(
+    model: Name, flags: Flags, like: RecordedRun | None, hardware: Sequence[Hardware]
+) -> tuple[ModelConfig, list[str]]:
+    """The model, and what was assumed to find it."""
+    if name := model or flags.model:
+        return load_model(name), []
+    if like is None:
+        raise InputError("Give --model: a preset such as qwen3.5-27b-int4, a config.json or a Hugging Face id.")
+    try:
+        return like.model(), []
+    except UnknownModelError:
+        names = {each.profile.model.name for each in hardware if each.profile}
+        if len(names) != 1:
+            raise
+    name = names.pop()
+    return load_model(name), [f"The run's model cannot be found, so it is taken to be the profile's, {name}."]

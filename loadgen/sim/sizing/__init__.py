@@ -1,0 +1,1 @@
+"""From a model, a card and flags to the server that vLLM would start."""

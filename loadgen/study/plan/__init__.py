@@ -1,1 +1,0 @@
-"""Capacity plans: which card, settings and agent count, from a sweep of simulations."""

@@ -1,0 +1,150 @@
+"""An arm on a real server: start it, measure it, stop it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from loadgen.core.errors import InputError, ServerError
+from loadgen.core.event_loop import run_to_end
+from loadgen.core.observer import Observer
+from loadgen.core.records import ServerInfo
+from loadgen.core.secrets import MASK, mask_text
+from loadgen.core.vllm.flags import Flags
+from loadgen.live.http.client import Client
+from loadgen.live.http.discovery import discover
+from loadgen.live.launch.launcher import launched
+from loadgen.live.run import run
+from loadgen.live.settings import Endpoint
+from loadgen.lossless.record.record import record_lossless
+from loadgen.lossless.record.script import make_script
+from loadgen.sim.timing.profile import load_profile
+from loadgen.study.arm import Arm, Job
+from loadgen.study.controls import resized
+from loadgen.study.folder import AGENTS, LOSSLESS, LOSSLESS_FLOOR, SERVER_LOG, LaunchRecord, make_room, plain_folder
+from loadgen.study.scenario.flag_checks import flag_warnings, why_unservable
+from loadgen.study.scenario.scenario import Scenario
+from loadgen.workload.load import Load
+
+Watch = Callable[[str, Observer], Observer]  # wraps the observer for the run of that name
+
+
+class RealBench:
+    def __init__(self, scenario: Scenario, observer: Observer, watch: Watch | None = None) -> None:
+        self._scenario = scenario
+        self._observer = observer
+        self._watch = watch or (lambda _name, inner: inner)
+
+    def check(self, arms: Sequence[Arm]) -> None:
+        scenario = self._scenario
+        for arm in arms:
+            if problem := why_unservable(scenario, arm):
+                raise InputError(problem)
+            launch = scenario.commands.launch(Flags())
+            scenario.endpoint(arm.url or launch.url, arm.flags).headers_for(arm.url or launch.url)
+            if not arm.url:
+                launch.require_free_port()
+        if scenario.profile:
+            load_profile(scenario.profile)
+        if lossless := scenario.lossless:
+            make_script(lossless.limit, lossless.seed, Path(lossless.prompts) if lossless.prompts else None)
+        for warning in flag_warnings(scenario):
+            self._observer.note(f"Warning: {warning}")  # now, while there is still time to stop
+
+    def settings(self, arm: Arm) -> dict[str, Any]:
+        scenario = self._scenario
+        connection = scenario.keys.model_dump(exclude_unset=True).get("connection", {})
+        scripts = [] if arm.url else scenario.commands.scripts(arm.flags or Flags())
+        return {
+            **({"scripts": scripts} if scripts else {}),
+            "server": arm.url or scenario.commands.shown(arm.flags or Flags()),
+            "requests": asdict(scenario.sampling),
+            "energy": asdict(scenario.metering),
+            "connection": connection | {"headers": dict.fromkeys(connection.get("headers", ()), MASK)},
+            "lossless": scenario.lossless.model_dump() if scenario.lossless and not arm.most_kv_tokens else None,
+        }
+
+    def measure(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, LaunchRecord]]:
+        for job in jobs:
+            make_room(job.folder)
+            record = LaunchRecord()
+            try:
+                if job.arm.url:
+                    self._load(job, self._scenario.endpoint(job.arm.url, job.arm.flags), record)
+                elif corrected := self._launch(job, record, may_resize=True):
+                    make_room(job.folder)
+                    self._launch(job._replace(arm=corrected), record, may_resize=False)
+            except ServerError as error:
+                record.failure = mask_text(str(error))
+            yield job, record
+
+    def _launch(self, job: Job, record: LaunchRecord, *, may_resize: bool) -> Arm | None:
+        """Returns the control to start in this one's place, where it came up with the wrong KV size."""
+        arm, commands = job.arm, self._scenario.commands
+        flags = arm.flags or Flags()
+        launch, record.command = commands.launch(flags), commands.shown(flags)
+        endpoint = self._scenario.endpoint(launch.url, flags)
+        self._observer.stage(f"{arm.name}: starting the server")
+        with launched(launch, job.folder / SERVER_LOG, record.warnings.append) as server:
+            try:
+                if arm.most_kv_tokens and (corrected := _checked_size(arm, endpoint, may_resize)):
+                    return corrected
+                self._load(job, endpoint, record)
+                if cause := server.why_it_broke():
+                    record.warnings.append(f"The server died near the end. {cause}")
+            except ServerError as error:
+                cause = server.why_it_broke()
+                raise ServerError(f"The server died under load. {cause}") if cause else error from None
+            finally:
+                self._observer.stage(f"{arm.name}: stopping the server")
+        return None
+
+    def _load(self, job: Job, endpoint: Endpoint, record: LaunchRecord) -> None:
+        arm, scenario = job.arm, self._scenario
+        for streams, load in scenario.plain_loads().items():
+            self._run(arm, f"{arm.name} (plain, {streams})", endpoint, load, plain_folder(job.folder, streams))
+        self._run(arm, arm.name, endpoint, arm.load, job.folder / AGENTS)
+        if (lossless := scenario.lossless) and job.number == 1 and not arm.most_kv_tokens:
+            is_reference = any(other.baseline == arm.name for other in scenario.arms)
+            try:
+                for name in (LOSSLESS, LOSSLESS_FLOOR)[: 1 + is_reference]:
+                    made = record_lossless(
+                        endpoint, job.folder / name, observer=self._observer, **lossless.model_dump()
+                    )
+                    record.incomplete |= made.status != "finished"
+            except ServerError as error:
+                record.incomplete = True
+                record.warnings.append(f"Its answers could not be recorded. {error}")
+
+    def _run(self, arm: Arm, name: str, endpoint: Endpoint, load: Load, folder: Path) -> None:
+        scenario, sampling = self._scenario, self._scenario.sampling
+        if load.plain:  # vLLM refuses a tool_choice without tools
+            fields = {name: value for name, value in sampling.extra_body.items() if name != "tool_choice"}
+            sampling = replace(sampling, extra_body=fields)
+        summary = run(
+            endpoint,
+            load,
+            sampling=sampling,
+            metering=scenario.metering,
+            out=folder,
+            vllm_flags=arm.flags.arguments() if arm.flags else (),
+            observer=self._watch(name, self._observer),
+        )
+        if summary.partial or not summary.tasks:
+            raise ServerError(summary.warnings[0] if summary.warnings else "No task was completed.")
+
+
+def _checked_size(control: Arm, endpoint: Endpoint, may_resize: bool) -> Arm | None:
+    server = run_to_end(_ask_server(endpoint))
+    corrected = resized(control, server)
+    if server.kv_cache_tokens is None or (corrected and (not may_resize or corrected == control)):
+        raise ServerError(
+            f"It should have a KV cache of just under {control.most_kv_tokens:,} tokens, and reported "
+            f"{server.kv_cache_tokens or 'none'}. Check that server.start passes {{flags}} on to vLLM."
+        )
+    return corrected
+
+
+async def _ask_server(endpoint: Endpoint) -> ServerInfo:
+    async with Client(endpoint) as client:
+        return (await discover(client)).server

@@ -1,0 +1,1 @@
+"""A study's YAML file, and the arms and commands that it stands for."""

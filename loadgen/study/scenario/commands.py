@@ -1,0 +1,79 @@
+"""The shell commands that start and stop an arm's server."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from os.path import expanduser, isfile
+from pathlib import Path
+
+from loadgen.core.errors import InputError, suggest
+from loadgen.core.secrets import mask_text
+from loadgen.core.vllm.flag_names import ALIASES
+from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.server_settings import ServerSettings
+from loadgen.live.launch.launcher import ServerCommands
+from loadgen.study.scenario.keys import ServerKeys
+
+DEFAULT_PORT = 8000
+
+_PLACEHOLDERS = ("model", "port", "flags")
+_PLACEHOLDER = re.compile(r"""(?<![$\{])(["']?)\{(\w+)\}\1""")  # not ${NAME}, {{.Go}} or JSON
+_SCRIPT_SUFFIXES = (".sh", ".py", ".jinja", ".yaml", ".yml")  # no logs, which change with every start
+_SETTINGS = {*ServerSettings.__struct_encode_fields__, "spec-method", "spec-model", "spec-tokens"}
+
+
+@dataclass(frozen=True)
+class Commands:
+    keys: ServerKeys
+    model: str | None
+    port: int
+    directory: Path
+
+    def __post_init__(self) -> None:
+        for key, template in (("start", self.keys.start), ("stop", self.keys.stop or "")):
+            for _, name in _PLACEHOLDER.findall(template):
+                if name not in _PLACEHOLDERS:
+                    raise InputError(f"server.{key} holds {{{name}}}. {suggest(name, _PLACEHOLDERS)}")
+        try:
+            words = shlex.split(self.keys.start.replace("\\\n", " "))
+        except ValueError as error:
+            raise InputError(f"server.start is not a whole shell command: {error}.") from error
+        for spelling in (re.split("[=.]", word)[0].replace("_", "-") for word in words if word.startswith("-")):
+            if ALIASES.get(spelling, spelling.removeprefix("--").removeprefix("no-")) in _SETTINGS:
+                raise InputError(
+                    f"server.start sets {spelling}, where the controls and the simulator cannot see it. "
+                    "Move it to `flags`."
+                )
+        if "--port" in self.keys.start and "{port}" not in self.keys.start and str(self.port) not in self.keys.start:
+            raise InputError(f"server.start names another port than {self.port}. Write {{port}}, and set server.port.")
+
+    def launch(self, flags: Flags) -> ServerCommands:
+        keys = self.keys
+        start = keys.start if "{flags}" in keys.start else f"{keys.start.rstrip()} {{flags}}"
+        return ServerCommands(
+            start=self._filled(start, flags),
+            stop=keys.stop and self._filled(keys.stop, flags),
+            directory=self.directory,
+            host=keys.host,
+            port=self.port,
+            start_timeout=keys.start_timeout,
+            stop_timeout=keys.stop_timeout,
+        )
+
+    def shown(self, flags: Flags) -> str:
+        return mask_text(self.launch(flags).start)
+
+    def scripts(self, flags: Flags) -> list[Path]:
+        """The scripts and templates that the start command names."""
+        words = (word.rpartition("=")[2] for word in shlex.split(self.launch(flags).start))
+        paths = (self.directory / expanduser(word) for word in words if word.endswith(_SCRIPT_SUFFIXES))  # noqa: PTH111
+        return [path.absolute() for path in paths if isfile(path)]  # noqa: PTH113
+
+    def _filled(self, template: str, flags: Flags) -> str:
+        """Each value is quoted for the shell, so quotes that the user put around a placeholder are dropped."""
+        values = {
+            "model": shlex.quote(flags.model or self.model or "MODEL"),
+            "port": str(self.port),
+            "flags": shlex.join(flags.without("port").arguments()),
+        }
+        return _PLACEHOLDER.sub(lambda match: values[match[2]], template).strip()

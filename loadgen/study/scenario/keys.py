@@ -1,0 +1,102 @@
+"""The keys of a scenario's YAML file. docs/reference/study.md explains each."""
+
+from dataclasses import MISSING, fields
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, create_model
+
+from loadgen.core.user_files import UserFile
+from loadgen.live.settings import Endpoint, Metering, Sampling
+from loadgen.workload.load import Load
+
+MAX_ARMS = 200
+MAX_LAUNCHES = 50
+
+
+def _keys_of(name: str, settings: type[Any], *, without: str = "") -> type[UserFile]:
+    """A section that has a key for each flag of `loadgen run`, so that the two cannot drift apart."""
+    keys: dict[str, Any] = {
+        field.name: (field.type, None if field.default is MISSING else field.default)
+        for field in fields(settings)
+        if field.name != without
+    }
+    return create_model(name, __base__=UserFile, **keys)
+
+
+_LISTED = BeforeValidator(lambda value: value if isinstance(value, list) else [] if value is None else [value])
+_MAY_BE_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
+_OR_ONLY_FLAGS = BeforeValidator(lambda value: {"flags": value} if isinstance(value, str | list) else value or {})
+_OR_A_SWITCH = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Words = Annotated[tuple[str, ...], _LISTED]
+
+WorkloadKeys = _keys_of("WorkloadKeys", Load)
+RequestKeys = _keys_of("RequestKeys", Sampling)
+ConnectionKeys = _keys_of("ConnectionKeys", Endpoint, without="url")
+EnergyKeys = _keys_of("EnergyKeys", Metering)
+
+
+class ServerKeys(UserFile):
+    start: str = "vllm serve {model} --host 127.0.0.1 --port {port} {flags}"
+    stop: str | None = None
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    start_timeout: PositiveFloat = 1200.0
+    stop_timeout: PositiveFloat = 60.0
+
+
+class ArmSimulationKeys(UserFile):
+    flags: Words = ()
+    acceptance: Annotated[tuple[Share, ...], _LISTED] = ()
+
+
+class SimulationKeys(UserFile):
+    model: str | None = None
+    profile: str | None = None
+    trace: str | None = None
+    flags: Words = ()
+    solve_rate: Share | None = None
+    seeds: PositiveInt | None = None
+
+
+class ArmKeys(UserFile):
+    label: str | None = None
+    flags: Words | None = None
+    url: str | None = None
+    agents: PositiveInt | None = None
+    baseline: str | None = None
+    simulation: Annotated[ArmSimulationKeys, _MAY_BE_EMPTY] = ArmSimulationKeys()
+
+
+class PlainKeys(UserFile):
+    streams: Annotated[tuple[PositiveInt, ...], _LISTED] = (1, 8)
+    requests_per_stream: PositiveInt = 3
+    prompt_tokens: PositiveInt = Load.prompt_tokens
+    output_tokens: PositiveInt = Load.output_tokens
+
+
+class LosslessKeys(UserFile):
+    limit: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+    prompts: str | None = None
+
+
+class ScenarioFile(UserFile):
+    format: Literal[1] = 1
+    description: str | None = None
+    model: str | None = None
+    card: str | None = None
+    flags: Words = ()
+    arms: Annotated[dict[str, Annotated[ArmKeys, _OR_ONLY_FLAGS]], Field(min_length=1, max_length=MAX_ARMS)]
+    server: Annotated[ServerKeys, _MAY_BE_EMPTY] = ServerKeys()
+    workload: Annotated[WorkloadKeys, _MAY_BE_EMPTY] = WorkloadKeys()  # type: ignore[valid-type]
+    requests: Annotated[RequestKeys, _MAY_BE_EMPTY] = RequestKeys()  # type: ignore[valid-type]
+    connection: Annotated[ConnectionKeys, _MAY_BE_EMPTY] = ConnectionKeys()  # type: ignore[valid-type]
+    energy: Annotated[EnergyKeys, _MAY_BE_EMPTY] = EnergyKeys()  # type: ignore[valid-type]
+    plain_benchmark: Annotated[PlainKeys | None, _OR_A_SWITCH] = PlainKeys()
+    lossless: Annotated[LosslessKeys | None, _OR_A_SWITCH] = None
+    controls: bool = True
+    reverse_controls: bool = False
+    launches: Annotated[int, Field(ge=1, le=MAX_LAUNCHES)] = 1
+    simulation: Annotated[SimulationKeys, _MAY_BE_EMPTY] = SimulationKeys()

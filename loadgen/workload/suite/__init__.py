@@ -1,0 +1,1 @@
+"""The graded task suite: families, their tools, and conversations on them."""

@@ -1,0 +1,74 @@
+"""The task suite as a workload: graded, or scripted from each task's reference solution."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from loadgen.core.shape import StepSize, TaskShape, growing_task
+from loadgen.workload.conversation import Conversation, Request, Script
+from loadgen.workload.load import Load
+from loadgen.workload.suite.families import Suite, SuiteTask
+from loadgen.workload.suite.graded import GradedConversation
+from loadgen.workload.tokens import REPLY_HEADER_TOKENS, token_counter
+
+
+class SuiteWorkload:
+    may_block = True
+    warnings = ()
+
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._suite = Suite(load.tasks, load.seed)
+        self._counter = token_counter(load.tokenizer)
+        self._estimated_prefixes = {
+            family.name: self._counter.tools(family.toolbox.schemas)
+            + self._counter.message({"content": family.code.system_prompt})
+            for family in self._suite.families
+        }
+        self._measured_prefixes: dict[str, int] = {}
+        self.kind = "scripted" if load.scripted else "graded"
+        self.count = load.task_count(default=self._suite.size)
+
+    def arrival_s(self, number: int) -> float | None:
+        return self._load.arrival_s(number)
+
+    def open(self, number: int) -> Conversation:
+        task = self._suite.task(number)
+        shape_of = partial(self._measured_shape, number, task)
+        if self._load.scripted:
+            return Script(self._script(task), shape_of, task.family.name)
+        return GradedConversation(task, self._load, shape_of)
+
+    def shape(self, number: int) -> TaskShape:
+        task = self._suite.task(number)
+        prefix_tokens = self._estimated_prefixes[task.family.name]
+        sizes, length, counted = [], prefix_tokens + REPLY_HEADER_TOKENS, 1
+        for request in self._script(task):
+            length += sum(map(self._counter.message, request.messages[counted:]))
+            counted = len(request.messages)
+            sizes.append(StepSize(length, request.forced_tokens or 0, request.delay_s))
+        return self._sized(number, task.family.name, prefix_tokens, sizes)
+
+    def _script(self, task: SuiteTask) -> list[Request]:
+        """Reply lengths come from our own estimate, not the server's tokenizer, so that every server gets the same."""
+        messages = task.reference_conversation()
+        return [
+            Request(
+                messages=messages[:index],
+                tools=task.family.toolbox.schemas,
+                forced_tokens=self._counter.reply(message),
+                delay_s=self._load.tool_delay if index > len(task.opening) else 0.0,
+            )
+            for index, message in enumerate(messages)
+            if message["role"] == "assistant"
+        ]
+
+    def _measured_shape(self, number: int, task: SuiteTask, measured: Sequence[StepSize]) -> TaskShape:
+        """No server says where the shared prefix ends: it is the first prompt less our estimate of the question."""
+        question_tokens = self._counter.message(task.opening[-1]) + REPLY_HEADER_TOKENS
+        family = task.family.name
+        prefix_tokens = self._measured_prefixes.setdefault(family, max(0, measured[0].prompt_tokens - question_tokens))
+        return self._sized(number, family, prefix_tokens, measured)
+
+    def _sized(self, number: int, family: str, prefix_tokens: int, sizes: Sequence[StepSize]) -> TaskShape:
+        arrival_s = self.arrival_s(number)
+        return growing_task(number, family, prefix_tokens, sizes, scripted=self._load.scripted, arrival_s=arrival_s)

@@ -1,0 +1,48 @@
+import json
+from itertools import count
+
+import pytest
+
+from loadgen.planning.plan import plan
+from loadgen.planning.sweep import Sweep
+from loadgen.workload.load import Load
+
+
+@pytest.fixture(scope="session")
+def write_trace(tmp_path_factory):
+    """Tasks of three steps, whose contexts end near 3,000 tokens unless `new_tokens` says otherwise."""
+
+    def write(tasks=8, new_tokens=lambda task: 600 + 37 * task, output_tokens=60, **keys):
+        path = tmp_path_factory.mktemp("trace") / "workload.jsonl"
+        lines = (
+            {
+                "family": "f",
+                "prefix_tokens": 500,
+                "steps": [{"new_tokens": new_tokens(task), "output_tokens": output_tokens}] * 3,
+                **{key: value(task) for key, value in keys.items()},
+            }
+            for task in range(tasks)
+        )
+        path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def small_plan(write_trace, tmp_path_factory):
+    """By default the 27B hybrid on an RTX 4090, in this process and without the map."""
+    folder, numbers, trace = tmp_path_factory.mktemp("plans"), count(), write_trace()
+
+    def make(model="qwen3.5-27b-int4", *, flags="", load=None, sweep=None, **others):
+        load = load or {}
+        source = {} if "tasks" in load or "like" in others else {"trace": trace}
+        return plan(
+            model,
+            Load(**source | load),
+            vllm_flags=flags.split() if isinstance(flags, str) else flags,
+            sweep=Sweep(**{"agents": [1, 2], "speculation": ["none", "mtp-1"], "map": False} | (sweep or {})),
+            **{"cards": ["rtx-4090"], "workers": 1, "out": folder / str(next(numbers))} | others,
+        )
+
+    return make

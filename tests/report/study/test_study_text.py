@@ -1,0 +1,50 @@
+import csv
+
+import pytest
+
+from loadgen.core.records import Calibration
+from loadgen.report.study.exports import study_csv
+from loadgen.report.study.text import study_subtitle, study_table, table_note
+from tests.report.studies import recorded_study
+
+
+@pytest.fixture
+def study(tmp_path):
+    return recorded_study(tmp_path / "study")
+
+
+def test_repeated_launches_show_the_rates_that_the_verdict_compares(study):
+    assert not table_note(study)
+    for report in study.details.values():
+        report.runs *= 2
+    comparison = study.comparisons["mtp"]
+    comparison.baseline, comparison.candidate, comparison.control = 900, 600, 700
+    assert [row[2] for row in study_table(study)[1]] == ["900", "600", "700"]
+    assert "mean" in table_note(study)
+
+
+def test_where_nothing_was_solved_the_table_counts_what_the_verdict_does(study):
+    for summary in study.arms.values():
+        summary.solved = summary.solved_per_hour = 0
+    header, rows = study_table(study)
+    assert (header[2], rows[0][2]) == ("Tasks/h", "991")
+
+
+def test_a_study_is_as_calibrated_as_its_least_trusted_arm(study):
+    for summary, status in zip(study.arms.values(), ("calibrated", "extrapolated", "calibrated"), strict=True):
+        summary.source, summary.calibration = "simulated", Calibration(status=status)
+    assert study_subtitle(study).startswith("simulated, extrapolated · ")
+
+
+def test_the_csv_holds_every_stream_count(study):
+    study.details["mtp"].plain_tokens_per_s[32] = 1500
+    rows = csv.DictReader(study_csv(study).splitlines())
+    assert [row["plain_tokens_per_s_32"] for row in rows] == ["", "1500", ""]
+
+
+def test_an_arms_folder_is_told_from_a_runs(command, study, tmp_path):
+    (launch := tmp_path / "study/arm/launch-1").mkdir(parents=True)
+    (launch / "launch.json").write_text("{}")
+    assert "without a result" in command("compare", launch.parent, launch.parent).err
+    (tmp_path / "study/mtp").rename(launch / "agents")
+    assert "part of a study" in command("report", launch.parent).err

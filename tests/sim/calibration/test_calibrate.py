@@ -1,0 +1,170 @@
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from loadgen import InputError, Load, Sweep, calibrate, plan, read_summary, simulate
+from loadgen.cli.calibrate import calibrate as calibrate_command
+from loadgen.core.records import Run, RunInfo
+from loadgen.sim.calibration.fit import PRIOR_SPREADS
+from loadgen.sim.calibration.frozen_steps import FrozenSteps
+from loadgen.sim.recorded_run import open_recorded_run
+from loadgen.sim.simulation import Simulation
+from loadgen.sim.sizing.cards import CARDS
+from loadgen.sim.timing.cost import StepCost, Terms
+from loadgen.sim.timing.profile import Hardware, load_profile
+from tests.places import RECORDINGS
+
+HOST = RECORDINGS / "host-a"
+MODEL = "qwen3.5-27b-int4"
+PROBES = sorted(HOST.glob("*/probe-*"))
+AGENTS = HOST / "plain-104/tools-4-agents"
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def probed(tmp_path_factory):
+    path = tmp_path_factory.mktemp("profile") / "probed.json"
+    calibrate(PROBES, out=path)
+    return path
+
+
+def edited(**changes):
+    folder = Path(shutil.copytree(PROBES[0], "edited"))
+    (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | changes))
+    return folder
+
+
+@pytest.mark.parametrize("run", [AGENTS, HOST / "mtp1-59/tools-4-agents"])
+def test_probes_alone_predict_real_agents(probed, run):
+    real, simulated = read_summary(run), simulate(like=run, profile=probed, seeds=3)
+    assert simulated.tasks_per_hour == pytest.approx(real.tasks_per_hour, rel=0.1)
+    assert simulated.joules_per_task == pytest.approx(real.joules_per_task, rel=0.15)
+    assert (simulated.calibration.status, simulated.calibration.error) == ("calibrated", None)
+
+
+def test_twelve_real_agents_are_predicted_from_runs_with_fewer():
+    host = HOST.with_name("host-d")
+    run = host / "plain-245/suite-12-agents"
+    calibrate([file.parent for file in sorted(host.rglob("run.json")) if file.parent != run], MODEL, out="others.json")
+    simulated = simulate(MODEL, like=run, profile="others.json")
+    assert simulated.tasks_per_hour == pytest.approx(read_summary(run).tasks_per_hour, rel=0.1)
+
+
+def test_a_decode_in_a_whole_graph_is_put_down_to_the_gpu_and_not_to_the_host():
+    terms = calibrate([HOST.with_name("host-b")], MODEL).terms
+    assert terms.schedule_s < 0.01 and terms.layer_s == pytest.approx(35e-6, rel=0.2)
+
+
+def test_a_profile_without_a_term_takes_the_data_sheets(probed):
+    stored = json.loads(probed.read_text())
+    del stored["terms"]["draft_mixing"]
+    Path("fewer.json").write_text(json.dumps(stored))
+    assert msgspec.structs.asdict(load_profile(Path("fewer.json")).terms) == stored["terms"] | {"draft_mixing": 1.5}
+
+
+def test_a_term_that_no_run_shows_stays_at_its_data_sheet_value(probed):
+    terms = load_profile(probed).terms
+    assert set(PRIOR_SPREADS) == set(Terms.__struct_fields__)
+    assert terms.piecewise_share == pytest.approx(Terms().piecewise_share, rel=1e-3)
+    assert terms.launch_s > 2 * Terms().launch_s
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"load": Load(limit=12, agents=12)}, "requests in a step"),
+        ({"vllm_flags": ["--spec-method", "mtp", "--spec-tokens", "3"]}, "draft depth 3"),
+        ({"vllm_flags": ["--compilation-config", "{}"]}, "torch.compile"),
+        ({"model": "qwen3-8b"}, "another model"),
+    ],
+)
+def test_work_beyond_the_fitted_range_is_extrapolated(probed, options, reason):
+    options = {"load": Load(limit=4), "like": AGENTS} | options
+    summary = simulate(profile=probed, **options)
+    assert summary.calibration.status == "extrapolated" and any(reason in text for text in summary.warnings)
+    assert summary.calibration.error is None
+
+
+def test_only_a_held_out_error_is_reported(probed, capsys):
+    calibrate_command([*map(str, PROBES), str(AGENTS)], Path("both.json"))
+    profile = load_profile(Path("both.json")).profile
+    (fit,) = (fit for fit in profile.runs if fit.held_out_error is not None)
+    blind = simulate(like=AGENTS, profile=probed).tasks_per_hour / fit.tasks_per_hour - 1
+    assert fit.held_out_error == pytest.approx(blind, abs=0.015) and abs(fit.error) < abs(fit.held_out_error)
+    assert simulate(like=AGENTS, profile="both.json").calibration.error == profile.error == abs(fit.held_out_error)
+    assert "on 1 held-out run" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-async-scheduling"], ["--enforce-eager"]])
+@pytest.mark.parametrize(
+    ("terms", "tolerance"),
+    [
+        (Terms(), 0.003),
+        (Terms(launch_s=0.0013), 0.003),
+        (Terms(launch_s=0.00012), 0.005),  # host and GPU are level in an eager decode, so it settles slowly
+    ],
+)
+def test_a_frozen_schedule_times_a_run_as_the_simulator_does(flags, terms, tolerance):
+    recording = open_recorded_run(AGENTS)
+    server = recording.setup(recording.model(), Hardware(CARDS["h100-sxm"]), flags).start()
+    simulation, tasks = Simulation(server=server, hardware=Hardware(server.card), agents=4), recording.tasks[:8]
+    timing = FrozenSteps.record(simulation, terms, tasks, seeds=1).timing(terms)
+    run = Run(info=RunInfo(source="simulated", agents=4))
+    totals = simulation.drive(tasks, StepCost(server, terms), run, seed=0)
+    assert (timing.wall_s, timing.joules) == pytest.approx((totals.wall_s, totals.joules), rel=tolerance)
+    assert timing.ttft_s.mean() == pytest.approx(sum(step.ttft_s for step in run.steps) / len(run.steps), rel=0.02)
+
+
+def test_without_energy_power_stays_unfitted():
+    profile = calibrate([edited(joules=None)])
+    assert not profile.energy_fitted and profile.runs[0].energy_error is None
+    assert profile.terms.memory_power == pytest.approx(Terms().memory_power)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"source": "simulated"}, "is simulated"),
+        ({"status": "interrupted"}, "Not every task"),
+        ({"card": "rtx-4090"}, "for one card"),
+        ({"server": {"model": "qwen3-8b"}}, "for one model"),
+    ],
+)
+def test_runs_that_do_not_belong_together_are_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        calibrate([PROBES[1], edited(**changes)])
+
+
+def test_other_faults_are_named(probed):
+    Path("notes.json").write_text("{}")
+    Path("newer.json").write_bytes(msgspec.json.encode(json.loads(probed.read_text()) | {"format": 2}))
+    faults = {
+        "exists and is not a profile": lambda: calibrate(PROBES[:1], out="notes.json"),
+        "holds none": lambda: calibrate(["nowhere"]),
+        "did not run qwen3.5-9b": lambda: calibrate(PROBES[:1], "qwen3.5-9b"),
+        "not on l4": lambda: simulate(like=AGENTS, profile=probed, card="l4"),
+        "has format 2": lambda: simulate(like=AGENTS, profile="newer.json"),
+    }
+    for message, call in faults.items():
+        with pytest.raises(InputError, match=message):
+            call()
+    assert Path("notes.json").read_text() == "{}"
+
+
+def test_a_run_whose_model_has_a_served_name_takes_the_profiles(probed):
+    run = HOST.with_name("host-c") / "plain-104/plain-1-streams"
+    summary = simulate(like=run, profile=probed)
+    assert summary.model == "qwen3.5-27b-int4"
+    assert any("taken to be the profile's" in warning for warning in summary.warnings)
+    with pytest.raises(InputError, match="calls its model m, which cannot be found"):
+        simulate(like=run)
+    planned = plan(like=run, profiles=[probed], sweep=Sweep(agents=[1], speculation=["none"]), workers=1)
+    assert planned.model == "qwen3.5-27b-int4"
+    assert "taken to be the profile's" in planned.warnings[0]
