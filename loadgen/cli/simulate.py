@@ -34,7 +34,7 @@ def simulate(
     """Simulate agents on a vLLM server, without a GPU, and report the same figures as `run`."""
     from loadgen.cli.output import show
     from loadgen.cli.parsing import parse_acceptance
-    from loadgen.report.run.terminal import print_simulation
+    from loadgen.report.run.simulation import print_simulation
     from loadgen.sim import simulate as simulator
 
     summary = simulator.simulate(

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta, Struct, field
 
+from loadgen.core.accuracy import Calibration
 from loadgen.core.shape import TaskShape
 
 FORMAT = 1
@@ -27,7 +28,8 @@ class StepRecord(Struct, kw_only=True, omit_defaults=True):
     """One request."""
 
     task: Count
-    step: Count
+    subagent: Count = 0  # 0 is the task's own conversation; see `conversations`
+    step: Count  # within its conversation
     start_s: Seconds
     ttft_s: Seconds | None = None
     latency_s: Seconds
@@ -78,6 +80,17 @@ class Sample(Struct, kw_only=True, omit_defaults=True):
     joules: float | None = None
 
 
+class MemoryUse(Struct, kw_only=True):
+    """Where one card's memory goes, in GiB. The other amounts add up to the first."""
+
+    card_gib: float
+    unclaimed_gib: float  # what --gpu-memory-utilization, or a stated cache size, leaves free
+    weights_gib: float
+    overhead_gib: float  # activations, CUDA graphs and workspaces
+    kv_cache_gib: float
+    kv_cache_basis: Literal["estimated", "stated", "measured"]
+
+
 class ServerInfo(Struct, kw_only=True):
     model: str | None = None
     version: str | None = None
@@ -88,30 +101,12 @@ class ServerInfo(Struct, kw_only=True):
     max_model_len: Positive | None = None
     engines: Positive = 1
     cache_config: dict[str, str] = {}  # the labels of vllm:cache_config_info
+    memory: MemoryUse | None = None  # of a simulated server
 
 
 class Replica(Struct, kw_only=True):
     url: str  # secrets masked
     server: ServerInfo
-
-
-class Spread(Struct, kw_only=True):
-    """Tasks an hour of one simulation under several seeds. The run that is kept is the most typical."""
-
-    seeds: Positive
-    lowest: float
-    highest: float
-
-
-class Calibration(Struct, kw_only=True):
-    """How far a simulated run's times can be trusted."""
-
-    status: Literal["calibrated", "extrapolated", "data_sheet"]
-    profile: str | None = None
-    error: float | None = None  # in tasks an hour, as a share, and only where one was measured
-    profile_error: float | None = None  # the same within the profile's range, whether or not this run lies there
-    spread: Spread | None = None
-    acceptance: Literal["given", "synthetic", "measured", "assumed"] | None = None  # where the draft rates come from
 
 
 class SolveRate(Struct, kw_only=True):
@@ -143,6 +138,7 @@ class RunInfo(Struct, kw_only=True):
     missing_counters: list[str] = []  # those that the server does not export
     loop_lag_s: Seconds | None = None  # the client's own, at the 99th percentile
     calibration: Calibration | None = None
+    step_time: dict[str, float] | None = None  # simulated: the share of the steps' time in each kind of work
     solve_rate: SolveRate | None = None
     settings: dict[str, Any] = {}
     warnings: list[str] = []

@@ -1,6 +1,6 @@
 """A workload without its text: which tokens each request holds, and which of them other requests hold too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -21,7 +21,9 @@ class StepShape(Struct, frozen=True):
 
     prompt: Prompt
     output: Segment
-    delay_s: float = 0.0  # between the previous reply and this request
+    delay_s: float = 0.0  # between the previous reply, or the last sub-agent's, and this request
+    # Conversations that the previous step started. They run side by side, and this request waits for them all.
+    subagents: tuple[tuple["StepShape", ...], ...] = ()
 
     @property
     def prompt_tokens(self) -> int:
@@ -33,6 +35,14 @@ class TaskShape(Struct, frozen=True):
     family: str | int
     steps: tuple[StepShape, ...]
     arrival_s: float | None = None  # None: the task starts when an agent is free
+
+
+def conversations(steps: Sequence[StepShape]) -> Iterator[Sequence[StepShape]]:
+    """A task's own steps, then each sub-agent's, depth first. A place in this order is a record's `subagent`."""
+    yield steps
+    for step in steps:
+        for subagent in step.subagents:
+            yield from conversations(subagent)
 
 
 class StepSize(NamedTuple):

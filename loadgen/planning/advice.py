@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 from math import ceil, exp
 
 from loadgen.analysis.comparison.noise import simulator_margin
-from loadgen.core.records import Calibration
+from loadgen.core.accuracy import Calibration
 from loadgen.planning.goals import Goals
 from loadgen.planning.results import Advice, Rival
 from loadgen.planning.serve_command import serve_command

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from loadgen.analysis.comparison.results import Verdict
 from loadgen.analysis.run.summary import Summary
+from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError
 from loadgen.core.files import read_stored
-from loadgen.core.records import Calibration
 from loadgen.core.result import Result
 from loadgen.planning.goals import Goals
 

@@ -4,7 +4,6 @@ import heapq
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from random import Random
 from typing import NamedTuple
 
 from loadgen.core.records import TOO_LONG, Outcome, RecordSink, Sample, StepRecord, TaskRecord
@@ -14,9 +13,9 @@ from loadgen.sim.engine.batch import Cost
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.engine import Engine
 from loadgen.sim.engine.request import EngineRequest
+from loadgen.sim.timing.frontend import Frontend
 
 SAMPLE_INTERVAL_S = 1.0
-FRONTEND_JITTER = 0.3  # assumed: the spread of the latency's logarithm
 
 
 class Totals(NamedTuple):
@@ -66,7 +65,7 @@ class _Agents:
         self._tasks = iter(tasks)
         self._sink = sink
         self._duration_s = duration_s
-        self._rng = Random(f"frontend/{seed}")
+        self._frontend = Frontend(cost, seed)
         self._on_the_way: list[tuple[float, int, _Turn]] = []  # a heap, by when the scheduler can see each
         self._in_engine: dict[EngineRequest, _Turn] = {}
         self._last_reply_s = self._joules_by_last_reply = 0.0
@@ -102,9 +101,8 @@ class _Agents:
 
     def _send(self, turn: _Turn, now_s: float) -> None:
         step = turn.task.steps[turn.step]
-        jitter = self._rng.lognormvariate(-(FRONTEND_JITTER**2) / 2, FRONTEND_JITTER)  # 1 on average
         turn.sent_s = now_s + step.delay_s
-        arrival_s = turn.sent_s + jitter * self._cost.frontend_s(step.prompt_tokens)
+        arrival_s = self._frontend.receive(turn.sent_s, step.prompt_tokens)
         heapq.heappush(self._on_the_way, (arrival_s, turn.agent, turn))
 
     def _submit(self, turn: _Turn, arrival_s: float) -> None:

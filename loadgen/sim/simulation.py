@@ -12,7 +12,8 @@ from msgspec.structs import astuple
 
 from loadgen.analysis.run.reuse import Reuse, reuse_by_step, reuse_shares
 from loadgen.analysis.run.server_counters import moved
-from loadgen.core.records import Calibration, RecordSink, Run, RunInfo, Spread
+from loadgen.core.accuracy import Calibration, Spread
+from loadgen.core.records import RecordSink, Run, RunInfo
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm import counters
 from loadgen.sim.agents import Totals, run_agents

@@ -6,7 +6,8 @@ from loadgen.analysis.comparison import comparability, noise
 from loadgen.analysis.comparison.interval import Estimate, around, estimate_change
 from loadgen.analysis.comparison.launches import ComparedArm
 from loadgen.analysis.comparison.results import Comparison, Metric, Verdict
-from loadgen.core.records import Calibration, Run
+from loadgen.core.accuracy import Calibration
+from loadgen.core.records import Run
 
 
 def compare_runs(

@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 from loadgen.analysis.comparison.launches import Launch
 from loadgen.analysis.comparison.pairing import Tasks, paired_tasks
 from loadgen.analysis.comparison.results import Metric
-from loadgen.core.records import Calibration
+from loadgen.core.accuracy import Calibration
 
 BATCHES = 8
 MIN_BATCHES = 3  # and each holds at least one task for each agent

@@ -90,6 +90,8 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         prefix_cache_hit_rate=counter_ratio(info, counters.CACHE_HITS, counters.CACHE_QUERIES),
         kv_cache_tokens=info.server.kv_cache_tokens,
         block_size=block_size,
+        memory=info.server.memory,
+        step_time=info.step_time,
         kv_usage=_gauge((sample.time_s, sample.kv_usage) for sample in run.samples),
         running=_gauge((sample.time_s, sample.running) for sample in run.samples),
         waiting=_gauge((sample.time_s, sample.waiting) for sample in run.samples),
@@ -104,6 +106,8 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         energy_source=info.energy_source,
         loop_lag_s=info.loop_lag_s,
     )
+    if (rate := summary.tasks_per_hour) and info.calibration and (factors := info.calibration.rate_factors):
+        summary.tasks_per_hour_range = rate * factors[0], rate * factors[1]
     if open_loop.is_open_loop(run):
         _add_arrivals(summary, run)
     summary.warnings = warnings_for(run, summary)

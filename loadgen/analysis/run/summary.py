@@ -5,7 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from loadgen.analysis.run.reuse import Reuse
-from loadgen.core.records import Calibration, Source
+from loadgen.core.accuracy import Calibration
+from loadgen.core.records import MemoryUse, Source
 from loadgen.core.result import Result
 
 Status = Literal["finished", "interrupted", "failed", "incomplete"]
@@ -54,6 +55,7 @@ class Summary(Result, kw_only=True):
 
     wall_s: float | None
     tasks_per_hour: float | None
+    tasks_per_hour_range: tuple[float, float] | None = None  # simulated: what a real server may reach
     solved_per_hour: float | None
     steady_s: float | None
     steady_tasks_per_hour: float | None
@@ -77,6 +79,8 @@ class Summary(Result, kw_only=True):
     prefix_cache_hit_rate: float | None
     kv_cache_tokens: int | None
     block_size: int | None
+    memory: MemoryUse | None = None
+    step_time: dict[str, float] | None = None
     kv_usage: Gauge | None
     running: Gauge | None
     waiting: Gauge | None

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec import Struct
 
+from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError, ServerError, suggest
-from loadgen.core.records import Calibration, Positive, ServerInfo
+from loadgen.core.records import Positive, ServerInfo
 from loadgen.live.http.client import Client
 from loadgen.live.http.failure import RequestFailure
 from loadgen.live.settings import KEY_VARIABLES, Endpoint

@@ -36,14 +36,3 @@ def print_probe(probe: Probe) -> None:
     )
     print_table(("Load", "Steps", "First token", "Tokens/s", "Watts"), body)
     console().print(printable(f"\nNext: loadgen calibrate {shlex.quote(probe.folder)} --model M --out profile.json"))
-
-
-def print_simulation(summary: Summary) -> None:
-    print_summary(summary)
-    if (calibration := summary.calibration) is None:
-        return
-    if spread := calibration.spread:
-        span = f"{number(spread.lowest)} to {number(spread.highest)} tasks an hour"
-        console().print(f"This is the most typical of {spread.seeds} seeds, which gave {span}.")
-    if calibration.error is not None:
-        console().print(f"On runs held out of its fit, the profile missed by at most {calibration.error:.1%}.")

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from loadgen.core.records import Calibration
+from loadgen.core.accuracy import Calibration
 from loadgen.core.shape import Prompt, Segment
 from loadgen.sim.engine.acceptance import RandomAcceptance
 from loadgen.sim.engine.engine import Engine, SchedulerStuck

@@ -3,8 +3,9 @@ from msgspec.structs import replace
 
 from loadgen import compare
 from loadgen.analysis.comparison.compare import compare_runs
+from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError
-from loadgen.core.records import Calibration, ServerInfo
+from loadgen.core.records import ServerInfo
 from loadgen.core.run_folder import write_run
 from loadgen.core.shape import StepSize, growing_task
 from tests.analysis.made_up_runs import MTP, made_up_run

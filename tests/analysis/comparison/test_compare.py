@@ -8,7 +8,8 @@ from scipy import stats
 from benchmarks import false_alarms
 from loadgen import compare
 from loadgen.analysis.comparison.compare import compare_runs, simulated_change
-from loadgen.core.records import Calibration, SolveRate, Spread
+from loadgen.core.accuracy import Calibration, Spread
+from loadgen.core.records import SolveRate
 from loadgen.core.run_folder import write_run
 from tests.analysis.made_up_runs import MTP, made_up_run, uneven
 from tests.places import RECORDINGS

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from loadgen.core.records import Calibration
+from loadgen.core.accuracy import Calibration
 from loadgen.report.study.exports import study_csv
 from loadgen.report.study.text import study_subtitle, study_table, table_note
 from tests.report.studies import recorded_study
