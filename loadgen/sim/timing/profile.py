@@ -11,7 +11,7 @@ from loadgen.core.errors import InputError
 from loadgen.core.files import read_stored
 from loadgen.core.records import Count, Run
 from loadgen.core.result import Result
-from loadgen.sim.sizing.cards import Card
+from loadgen.sim.sizing.cards import CARDS, Card
 from loadgen.sim.sizing.model import Model
 from loadgen.sim.sizing.server import Server
 from loadgen.sim.timing.cost import StepCost, Terms
@@ -128,8 +128,14 @@ def load_profile(path: Path) -> Hardware:
     what = "a profile that `loadgen calibrate` wrote"
     profile = read_stored(path, Profile, FORMAT, what)
     try:
-        return Hardware(Card.model_validate(profile.card), profile, path.name)
+        return Hardware(_stored_card(profile.card), profile, path.name)
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, ("card", *fault["loc"])))
         raise InputError(f"{path} is not {what}: {key}: {fault['msg']}.") from error
+
+
+def _stored_card(stored: dict[str, str | float | bool | None]) -> Card:
+    """A preset may have gained keys since the profile was written."""
+    preset = CARDS.get(str(stored.get("name")))
+    return preset if preset and stored.items() <= preset.model_dump().items() else Card.model_validate(stored)
