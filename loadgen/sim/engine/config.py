@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from loadgen.sim.engine.groups import CacheGroup, FullGroup, StateGroup
 
 
+class _FromCounts(tuple[CacheGroup, ...]):
+    """Groups that were worked out from the counts, which `replace` may change."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     # The cache. All groups draw on one pool, and a block serves one group.
@@ -40,7 +44,8 @@ class EngineConfig:
         full = (FullGroup(block_size=self.block_size),) * self.attention_groups
         state = StateGroup(block_size=self.block_size, cached=self.prefix_caching, scratch_blocks=self.draft_tokens)
         states = (state,) * self.state_groups
-        groups = self.groups or (states + full if self.states_first else full + states)
+        given = () if isinstance(self.groups, _FromCounts) else self.groups
+        groups = given or _FromCounts(states + full if self.states_first else full + states)
         state_groups = sum(isinstance(group, StateGroup) for group in groups)
         vars(self).update(
             groups=groups,
