@@ -77,7 +77,7 @@ class Findings:
         lossless = {arm.name: check for arm in candidates if (check := self._check_answers(arm))}
         comparisons = {arm.name: self._compare(arm, details, lossless.get(arm.name)) for arm in candidates}
         if status == "finished":
-            comparisons = self._with_turning_points(comparisons, summaries)
+            comparisons = self._with_break_evens(comparisons, summaries)
         simulated = scenario.simulated or any(summary.source == "simulated" for summary in summaries.values())
         return Study(
             name=scenario.name,
@@ -109,9 +109,7 @@ class Findings:
             },
             failure=None
             if folders
-            else _for_a_study(str(records[0].failure))
-            if records
-            else "It has not been run yet.",
+            else _for_a_study(str(records[0].failure if records else "It has not been run yet.")),
         )
 
     def _check_answers(self, arm: Arm) -> LosslessComparison | None:
@@ -143,11 +141,11 @@ class Findings:
             comparison.verdict = "inconclusive"
         return comparison
 
-    def _with_turning_points(
+    def _with_break_evens(
         self, comparisons: dict[str, Comparison], summaries: dict[str, Summary]
     ) -> dict[str, Comparison]:
         drafting = [name for name in comparisons if comparisons[name].adds_speculation]
-        jobs = [partial(_turned, self.scenario, comparisons[name], summaries[name]) for name in drafting]
+        jobs = [partial(_with_break_even, self.scenario, comparisons[name], summaries[name]) for name in drafting]
         with open_runner() as run:
             return comparisons | {drafting[index]: comparison for index, comparison in run(jobs)}
 
@@ -189,7 +187,7 @@ def _for_a_study(warning: str) -> str:
     return warning
 
 
-def _turned(scenario: Scenario, comparison: Comparison, candidate: Summary) -> Comparison:
+def _with_break_even(scenario: Scenario, comparison: Comparison, candidate: Summary) -> Comparison:
     card, profile = scenario.card, scenario.profile
     if not scenario.simulated and (metered := find_card(candidate.card or "")):
         card, profile = None, profile if profile and load_profile(profile).card == metered else None

@@ -4,8 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 from loadgen.analysis.comparison.launches import ComparedArm, Launch
 from loadgen.analysis.comparison.noise import UNCALIBRATED_ERROR
-from loadgen.analysis.comparison.pairing import paired_tasks
-from loadgen.analysis.comparison.same_work import apart, solved_differently, work_differences
+from loadgen.analysis.comparison.same_work import apart, paired_tasks, solved_differently, work_differences
 from loadgen.analysis.run.warnings import distortions
 
 MAX_LOST_SHARE = 0.02

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from loadgen.analysis.comparison.launches import Launch
-from loadgen.analysis.comparison.pairing import Tasks, paired_tasks
 from loadgen.analysis.comparison.results import Metric
+from loadgen.analysis.comparison.same_work import Tasks, paired_tasks
 from loadgen.core.accuracy import Calibration
 
 BATCHES = 8
