@@ -22,7 +22,7 @@ from benchmarks.scheduler_cases import OUTPUT, Case
 from benchmarks.scheduler_exact import VLLM_PYTHON, start_oracle
 from loadgen.core.records import Record
 from loadgen.core.shape import Segment, StepShape, TaskShape
-from loadgen.sim.agents import run_agents
+from loadgen.sim.fleet.agents import run_agents
 from loadgen.sim.timing.cost import StepCost, Terms
 
 TASKS = 192

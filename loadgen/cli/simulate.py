@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from loadgen.cli import options, workload_options
+from loadgen.cli.fleet_options import Replicas, Routing
 from loadgen.cli.option_groups import group
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ def simulate(
     model: options.Model = None,
     card: options.Card = None,
     profile: options.Profile = None,
+    replicas: Replicas = 1,
+    routing: Routing = "sticky",
     acceptance: options.Acceptance = None,
     seeds: Annotated[
         int | None,
@@ -44,6 +47,8 @@ def simulate(
         profile=profile,
         like=like,
         vllm_flags=vllm_flags or (),
+        replicas=replicas,
+        routing=routing,
         acceptance=parse_acceptance(acceptance),
         solve_rate=solve_rate,
         seeds=seeds,

@@ -1,7 +1,7 @@
 """Writing a run to a folder as it goes, and reading one back, however it ended."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -98,8 +98,8 @@ def read_run(folder: Path) -> Run:
 
     run = Run(
         info=info,
-        steps=_each_once(records("steps.jsonl", StepRecord, optional=False), "task {0.task}, step {0.step}"),
-        tasks=_each_once(records("tasks.jsonl", TaskRecord), "task {0.task}"),
+        steps=_each_once(records("steps.jsonl", StepRecord, optional=False), _step_name),
+        tasks=_each_once(records("tasks.jsonl", TaskRecord), lambda task: f"task {task.task}"),
         samples=[sample for _, sample in records("samples.jsonl", Sample)],
         workload=shapes_of(records("workload.jsonl", TaskLine)),
     )
@@ -137,10 +137,14 @@ def _read_lines(path: Path, kind: type[T], warnings: list[str]) -> Iterator[tupl
             warnings.append(f"The last line of {path.name} was cut short while it was written, and is left out.")
 
 
-def _each_once(records: list[tuple[str, T]], naming: str) -> list[T]:
+def _step_name(step: StepRecord) -> str:
+    return f"task {step.task}, {f'sub-agent {step.subagent}, ' if step.subagent else ''}step {step.step}"
+
+
+def _each_once(records: list[tuple[str, T]], naming: Callable[[T], str]) -> list[T]:
     seen: dict[str, T] = {}
     for where, record in records:
-        if seen.setdefault(name := naming.format(record), record) is not record:
+        if seen.setdefault(name := naming(record), record) is not record:
             raise InputError(f"{where}: {name} stands twice. A folder holds one run.")
     return list(seen.values())
 
@@ -148,7 +152,7 @@ def _each_once(records: list[tuple[str, T]], naming: str) -> list[T]:
 def _check_no_step_is_lost(run: Run, folder: Path) -> None:
     """A file that was copied only in part would give too few tokens for the tasks."""
     recorded = Counter(step.task for step in run.steps)
-    expected = {shape.task: len(shape.steps) for shape in run.workload}
+    expected = {shape.task: len(shape.all_steps) for shape in run.workload}
     for task in run.tasks:
         if task.outcome == "completed" and recorded[task.task] < expected.get(task.task, 1):
             raise InputError(f"{folder / 'steps.jsonl'} lacks steps of task {task.task}. Copy the whole folder again.")
@@ -168,7 +172,7 @@ def _with_missing_outcomes(run: Run, *, derive: bool) -> list[TaskRecord]:
         outcome: Outcome = "unfinished"
         if failure:
             outcome = "too_long" if failure.error_kind == TOO_LONG else "errored"
-        elif derive and shape and len(steps) == len(shape.steps):
+        elif derive and shape and len(steps) == len(shape.all_steps):
             outcome = "completed"
         tasks[number] = TaskRecord(
             task=number,

@@ -36,6 +36,11 @@ class TaskShape(Struct, frozen=True):
     steps: tuple[StepShape, ...]
     arrival_s: float | None = None  # None: the task starts when an agent is free
 
+    @property
+    def all_steps(self) -> list[StepShape]:
+        """With those of its sub-agents."""
+        return [step for steps in conversations(self.steps) for step in steps]
+
 
 def conversations(steps: Sequence[StepShape]) -> Iterator[Sequence[StepShape]]:
     """A task's own steps, then each sub-agent's, depth first. A place in this order is a record's `subagent`."""

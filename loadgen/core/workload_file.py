@@ -26,6 +26,7 @@ class StepLine(Struct, kw_only=True, omit_defaults=True):
     output_tokens: Count
     output_id: str | None = None
     delay_s: Seconds | None = None
+    subagents: list[Annotated[list["StepLine"], Meta(min_length=1)]] = []  # long form only
 
 
 class TaskLine(Struct, kw_only=True, omit_defaults=True):
@@ -44,10 +45,10 @@ def shapes_of(lines: Iterable[tuple[str, TaskLine]]) -> list[TaskShape]:
         task = place if line.task is None else line.task
         if task in shapes:
             raise InputError(f"{where}: task {task} stands twice. Give each line its own `task`, or none.")
-        if line.prefix_tokens is not None and all(step.new_tokens is not None for step in line.steps):
+        if line.prefix_tokens is not None and all(s.new_tokens is not None and not s.subagents for s in line.steps):
             shapes[task] = _from_short(task, line)
         elif all(step.segments is not None for step in line.steps):
-            shapes[task] = _from_long(task, line, where)
+            shapes[task] = TaskShape(task, line.family, _from_long(line.steps, str(task), where), line.arrival_s)
         else:
             raise InputError(f"{where}: a task needs `prefix_tokens` and each step `new_tokens`, or each `segments`.")
     return [shapes[task] for task in sorted(shapes)]
@@ -58,7 +59,7 @@ def line_of(shape: TaskShape) -> TaskLine:
         short = _to_short(shape, scripted)
         if short and _from_short(shape.task, short) == shape:
             return short
-    return _to_long(shape)
+    return TaskLine(task=shape.task, family=shape.family, arrival_s=shape.arrival_s, steps=_to_long(shape.steps))
 
 
 def _from_short(task: int, line: TaskLine) -> TaskShape:
@@ -89,24 +90,27 @@ def _to_short(shape: TaskShape, scripted: bool) -> TaskLine | None:
     )
 
 
-def _from_long(task: int, line: TaskLine, where: str) -> TaskShape:
+def _from_long(lines: list[StepLine], talk: str, where: str) -> tuple[StepShape, ...]:
     steps: list[StepShape] = []
     context: Prompt = ()
-    for index, step in enumerate(line.steps):
+    for index, step in enumerate(lines):
+        if step.segments is None:
+            raise InputError(f"{where}: each step of a sub-agent needs `segments`.")
         if step.keep_tokens > sum(segment.tokens for segment in context):
             raise InputError(f"{where}: step {index} has more `keep_tokens` than the step before it held.")
-        added = (Segment(name, size) for name, size in step.segments or () if size)
+        added = (Segment(name, size) for name, size in step.segments if size)
         prompt = (*first_tokens(context, step.keep_tokens), *added)
-        output = Segment(step.output_id or f"{task}.{index}:out", step.output_tokens)
-        steps.append(StepShape(prompt, output, step.delay_s or 0.0))
+        output = Segment(step.output_id or f"{talk}.{index}:out", step.output_tokens)
+        subagents = (_from_long(own, f"{talk}.{index}/{place}", where) for place, own in enumerate(step.subagents))
+        steps.append(StepShape(prompt, output, step.delay_s or 0.0, tuple(subagents)))
         context = (*prompt, output)
-    return TaskShape(task, line.family, tuple(steps), line.arrival_s)
+    return tuple(steps)
 
 
-def _to_long(shape: TaskShape) -> TaskLine:
+def _to_long(shapes: tuple[StepShape, ...]) -> list[StepLine]:
     steps: list[StepLine] = []
     context: Prompt = ()
-    for step in shape.steps:
+    for step in shapes:
         kept = first_tokens(context, shared_tokens(context, step.prompt))
         if kept != step.prompt[: len(kept)]:  # the prompt holds more of the last shared segment than the context did
             kept = kept[:-1]
@@ -117,7 +121,8 @@ def _to_long(shape: TaskShape) -> TaskLine:
                 output_tokens=step.output.tokens,
                 output_id=step.output.id,
                 delay_s=step.delay_s or None,
+                subagents=list(map(_to_long, step.subagents)),
             )
         )
         context = (*step.prompt, step.output)
-    return TaskLine(task=shape.task, family=shape.family, arrival_s=shape.arrival_s, steps=steps)
+    return steps

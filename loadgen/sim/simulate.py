@@ -12,6 +12,7 @@ from loadgen.core.records import SolveRate
 from loadgen.core.run_folder import check_unused, new_folder, write_run
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm.flags import Flags
+from loadgen.sim.fleet.routing import ONE_SERVER, Deployment, SimulatedRouting
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
 from loadgen.sim.resolve import resolve_setup
 from loadgen.sim.setup import Setup
@@ -34,22 +35,27 @@ def simulate(
     profile: Path | str | None = None,
     like: Path | str | None = None,
     vllm_flags: Sequence[str] = (),
+    replicas: int = 1,
+    routing: SimulatedRouting = "sticky",
     acceptance: Sequence[float] = (),
     solve_rate: float | None = None,
     seeds: int | None = None,
     out: Path | str | None = None,
 ) -> Summary:
-    """Simulate agents on a vLLM server, write a run folder, and return its summary.
+    """Simulate agents on a vLLM server or its replicas, write a run folder, and return its summary.
 
     `like` is a run folder that gives the tasks, and whatever is left out of `model`, `load`, `card` and `vllm_flags`.
     Of several `seeds`, the most typical run is kept. A server that vLLM would not start raises `InputError`.
     """
+    deployment = Deployment(replicas, routing)
     recorded = None if like is None else open_recorded_run(Path(like))
     setup = resolve_setup(model, card, profile, vllm_flags, recorded)
     drafts = given_rates(acceptance, setup.draft())
     if recorded and not drafts:
         drafts = recorded.acceptance(setup.draft(), Flags.parse(vllm_flags))
-    return simulate_setup(setup, load or Load(), drafts, like=recorded, solve_rate=solve_rate, seeds=seeds, out=out)
+    return simulate_setup(
+        setup, load or Load(), drafts, deployment=deployment, like=recorded, solve_rate=solve_rate, seeds=seeds, out=out
+    )
 
 
 def simulate_setup(
@@ -57,6 +63,7 @@ def simulate_setup(
     load: Load,
     acceptance: DraftRates | None,
     *,
+    deployment: Deployment = ONE_SERVER,
     like: RecordedRun | None = None,
     solve_rate: float | None = None,
     seeds: int | None = None,
@@ -75,6 +82,7 @@ def simulate_setup(
         agents=agent_count(load, workload),
         acceptance=acceptance,
         duration_s=load.duration,
+        deployment=deployment,
     )
     run = simulation.run_seeds(shapes_of(workload), load.seed, seeds)
 

@@ -16,8 +16,9 @@ from loadgen.core.accuracy import Calibration, Spread
 from loadgen.core.records import RecordSink, Run, RunInfo
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm import counters
-from loadgen.sim.agents import Totals, run_agents
 from loadgen.sim.engine.batch import Cost
+from loadgen.sim.fleet.agents import People, Totals, run_agents
+from loadgen.sim.fleet.routing import ONE_SERVER, Deployment
 from loadgen.sim.sizing.drafter import extend_rates
 from loadgen.sim.sizing.server import Server
 from loadgen.sim.timing.cost import StepCost
@@ -40,6 +41,8 @@ class Simulation:
     agents: int
     acceptance: DraftRates | None = None  # None: the flags' synthetic rates, or else assumed ones
     duration_s: float | None = None
+    deployment: Deployment = ONE_SERVER
+    people: People | None = None
 
     @property
     def draft_rates(self) -> DraftRates | None:
@@ -58,6 +61,7 @@ class Simulation:
         run = Run(info=info)
         info.wall_s, info.joules, info.counters = self.drive(tasks, cost, run, seed)
         info.server, info.energy_source = self.server.info(), "simulated"
+        self.deployment.describe(info, 1)
         info.calibration, doubts = self._calibration(Coverage.of(self.server, cost, run))
         info.warnings = [*doubts, *self._acceptance_warnings(), *self.server.warnings]
         if drafts:
@@ -84,6 +88,8 @@ class Simulation:
             cost,
             sink,
             agents=self.agents,
+            deployment=self.deployment,
+            people=self.people,
             duration_s=self.duration_s,
             acceptance=drafts.rates if (drafts := self.draft_rates) else (),
             seed=seed,

@@ -6,9 +6,9 @@ import loadgen
 from loadgen import Load, Sampling
 from loadgen.core.records import Run, RunInfo
 from loadgen.core.run_folder import read_run
-from loadgen.sim.agents import run_agents
 from loadgen.sim.engine.batch import EMPTY
 from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.fleet.agents import run_agents
 from loadgen.workload.sources import make_workload
 from tests.real_vllm import SMALL_MODEL, cpu_vllm
 from tests.workload.traces.samples import (

@@ -9,10 +9,10 @@ from benchmarks.scheduler_cases import random_case
 from loadgen.core.records import Run, RunInfo
 from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, growing_task
 from loadgen.core.vllm import counters
-from loadgen.sim.agents import run_agents
 from loadgen.sim.engine.batch import EMPTY, Batch
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.engine import SchedulerStuck
+from loadgen.sim.fleet.agents import run_agents
 
 DENSE = EngineConfig(blocks=1000, max_model_len=4096)
 HYBRID = EngineConfig(block_size=400, blocks=104, state_groups=3, max_model_len=16384)

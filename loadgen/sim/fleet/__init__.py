@@ -1,0 +1,1 @@
+"""Agents, a router and any number of engines, on one virtual clock."""

@@ -1,0 +1,235 @@
+"""Agents on a virtual clock. They leave the records that live agents would."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+from typing import NamedTuple
+
+from loadgen.core.records import TOO_LONG, Outcome, RecordSink, StepRecord, TaskRecord
+from loadgen.core.shape import Segment, StepShape, TaskShape, conversations, shared_tokens
+from loadgen.sim.engine.acceptance import RandomAcceptance
+from loadgen.sim.engine.batch import Cost
+from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.engine import Engine
+from loadgen.sim.engine.request import EngineRequest
+from loadgen.sim.fleet.replicas import DataParallelGroup, EventHeap, Sampler, ServedEngine, summed_counters
+from loadgen.sim.fleet.routing import ONE_SERVER, Deployment, Router
+from loadgen.sim.timing.frontend import Frontend
+
+
+class Totals(NamedTuple):
+    wall_s: float  # from the first request to the last reply
+    joules: float  # over that time, idle draw included
+    counters: dict[str, float]  # vLLM's, named as in run.json; those that did not move are absent
+
+
+@dataclass(frozen=True)
+class People:
+    """Each agent works for a person, who pauses between tasks."""
+
+    think_s: float  # the mean; pauses are drawn from an exponential distribution
+    first_tasks_within_s: float  # people do not all begin at once
+    follow_up: Callable[
+        [TaskShape, TaskShape], TaskShape | None
+    ]  # the next task, as part of the last one's conversation
+
+
+def run_agents(
+    tasks: Iterable[TaskShape],
+    config: EngineConfig,
+    cost: Cost,
+    sink: RecordSink,
+    *,
+    agents: int,
+    deployment: Deployment = ONE_SERVER,
+    data_parallel: int = 1,
+    people: People | None = None,
+    duration_s: float | None = None,
+    acceptance: Sequence[float] = (),
+    seed: int = 0,
+    jump: bool = True,
+) -> Totals:
+    """Let `agents` agents work through `tasks`, which may be endless. No task starts after `duration_s`.
+
+    `acceptance[i]` is the chance that drafts 0 to i all pass, as in vLLM's `synthetic_acceptance_rates`.
+    Without `jump` the result is the same, and one engine asks `cost` for every batch once, in order.
+    """
+    events, count = EventHeap(), deployment.replicas * data_parallel
+    engines = []
+    for own_seed in range(seed * count, (seed + 1) * count):
+        engine = Engine(config, cost, RandomAcceptance(acceptance[: config.draft_tokens], own_seed))
+        engines.append(ServedEngine(engine, cost, Frontend(cost, own_seed), events, jump=jump, alone=count == 1))
+    groups = [DataParallelGroup(engines[first : first + data_parallel]) for first in range(0, count, data_parallel)]
+    team = _Team(groups, deployment.router(), events, sink, tasks, people, duration_s or math.inf, seed)
+    Sampler(engines, events, sink)
+    team.work(agents)
+    for served in engines:
+        served.engine.idle_until(team.last_reply_s)
+    joules = sum(served.engine.joules - team.first_request_s * cost.idle_watts for served in engines)
+    return Totals(team.last_reply_s - team.first_request_s, joules, summed_counters(engines))
+
+
+@dataclass
+class _TaskUnderWay:
+    shape: TaskShape
+    agent: int
+    due_s: float
+    home: int  # the replica that the router gave it
+    outcome: Outcome = "completed"
+
+
+@dataclass
+class _Talk:
+    """A task's own conversation, or one of its sub-agents'."""
+
+    task: _TaskUnderWay
+    steps: Sequence[StepShape]
+    parent: "_Talk | None" = None
+    subagent: int = 0
+    step: int = 0
+    awaited: int = 0  # sub-agents that have not ended
+    descendants: int = 0  # the sub-agents that it has started so far, and theirs
+
+
+class _Team:
+    def __init__(
+        self,
+        replicas: Sequence[DataParallelGroup],
+        router: Router,
+        events: EventHeap,
+        sink: RecordSink,
+        tasks: Iterable[TaskShape],
+        people: People | None,
+        duration_s: float,
+        seed: int,
+    ) -> None:
+        self.first_request_s, self.last_reply_s = math.inf, 0.0
+        self._replicas = replicas
+        self._router = router
+        self._events = events
+        self._sink = sink
+        self._tasks = iter(tasks)
+        self._people = people
+        self._duration_s = duration_s
+        self._rng = Random(f"people/{seed}")
+        self._ranks = len(replicas[0].engines)
+        self._context = replicas[0].engines[0].engine.config.max_model_len
+        self._working = 0
+
+    def work(self, agents: int) -> None:
+        self._working = agents
+        within_s = self._people.first_tasks_within_s if self._people else 0.0
+        for agent in range(agents):
+            self._events.at(within_s * agent / agents, partial(self._take_task, agent, None))
+        while self._working:
+            self._events.run_next()
+        self.first_request_s = min(self.first_request_s, self.last_reply_s)
+
+    def _take_task(self, agent: int, last: _TaskUnderWay | None) -> None:
+        now_s = self._events.now_s
+        shape = next(self._tasks, None) if now_s < self._duration_s else None
+        if shape is None or (start_s := max(now_s, shape.arrival_s or 0.0)) >= self._duration_s:
+            self._working -= 1
+            return
+        home = None
+        if self._people and last and (continued := self._people.follow_up(last.shape, shape)):
+            shape, home = continued, last.home
+        self._events.at(start_s, partial(self._begin_task, shape, agent, home))
+
+    def _begin_task(self, shape: TaskShape, agent: int, home: int | None) -> None:
+        due_s = self._events.now_s if shape.arrival_s is None else shape.arrival_s
+        self._begin_step(_Talk(_TaskUnderWay(shape, agent, due_s, self._router.begin_task(home)), shape.steps))
+
+    def _begin_step(self, talk: _Talk) -> None:
+        subagents = talk.steps[talk.step].subagents
+        talk.awaited = len(subagents)
+        for steps in subagents:
+            child = _Talk(talk.task, steps, talk, talk.subagent + 1 + talk.descendants)
+            talk.descendants += sum(1 for _ in conversations(steps))
+            self._begin_step(child)
+        if not subagents:
+            self._send_after_delay(talk)
+
+    def _send_after_delay(self, talk: _Talk) -> None:
+        self._events.at(self._events.now_s + talk.steps[talk.step].delay_s, partial(self._send, talk))
+
+    def _send(self, talk: _Talk) -> None:
+        step, now_s = talk.steps[talk.step], self._events.now_s
+        self.first_request_s = min(self.first_request_s, now_s)
+        record = StepRecord(
+            task=talk.task.shape.task,
+            subagent=talk.subagent,
+            step=talk.step,
+            agent=talk.task.agent,
+            start_s=now_s,
+            latency_s=0,
+            shared_tokens=_shared_if_rewritten(talk.steps[talk.step - 1], step) if talk.step else None,
+        )
+        if (tokens := step.prompt_tokens) >= self._context:
+            record.error = f"The prompt has {tokens:,} tokens, and the context holds {self._context:,}."
+            record.error_kind, talk.task.outcome = TOO_LONG, "too_long"
+            self._sink.add(record)
+            self._end(talk)
+            return
+        replica = self._router.choose(talk.task.home, talk.step, step.prompt)
+        self._router.requests[replica] += 1
+        rank = self._replicas[replica].choose()
+        if len(self._replicas) * self._ranks > 1:
+            record.replica = replica * self._ranks + rank
+        # A server can neither start from nothing nor say nothing.
+        prompt, output = (
+            step.prompt if tokens else (Segment("", 1),),
+            Segment(step.output.id, max(1, step.output.tokens)),
+        )
+        self._replicas[replica].engines[rank].send(prompt, output, partial(self._read_reply, talk, record, replica))
+
+    def _read_reply(
+        self, talk: _Talk, record: StepRecord, replica: int, request: EngineRequest, first_token_s: float
+    ) -> None:
+        self._router.requests[replica] -= 1
+        record.ttft_s, record.latency_s = first_token_s - record.start_s, self._events.now_s - record.start_s
+        record.prompt_tokens, record.output_tokens = request.prompt_tokens, request.output_tokens
+        record.cached_tokens, record.finish_reason = request.cached_tokens, request.finish_reason
+        self._sink.add(record)
+        if request.output_tokens < talk.steps[talk.step].output.tokens:
+            talk.task.outcome = "too_long"
+        talk.step += 1
+        if talk.task.outcome == "completed" and talk.step < len(talk.steps):
+            self._begin_step(talk)
+        else:
+            self._end(talk)
+
+    def _end(self, talk: _Talk) -> None:
+        if (parent := talk.parent) is None:
+            self._end_task(talk.task)
+            return
+        parent.awaited -= 1
+        if not parent.awaited:
+            (self._send_after_delay if talk.task.outcome == "completed" else self._end)(parent)
+
+    def _end_task(self, task: _TaskUnderWay) -> None:
+        self.last_reply_s = now_s = self._events.now_s
+        self._router.end_task(task.home)
+        self._sink.add(task.shape)
+        self._sink.add(
+            TaskRecord(
+                task=task.shape.task,
+                family=task.shape.family,
+                agent=task.agent,
+                arrival_s=task.due_s,
+                end_s=now_s,
+                outcome=task.outcome,
+                reason=TOO_LONG if task.outcome == "too_long" else None,
+            )
+        )
+        pause_s = self._people.think_s * self._rng.expovariate(1) if self._people else 0.0
+        self._events.at(now_s + pause_s, partial(self._take_task, task.agent, task))
+
+
+def _shared_if_rewritten(previous: StepShape, step: StepShape) -> int | None:
+    if step.prompt[: len(previous.prompt)] == previous.prompt:
+        return None
+    shared = shared_tokens(previous.prompt, step.prompt)
+    return shared if shared < previous.prompt_tokens else None
