@@ -82,7 +82,8 @@ class ServedEngine:
     def _work(self, alarm: int) -> None:
         engine, events = self.engine, self._events
         while alarm == self._alarm and engine.busy:
-            self._step(events.next_s)
+            if engine.now_s <= events.now_s or engine.now_s < events.next_s:  # a sample may have moved it on
+                self._step(events.next_s)
             if engine.now_s >= events.next_s:
                 self._wake_at(engine.now_s + self._least_step_s * self._steps_to_next_reply())
 

@@ -6,62 +6,12 @@ import msgspec
 import pytest
 
 from benchmarks.scheduler_cases import random_case
-from loadgen.core.records import Run, RunInfo
-from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, growing_task
+from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.core.vllm import counters
-from loadgen.sim.engine.batch import EMPTY, Batch
-from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.batch import Batch
 from loadgen.sim.engine.engine import SchedulerStuck
 from loadgen.sim.fleet.agents import run_agents
-
-DENSE = EngineConfig(blocks=1000, max_model_len=4096)
-HYBRID = EngineConfig(block_size=400, blocks=104, state_groups=3, max_model_len=16384)
-MTP = replace(HYBRID, draft_tokens=2, lookahead_tokens=2, block_drop=True)
-
-
-class Flat:
-    """Every step takes 10 ms and 3 J, and a prefill may first keep the GPU waiting for its launch."""
-
-    idle_watts = 50.0
-
-    def __init__(self, frontend_s=0.0, launch_s=0.0):
-        self.batches = []
-        self.frontend_s = lambda prompt_tokens: frontend_s
-        self.launch_s = launch_s
-
-    def price(self, batch, backlog_s):
-        if batch == EMPTY:
-            return 0.0, 0.0, 0.0
-        self.batches.append(batch)
-        return max(0.0, self.launch_s - backlog_s) if batch.prefill_requests else 0.0, 0.01, 300.0
-
-
-class Curved:
-    idle_watts = 50.0
-
-    def price(self, batch, backlog_s):
-        if batch == EMPTY:
-            return 0.0, 0.0, 0.0
-        seconds = 0.01 + 1e-4 * batch.prefill_tokens + 1e-3 * batch.decode_tokens + 1e-5 * batch.decode_context**0.7
-        return max(0.0, 0.015 - backlog_s), seconds, 300.0 + batch.decode_requests
-
-    def frontend_s(self, prompt_tokens):
-        return 0.01
-
-
-class Discard:
-    def add(self, record):
-        pass
-
-
-def simulate(tasks, config=DENSE, cost=None, agents=1, **options):
-    run = Run(info=RunInfo(source="simulated", agents=agents))
-    return run, run_agents(tasks, config, cost or Flat(), run, agents=agents, **options)
-
-
-def task(number, *prompts, output=10, prefix=0, delay_s=0.0, **options):
-    sizes = [StepSize(prompt, output, delay_s if index else 0) for index, prompt in enumerate(prompts)]
-    return growing_task(number, "family", prefix, sizes, **options)
+from tests.sim.fleet.toy_costs import DENSE, HYBRID, MTP, Curved, Discard, Flat, simulate, task
 
 
 @pytest.mark.parametrize("seed", range(20))
