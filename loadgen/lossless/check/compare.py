@@ -77,9 +77,12 @@ def _verdict(
     findings: Sequence[Finding], doubts: Sequence[str], pairs: Sequence[ReplyPair], *, speculated: bool
 ) -> tuple[Verdict, str]:
     if findings:
-        return "not_equivalent", f"The candidate does not answer as the baseline does: {_clause(findings[0].summary)}"
+        return (
+            "not_equivalent",
+            f"The candidate does not answer as the baseline does: {_lower_first(findings[0].summary)}",
+        )
     if doubts:
-        return "inconclusive", f"No fault was shown, but {_clause(doubts[0])}"
+        return "inconclusive", f"No fault was shown, but {_lower_first(doubts[0])}"
     seen = f"all {len(pairs):,} replies are identical"
     if near_ties := judged(pairs, "near_tie"):
         noise = "a near-tie" if (largest_swing(near_ties) or 0) <= FAULT_NATS else "the baseline's own noise"
@@ -88,7 +91,7 @@ def _verdict(
     return "equivalent", f"The candidate answers as the baseline does{caveat}: {seen}."
 
 
-def _clause(sentence: str) -> str:
+def _lower_first(sentence: str) -> str:
     return sentence[0].lower() + sentence[1:]
 
 

@@ -20,15 +20,15 @@ PAUSE_AFTER_FAILURE_S = 0.2
 
 
 class Background:
-    def __init__(self, asker: Asker, plan: RecordingScript, server: ServerInfo, part: Part) -> None:
+    def __init__(self, asker: Asker, script: RecordingScript, server: ServerInfo, part: Part) -> None:
         self._asker = asker
         self._part = part
         self._salt = new_salt()
-        self._rng = Random(f"{plan.seed}/background/{part.name}")
+        self._rng = Random(f"{script.seed}/background/{part.name}")
         room = (server.max_model_len or 8192) // 3
-        self._longest_prompt = min(room, shrunk(400, plan.limit, least=12))
-        self._longest_reply = min(room, shrunk(160, plan.limit, least=12))
-        shared = PREFIX_BLOCKS * server.block_size if server.block_size else shrunk(2000, plan.limit, least=200)
+        self._longest_prompt = min(room, shrunk(400, script.limit, least=12))
+        self._longest_reply = min(room, shrunk(160, script.limit, least=12))
+        shared = PREFIX_BLOCKS * server.block_size if server.block_size else shrunk(2000, script.limit, least=200)
         self._prefixes = [filler(self._rng, min(room, shared)) for _ in range(PREFIXES)]
         self._under_way = asyncio.Event()
         self._stopping = False

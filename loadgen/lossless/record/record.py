@@ -59,9 +59,8 @@ def record_lossless(
     endpoint = Endpoint(endpoint) if isinstance(endpoint, str) else endpoint
     out = None if out is None else Path(out)
     check_unused(out)
-    recorder = Recorder(
-        make_script(limit, seed, None if prompts is None else Path(prompts)), out, observer or Observer()
-    )
+    script = make_script(limit, seed, None if prompts is None else Path(prompts))
+    recorder = Recorder(script, out, observer or Observer())
 
     async def connect_and_record() -> Path:
         async with Client(endpoint) as client:
@@ -74,9 +73,9 @@ def record_lossless(
 
 
 class Recorder:
-    def __init__(self, plan: RecordingScript, out: Path | None, observer: Observer) -> None:
+    def __init__(self, script: RecordingScript, out: Path | None, observer: Observer) -> None:
         self.folder: Path | None = None
-        self._plan = plan
+        self._script = script
         self._out = out
         self._observer = observer
         self._failures_in_a_row = 0
@@ -90,10 +89,10 @@ class Recorder:
         self._info = info = RecordingInfo(
             started_at=datetime.now(UTC).isoformat(timespec="seconds"),
             server=found.server,
-            seed=self._plan.seed,
-            limit=self._plan.limit,
-            digest=self._plan.digest,
-            parts=[part for part, _ in self._plan.parts],
+            seed=self._script.seed,
+            limit=self._script.limit,
+            digest=self._script.digest,
+            parts=[part for part, _ in self._script.parts],
             warnings=found.warnings + await self._asker.negotiate(),
         )
         for warning in info.warnings:
@@ -101,7 +100,7 @@ class Recorder:
         self.folder = new_folder(self._out, "lossless")
         with RecordingWriter(self.folder, info) as self._writer:
             try:
-                for part, chains in self._plan.parts:
+                for part, chains in self._script.parts:
                     await self._record_part(part, chains)
                 await self._record_scores()
                 info.status = "finished"
@@ -117,7 +116,7 @@ class Recorder:
         self._observer.begin(part.probes, None)
         before = await scrape(self._client)
         work = self._probe(part, chains, watched=before is not None)
-        await (Background(self._asker, self._plan, self._info.server, part).around(work) if part.background else work)
+        await (Background(self._asker, self._script, self._info.server, part).around(work) if part.background else work)
         if before and (after := await scrape(self._client)):
             window = CounterWindow(before)
             window.add(after)
@@ -177,7 +176,7 @@ class Recorder:
             self._info.warnings.append(f"Prompt scores were not recorded: they need /tokenize ({failure.message}).")
             return
         room = min(len(token_ids) + 1, self._info.server.max_model_len or len(token_ids) + 1)
-        for length in (length for length in self._plan.score_lengths if length < room):
+        for length in (length for length in self._script.score_lengths if length < room):
             try:
                 self._writer.add(Score(length=length, nll=round(await self._asker.mean_nll(token_ids[:length]), 6)))
             except RequestFailure as failure:
