@@ -1,9 +1,14 @@
-"""The errors that a user is meant to read. Each message names the cause and the way out."""
+"""The errors that a user is meant to read, each with its cause and the way out, and the checks on arguments."""
 
-import math
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Real
 from pathlib import Path
+from typing import TypeVar, cast
+
+T = TypeVar("T")
+
+MAX_SECONDS = 30 * 24 * 3600
 
 
 class LoadgenError(Exception):
@@ -35,7 +40,14 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
 
 
-def require_range(flag: str, value: float | None, least: float, most: float = math.inf) -> None:
-    if value is not None and not (math.isfinite(value) and least <= value <= most):
-        bounds = f"at least {least:,}" if most == math.inf else f"from {least:,} to {most:,}"
-        raise InputError(f"{flag} must be {bounds}, not {value}.")
+def require_range(flag: str, value: float | None, least: float, most: float = 10**9) -> None:
+    if value is not None and not (isinstance(cast(object, value), Real) and least <= value <= most):
+        shown = repr(value) if isinstance(cast(object, value), str) else value
+        raise InputError(f"{flag} must be from {least:,} to {most:,}, not {shown}.")
+
+
+def listed(given: T | Iterable[T] | None) -> list[T]:
+    """An argument that takes several items may be given one: "l40s" is one card, not four letters."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [cast(T, given)]

@@ -1,5 +1,6 @@
-"""The one place where files become text, and text becomes JSON."""
+"""The one place where files become text, text becomes JSON, and results reach the disk."""
 
+import errno
 import gzip
 import re
 import zlib
@@ -11,7 +12,7 @@ from typing import TextIO, TypeVar
 
 import msgspec
 
-from loadgen.core.errors import InputError
+from loadgen.core.errors import InputError, LoadgenError
 
 T = TypeVar("T")
 
@@ -65,11 +66,45 @@ def read_stored(path: Path, kind: type[T], newest_format: int, what: str) -> T:
     return decode_json(text, kind, where)
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file that cannot be written. The operating system's own error for a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise LoadgenError(f"Cannot write {path}: {error.strerror}. Make room, or use another disk.") from error
+        raise InputError(f"Cannot write {path}: {error.strerror or error}. Give another place.") from error
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace a file so that a reader, or a crash, finds either the old content or the new."""
     draft = path.with_name(f".{path.name}.part")
-    draft.write_bytes(content)
-    draft.replace(path)
+    with writing(path):
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+class JsonLinesFile:
+    """A new file that hands each record to the operating system at once, so that a killed process loses none."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with writing(path):
+            self._file = path.open("xb", buffering=0)
+
+    def add(self, record: object) -> None:
+        unwritten = msgspec.json.encode(record) + b"\n"
+        with writing(self._path):
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+
+    def close(self) -> None:
+        with writing(self._path):
+            self._file.close()
 
 
 def pretty_json(value: object) -> bytes:

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar
 
-import msgspec
 from msgspec import Meta, Struct
 
 from loadgen.core.errors import InputError
-from loadgen.core.files import decode_json, numbered_lines, pretty_json, read_stored, write_atomically
+from loadgen.core.files import JsonLinesFile, decode_json, numbered_lines, pretty_json, read_stored, write_atomically
 from loadgen.core.records import Count, Positive, ServerInfo, Status
 
 T = TypeVar("T")
@@ -112,19 +111,14 @@ class RecordingWriter:
     def __init__(self, folder: Path, info: RecordingInfo) -> None:
         self._folder = folder
         self._info = info
-        try:
-            self._files = {
-                RecordedReply: (folder / "replies.jsonl").open("xb"),
-                Score: (folder / "scores.jsonl").open("xb"),
-            }
-        except OSError as error:
-            raise InputError(f"Cannot write {error.filename}: {error.strerror}. Give --out another folder.") from error
+        self._files = {
+            RecordedReply: JsonLinesFile(folder / "replies.jsonl"),
+            Score: JsonLinesFile(folder / "scores.jsonl"),
+        }
         self.save_info()
 
     def add(self, record: RecordedReply | Score) -> None:
-        file = self._files[type(record)]
-        file.write(msgspec.json.encode(record) + b"\n")
-        file.flush()
+        self._files[type(record)].add(record)
 
     def save_info(self) -> None:
         write_atomically(self._folder / "recording.json", pretty_json(self._info))

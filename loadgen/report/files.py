@@ -6,6 +6,7 @@ from typing import Literal
 
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError
+from loadgen.core.files import writing
 from loadgen.core.run_folder import read_run
 from loadgen.planning.results import Plan
 from loadgen.report.plan.tables import plan_csv
@@ -30,7 +31,10 @@ def export(result: Summary | Study | Plan, paths: Mapping[Kind, Path]) -> None:
     if "markdown" in paths and isinstance(result, Plan):
         raise InputError("A plan has a page and a CSV, but no Markdown. Leave out --markdown.")
     for kind, path in paths.items():
-        _save(path, _page(result) if kind == "html" else _text(result, kind))
+        text = _page(result) if kind == "html" else _text(result, kind)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text.encode())
 
 
 def _text(result: Summary | Study | Plan, kind: Kind) -> str:
@@ -62,11 +66,3 @@ def check_destinations(paths: Mapping[Kind, Path], folder: Path) -> None:
             raise InputError(f"--{kind} {path} could overwrite a record in {folder}. Give another name.")
         if (other := taken.setdefault(place, kind)) != kind:
             raise InputError(f"--{other} and --{kind} both name {path}. Give each a file of its own.")
-
-
-def _save(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(text.encode())
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Give another place.") from error
