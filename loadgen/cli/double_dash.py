@@ -6,8 +6,10 @@ from typer.core import TyperCommand
 
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.flag_names import ALIASES, KNOWN
+from loadgen.core.vllm.pasted import read_pasted
 
 _MEANT_FOR_THE_CLIENT = {"api-key", "host", "port"}  # vLLM has these too, but moving them would not help
+_AFTER = "loadgen.after_dashes"
 
 
 class DoubleDashCommand(TyperCommand):
@@ -18,12 +20,18 @@ class DoubleDashCommand(TyperCommand):
         before, after = args[:cut], args[cut + 1 :]
         options = {name for option in self.params for name in (*option.opts, *option.secondary_opts)}
         _check_before(before, options)
-        _check_after(after, options)
+        _check_after(read_pasted(after).words, options)
+        ctx.meta[_AFTER] = after
         rest = super().parse_args(ctx, args)
         words = ctx.params.get("vllm_flags") or []
         if len(words) > len(after):
             raise _stray(words[0], before)
         return rest
+
+
+def after_dashes(context: Any) -> list[str]:
+    """For a command with arguments of its own, at whose end typer puts these words."""
+    return list(context.meta[_AFTER])
 
 
 def _check_before(words: list[str], options: set[str]) -> None:

@@ -106,3 +106,15 @@ ALIASES = {
     "--device-memory-utilization": "gpu-memory-utilization",
     "-O": "optimization-level",
 }
+
+
+def long_name(spelling: str) -> tuple[str, bool]:
+    """The flag's name, and False for the `--no-` form of a switch. Like vLLM, this takes an unambiguous beginning."""
+    spelling = spelling.replace("_", "-")
+    name = ALIASES.get(spelling, spelling.lstrip("-"))
+    if name in KNOWN:
+        return name, True
+    if name.removeprefix("no-") in SWITCHES:
+        return name.removeprefix("no-"), False
+    longer = [known for known in KNOWN if known.startswith(name)]
+    return (longer[0] if len(longer) == 1 else name), True

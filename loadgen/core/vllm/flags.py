@@ -2,19 +2,18 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, Self
 
 from loadgen.core.errors import InputError
-from loadgen.core.vllm.flag_names import ALIASES, KNOWN, SWITCHES, WITH_MANY_VALUES, WITH_ONE_VALUE
+from loadgen.core.secrets import MASK, mask_arguments
+from loadgen.core.vllm.flag_names import KNOWN, SWITCHES, WITH_MANY_VALUES, WITH_ONE_VALUE, long_name
+from loadgen.core.vllm.pasted import FLAG, read_pasted
 
 Value = bool | tuple[str, ...]  # a switch's position, or a flag's values as they were typed
 
-_LAUNCHER = re.compile(r"(^|/)vllm$|^vllm\.entrypoints\.|(^|/)vllm-openai([:@]|$)")
-_FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])")
 _REPEATABLE = "middleware"  # the one flag that adds up instead of being replaced
 
@@ -25,6 +24,8 @@ class Flags:
 
     values: Mapping[str, Value] = field(default_factory=dict)
     model: str | None = None  # as a pasted command names it
+    environment: Mapping[str, str] = field(default_factory=dict)  # its NAME=value prefixes, and docker's -e
+    secret_environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # only for a server's process
 
     @classmethod
     def parse(cls, arguments: str | Sequence[str]) -> Self:
@@ -36,12 +37,15 @@ class Flags:
         A dotted key such as `--speculative-config.method` changes one key of the JSON that these flags hold.
         Within one command line vLLM drops that line's JSON for the dotted keys, and so does this.
         """
-        model, words = _after_launcher(_words(arguments))
+        words, variables = read_pasted(arguments)
+        model = words.pop(0) if words and not FLAG.match(words[0]) else None
+        secret = {name: value for name, value in variables.items() if _is_secret(f"{name}={value}")}
+        public = {name: value for name, value in variables.items() if name not in secret}
         values = dict(self.values)
         dotted: dict[str, dict[str, Any]] = {}
         for spelling, given in _flags_with_values(words):
             head, *keys = spelling.split(".")
-            name, switched_on = _long_name(head)
+            name, switched_on = long_name(head)
             if keys:
                 if name not in dotted:
                     dotted[name] = self.json(name) or {}
@@ -53,10 +57,12 @@ class Flags:
             else:
                 values[name] = _checked_value(name, given, switched_on)
         values |= {name: (json.dumps(content, separators=(",", ":")),) for name, content in dotted.items()}
-        return type(self)(values, model or self.model)
+        return type(self)(
+            values, model or self.model, {**self.environment, **public}, {**self.secret_environment, **secret}
+        )
 
     def without(self, *names: str) -> Self:
-        return type(self)({name: value for name, value in self.values.items() if name not in names}, self.model)
+        return replace(self, values={name: value for name, value in self.values.items() if name not in names})
 
     def arguments(self) -> list[str]:
         """What to put after `vllm serve MODEL`."""
@@ -66,11 +72,15 @@ class Flags:
                 words.append(f"--{name}" if value else f"--no-{name}")
             elif name == _REPEATABLE:
                 words += [word for item in value for word in (f"--{name}", item)]
-            elif len(value) == 1 and _FLAG.match(value[0]):
+            elif len(value) == 1 and re.match("--?[A-Za-z]", value[0]):
                 words.append(f"--{name}={value[0]}")
             else:
                 words += [f"--{name}", *value]
         return words
+
+    def with_environment(self) -> list[str]:
+        """The variables that are no secret, then the arguments: what to store, since `parse` reads it back."""
+        return [*(f"{name}={value}" for name, value in self.environment.items()), *self.arguments()]
 
     def __contains__(self, name: str) -> bool:
         return name in self.values
@@ -111,49 +121,18 @@ def expand_size(text: str) -> str:
     return str(int(whole) * 1024 ** ("KMGT".index(capital) + 1))
 
 
-def _words(arguments: str | Sequence[str]) -> list[str]:
-    if not isinstance(arguments, str):
-        return list(arguments)
-    try:
-        return shlex.split(arguments.replace("\\\n", " "))
-    except ValueError as error:
-        raise InputError(f"Cannot split the vLLM flags as a shell would: {error}.") from error
-
-
-def _after_launcher(words: list[str]) -> tuple[str | None, list[str]]:
-    """Take off what starts the server, such as `vllm serve MODEL` or `docker run ... vllm/vllm-openai MODEL`."""
-    if words and not _FLAG.match(words[0]):
-        start = max(
-            (index + 1 for index, word in enumerate(words) if _starts_vllm(word, words[index + 1 :])), default=0
-        )
-        words = words[start:]
-        words = words[words[:1] == ["serve"] :]
-    return (words[0], words[1:]) if words and not _FLAG.match(words[0]) else (None, words)
-
-
-def _starts_vllm(word: str, following: list[str]) -> bool:
-    return bool(_LAUNCHER.search(word)) and (not word.endswith("vllm") or following[:1] == ["serve"])
+def _is_secret(assignment: str) -> bool:
+    return mask_arguments([assignment]) != [assignment] or assignment.endswith(f"={MASK}")
 
 
 def _flags_with_values(words: list[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
-    starts = [index for index, word in enumerate(words) if _FLAG.match(word)]
+    starts = [index for index, word in enumerate(words) if FLAG.match(word)]
     if words and starts[:1] != [0]:
-        raise InputError(f"Among the vLLM flags, {words[0]} belongs to no flag. Flags start with two plain dashes.")
+        stray = mask_arguments(words)[0]
+        raise InputError(f"Among the vLLM flags, {stray} belongs to no flag. Flags start with two plain dashes.")
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
         spelling, equals, attached = re.sub(r"^-O(?=\d)", "-O=", words[start]).partition("=")
         yield spelling, (*([attached] if equals else []), *words[start + 1 : end])
-
-
-def _long_name(spelling: str) -> tuple[str, bool]:
-    """The flag's name, and False for the `--no-` form of a switch. Like vLLM, this takes an unambiguous beginning."""
-    spelling = spelling.replace("_", "-")
-    name = ALIASES.get(spelling, spelling.lstrip("-"))
-    if name in KNOWN:
-        return name, True
-    if name.removeprefix("no-") in SWITCHES:
-        return name.removeprefix("no-"), False
-    longer = [known for known in KNOWN if known.startswith(name)]
-    return (longer[0] if len(longer) == 1 else name), True
 
 
 def _checked_value(name: str, given: tuple[str, ...], switched_on: bool) -> Value:
@@ -161,6 +140,10 @@ def _checked_value(name: str, given: tuple[str, ...], switched_on: bool) -> Valu
         if given:
             raise InputError(f"--{name} is a switch and takes no value. Write it alone, or --no-{name} to turn it off.")
         return switched_on
+    if name == "kv-cache-memory-bytes" and len(given) == 2 and re.fullmatch("[KMGT]i?B", given[1], re.IGNORECASE):
+        return (" ".join(given),)  # as vLLM's log gives it: 11.05 GiB
+    for variable in (word.partition("=")[0] for word in given if re.match(r"VLLM_\w+=", word)):
+        raise InputError(f"{variable} stands after --{name}. Put variables before the flags, as in a shell.")
     if name in WITH_MANY_VALUES and not given:
         raise InputError(f"--{name} needs at least one value.")
     if name in WITH_ONE_VALUE and (given or name != "hf-token"):
@@ -172,6 +155,8 @@ def _one_value(spelling: str, given: tuple[str, ...]) -> str:
     if len(given) != 1:
         advice = " Put a value that holds spaces in quotes." if given else ""
         raise InputError(f"{spelling} takes one value, and has {len(given) or 'none'}.{advice}")
+    if "{" not in given[0] and (inner := re.search(r"\s--([\w-]+)", given[0])) and inner[1] in KNOWN:
+        raise InputError(f"The value of {spelling} holds --{inner[1]}. Put all the flags in the quotes, or none.")
     return given[0]
 
 
