@@ -50,4 +50,4 @@ def listed(given: T | Iterable[T] | None) -> list[T]:
     """An argument that takes several items may be given one: "l40s" is one card, not four letters."""
     if given is None:
         return []
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [cast(T, given)]
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]

@@ -3,14 +3,28 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadgen.core.errors import InputError, require_range
+from loadgen.core.errors import MAX_SECONDS, InputError, require_range
 from loadgen.workload.arrivals import HOUR_S, arrivals_before, poisson_arrival_s
 from loadgen.workload.suite.families import DEFAULT_SUITE
 
 DEFAULT_AGENTS = 4
 MAX_AGENTS = 100_000
-MAX_ARRIVALS = 2_000_000
+MAX_TASKS = 2_000_000
 MAX_PLAIN_TOKENS = 10_000_000
+
+_RANGES = {
+    "agents": (1, MAX_AGENTS),
+    "rate": (0.001, 10**9),
+    "limit": (1, MAX_TASKS),
+    "duration": (0.001, MAX_SECONDS),
+    "tool_delay": (0, 24 * HOUR_S),
+    "time_scale": (0, 10_000),
+    "max_steps": (1, 100_000),
+    "seed": (-(2**63), 2**63 - 1),
+    "prompt_tokens": (1, MAX_PLAIN_TOKENS),
+    "output_tokens": (1, MAX_PLAIN_TOKENS),
+    "context": (2000, 2_000_000),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,19 +48,15 @@ class Load:
     natural: bool = False
     tokenizer: Path | str | None = None
     trace_format: str | None = None
+    context: int | None = None
 
     def __post_init__(self) -> None:
-        require_range("--agents", self.agents, 1, MAX_AGENTS)
-        require_range("--rate", self.rate, 0.001)
-        require_range("--limit", self.limit, 1)
-        require_range("--duration", self.duration, 0.001)
-        require_range("--tool-delay", self.tool_delay, 0)
-        require_range("--time-scale", self.time_scale, 0)
-        require_range("--max-steps", self.max_steps, 1)
-        require_range("--prompt-tokens", self.prompt_tokens, 1, MAX_PLAIN_TOKENS)
-        require_range("--output-tokens", self.output_tokens, 1, MAX_PLAIN_TOKENS)
-        if self.rate and not self.limit and self.rate * (self.duration or 0) / HOUR_S > MAX_ARRIVALS:
-            raise InputError(f"--rate and --duration give more than {MAX_ARRIVALS:,} tasks. Lower one of them.")
+        for name, (least, most) in _RANGES.items():
+            require_range(f"--{name.replace('_', '-')}", getattr(self, name), least, most)
+        if self.rate and not self.limit and self.rate * (self.duration or 0) / HOUR_S > MAX_TASKS:
+            raise InputError(f"--rate and --duration give more than {MAX_TASKS:,} tasks. Lower one of them.")
+        if self.context and self.tasks != "coding":
+            raise InputError("--context says how long a `coding` task grows. Add --tasks coding, or leave it out.")
         if self.plain + (self.trace is not None) + (self.tasks != DEFAULT_SUITE) > 1:
             raise InputError("--tasks, --trace and --plain each name a workload. Give one of them.")
         if self.trace is None and (self.natural or self.trace_format):

@@ -175,7 +175,8 @@ def _inside_container(words: list[str], environment: dict[str, str]) -> Pasted:
     """What follows the image in a `docker run`, with only the variables that the container is handed."""
     if not (start := _after_docker(words)):
         return Pasted(words, environment)
-    variables, remaining = [], iter(words[start:])
+    variables: list[str] = []
+    remaining = iter(words[start:])
     for word in remaining:
         if not word.startswith("-"):
             known = dict(environ) | environment | _assignments(words[:start])
