@@ -3,7 +3,8 @@
 Times are seconds from the start of the timed window. `None` always means "not known".
 """
 
-from typing import Annotated, Any, Literal, Protocol
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from msgspec import Meta, Struct, field
 
@@ -11,6 +12,8 @@ from loadgen.core.accuracy import Calibration
 from loadgen.core.shape import TaskShape
 
 FORMAT = 1
+
+Amount = TypeVar("Amount", int, float)
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
@@ -170,3 +173,9 @@ Record = StepRecord | TaskRecord | Sample | TaskShape
 
 class RecordSink(Protocol):
     def add(self, record: Record) -> None: ...
+
+
+def known_sum(amounts: Iterable[Amount | None]) -> Amount | None:
+    """A sum with a hole in it is unknown, not smaller."""
+    values = list(amounts)
+    return None if not values or None in values else sum(filter(None, values))

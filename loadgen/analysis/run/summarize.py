@@ -13,7 +13,7 @@ from loadgen.analysis.run.server_counters import acceptance_by_position, counter
 from loadgen.analysis.run.steady_window import busy_window, tasks_done_by
 from loadgen.analysis.run.summary import Gauge, Percentiles, Status, Summary
 from loadgen.analysis.run.warnings import warnings_for
-from loadgen.core.records import TOO_LONG, Run, StepRecord, TaskRecord
+from loadgen.core.records import TOO_LONG, Run, StepRecord, TaskRecord, known_sum
 from loadgen.core.run_folder import read_run
 from loadgen.core.vllm import counters
 
@@ -37,9 +37,9 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
     solved = _solved(run, completed)
     steady_s, steady_tasks = _while_all_busy(run)
 
-    prompt_tokens = _total(step.prompt_tokens for step in steps)
-    output_tokens = _total(step.output_tokens for step in steps)
-    cached_tokens = _total(step.cached_tokens for step in steps)
+    prompt_tokens = known_sum(step.prompt_tokens for step in steps)
+    output_tokens = known_sum(step.output_tokens for step in steps)
+    cached_tokens = known_sum(step.cached_tokens for step in steps)
     block_size = info.server.block_size
     reuse = list(reuse_by_step(steps, block_size)) if block_size and cached_tokens is not None else []
     accepted_per_draft = counter_ratio(info, counters.ACCEPTED_TOKENS, counters.DRAFTS)
@@ -85,8 +85,8 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         cached_fraction=_ratio(cached_tokens, prompt_tokens),
         reuse=reuse_shares(reuse),
         only_block_missed=only_block_missed(reuse, block_size),
-        reusable_tokens=_total(step.reusable_tokens for step in reuse),
-        reused_tokens=_total(step.reused_tokens for step in reuse),
+        reusable_tokens=known_sum(step.reusable_tokens for step in reuse),
+        reused_tokens=known_sum(step.reused_tokens for step in reuse),
         prefix_cache_hit_rate=counter_ratio(info, counters.CACHE_HITS, counters.CACHE_QUERIES),
         kv_cache_tokens=info.server.kv_cache_tokens,
         block_size=block_size,
@@ -140,7 +140,7 @@ def _span_s(steps: Sequence[StepRecord]) -> float | None:
 def _solved(run: Run, completed: Sequence[TaskRecord]) -> float | None:
     if run.info.solve_rate:
         return run.info.solve_rate.value * len(completed)
-    return _total(task.solved for task in completed)
+    return known_sum(task.solved for task in completed)
 
 
 def _while_all_busy(run: Run) -> tuple[float | None, float | None]:
@@ -166,12 +166,6 @@ def _reconnects(steps: Sequence[StepRecord]) -> int:
     """New connections, but for each agent's first to each replica."""
     first = {(step.agent, step.replica): step for step in sorted(steps, key=lambda step: -step.start_s)}
     return sum(step.new_connection and step is not first[step.agent, step.replica] for step in steps)
-
-
-def _total(counts: Iterable[int | None]) -> int | None:
-    """A sum with a hole in it is unknown, not smaller."""
-    values = list(counts)
-    return None if not values or None in values else sum(filter(None, values))
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:

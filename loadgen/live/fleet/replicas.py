@@ -1,13 +1,13 @@
 """Several servers of one model, taken as one: what they must share, and what adds up."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from loadgen.core.errors import InputError, ServerError
-from loadgen.core.records import ServerInfo
+from loadgen.core.records import ServerInfo, known_sum
 from loadgen.live.http.discovery import Discovery
 from loadgen.live.settings import Endpoint, place_of
 
@@ -53,8 +53,8 @@ def as_one_server(endpoints: Sequence[Endpoint], servers: Sequence[ServerInfo]) 
         version=servers[0].version if len(versions) == 1 else None,
         block_size=servers[0].block_size if len(block_sizes) == 1 else None,
         max_model_len=min(filter(None, contexts), default=None),
-        blocks=_sum(server.blocks for server in counted),
-        kv_cache_tokens=_sum(server.kv_cache_tokens for server in counted),
+        blocks=known_sum(server.blocks for server in counted),
+        kv_cache_tokens=known_sum(server.kv_cache_tokens for server in counted),
         engines=sum(server.engines for server in counted),
     )
     settings: dict[str, set[Any]] = {"block size": block_sizes, "context length": contexts, "version": versions}
@@ -75,8 +75,3 @@ async def naming(endpoint: Endpoint, replicas: int, job: Callable[[], Awaitable[
 
 def name_of(endpoint: Endpoint) -> str:
     return endpoint.mask(urlsplit(endpoint.root(""))._replace(query="").geturl().rstrip("/"))
-
-
-def _sum(counts: Iterable[int | None]) -> int | None:
-    values = list(counts)
-    return None if None in values else sum(filter(None, values))

@@ -26,9 +26,9 @@ from loadgen.live.fleet.worker_protocol import (
     Ping,
     Pong,
     Ready,
-    Setup,
     Start,
     Want,
+    WorkerSetup,
     encode,
     fingerprint,
 )
@@ -104,7 +104,7 @@ async def _report(main: _Main) -> None:
 
 
 async def _work(main: _Main) -> None:
-    setup = await main.order(Setup)
+    setup = await main.order(WorkerSetup)
     with suppress(OSError):  # another machine needs that folder only if the load names a file in it
         os.chdir(setup.folder)
     allow_open_files(len(setup.agents), len(setup.endpoints))
@@ -123,7 +123,7 @@ async def _work(main: _Main) -> None:
         main.add(Done())
 
 
-def _with_keys(setup: Setup) -> list[Endpoint]:
+def _with_keys(setup: WorkerSetup) -> list[Endpoint]:
     """The server gets the key of whoever started the run, and never one that this machine happens to hold."""
     for name in KEY_VARIABLES:
         os.environ.pop(name, None)

@@ -22,7 +22,7 @@ _TASKS_COMPARED = 4
 
 
 @dataclass
-class Setup:
+class WorkerSetup:
     """Answered by `Ready`."""
 
     load: Load = field(repr=False)

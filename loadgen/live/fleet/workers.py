@@ -24,9 +24,9 @@ from loadgen.live.fleet.worker_protocol import (
     Ping,
     Pong,
     Ready,
-    Setup,
     Start,
     Want,
+    WorkerSetup,
     encode,
     fingerprint,
 )
@@ -68,7 +68,7 @@ class Workers:
         endpoints = [client.endpoint for client in self._clients]
         keys = [endpoint.api_key for endpoint in endpoints]
         here, host, expected = Path.cwd(), socket.gethostname(), fingerprint(workload)
-        await together(w.start(Setup(load, endpoints, keys, here, w.agents, host), expected) for w in self._all)
+        await together(w.start(WorkerSetup(load, endpoints, keys, here, w.agents, host), expected) for w in self._all)
 
     async def set_clocks(self) -> float:
         """How far any worker's clock may be from ours, at most."""
@@ -125,7 +125,7 @@ class _Worker:
     def silent_s(self) -> float:
         return perf_counter() - self._heard_at
 
-    async def start(self, setup: Setup, expected: str) -> None:
+    async def start(self, setup: WorkerSetup, expected: str) -> None:
         self._name += f" on {await self._link.open()}"
         self._listening = asyncio.create_task(self._listen())
         if (await self._ask(setup, Ready)).fingerprint != expected:

@@ -17,7 +17,7 @@ from aiohttp.http import StreamWriter
 
 from loadgen.core.errors import InputError
 from loadgen.live.http.failure import BAD_STREAM, CONNECTION, CUT_STREAM, TIMEOUT, RequestFailure, http_failure
-from loadgen.live.http.read_timing import Holdback, Pulse
+from loadgen.live.http.read_timing import Pulse, ReadTimer
 from loadgen.live.http.stream import ReplyParser
 from loadgen.live.http.take_turns import Turns
 from loadgen.live.settings import Endpoint, checked_url
@@ -47,7 +47,7 @@ class Exchange:
 class _Body(aiohttp.Payload):
     """A request's body. Being written is the one moment at which it can see its connection, and the true time."""
 
-    holdback: Holdback | None = None
+    timer: ReadTimer | None = None
 
     def __init__(self, data: bytes, exchange: Exchange, pulse: Pulse, turns: Turns) -> None:
         super().__init__(data, content_type="application/json")
@@ -63,11 +63,9 @@ class _Body(aiohttp.Payload):
         transport = cast(StreamWriter, writer).transport
         if transport and not transport.is_closing():
             protocol = transport.get_protocol()
-            self.holdback = (
-                protocol if isinstance(protocol, Holdback) else Holdback(transport, self._pulse, self._turns)
-            )
-            self.holdback.begin()
-            self._exchange.new_connection = self.holdback is not protocol
+            self.timer = protocol if isinstance(protocol, ReadTimer) else ReadTimer(transport, self._pulse, self._turns)
+            self.timer.begin()
+            self._exchange.new_connection = self.timer is not protocol
         self._exchange.sent_at = perf_counter()
         await writer.write(self._value)
 
@@ -152,19 +150,19 @@ class Client:
         if response.content_type in ("application/json", "text/html"):
             raise RequestFailure(BAD_STREAM, f"The reply is not an event stream: {await _text(response)}")
         chunked = "chunked" in response.headers.get("Transfer-Encoding", "")
-        if body.holdback is None:
+        if body.timer is None:
             raise RequestFailure(BAD_STREAM, "The server replied before it had the request.")
         parser = ReplyParser()
         while not parser.done and (data := await response.content.readany()):
-            exchange.ended_at = body.holdback.read_at
+            exchange.ended_at = body.timer.read_at
             events = parser.events
             parser.feed(data)
             self.pulse.beat |= parser.events > events
             if parser.chunks and exchange.first_token_at is None:
                 exchange.first_token_at = exchange.ended_at
             if chunked and parser.chunks and not parser.done and not response.content.is_eof():
-                body.holdback.hold()
-        self.waited_s += perf_counter() - max(exchange.sent_at, body.holdback.read_at)
+                body.timer.hold()
+        self.waited_s += perf_counter() - max(exchange.sent_at, body.timer.read_at)
         await _let_body_end(response)
         return parser.reply()
 

@@ -31,7 +31,7 @@ class _Piece(NamedTuple):
     reads: list[bytes]
 
 
-class Holdback(asyncio.Protocol):
+class ReadTimer(asyncio.Protocol):
     """Stands between a connection and aiohttp for as long as the connection lives.
 
     Until `hold`, each read is passed on in a turn of its own, so that the first token has the time of its own read.

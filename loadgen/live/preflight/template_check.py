@@ -20,7 +20,7 @@ MERGED_TOKENS = 2  # the last tokens of a prompt may merge with the text that fo
 _TEMPLATE_FIELDS = ("model", "tools", "chat_template", "chat_template_kwargs")
 
 
-class _Tokenized(Struct):
+class _TokenIds(Struct):
     tokens: list[int]
 
 
@@ -75,7 +75,7 @@ async def _tokenize(client: Client, dialect: Dialect, request: Request, **option
     body = {name: chat[name] for name in _TEMPLATE_FIELDS if name in chat}
     body["messages"] = list(map(_with_current_names, chat["messages"]))
     page = await client.post(client.endpoint.root("tokenize"), body | options)
-    return msgspec.json.decode(page, type=_Tokenized).tokens
+    return msgspec.json.decode(page, type=_TokenIds).tokens
 
 
 def _with_current_names(message: Message) -> Message:

@@ -9,7 +9,7 @@ from statistics import fmean
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from loadgen.core.records import ServerInfo
+from loadgen.core.records import ServerInfo, known_sum
 from loadgen.core.vllm import counters
 
 SIMULATED_JOULES = "loadgen:simulated_energy_joules_total"
@@ -69,15 +69,14 @@ class Scrape:
 
     @property
     def running(self) -> float | None:
-        return sum(self.gauges[_RUNNING]) if self.gauges[_RUNNING] else None
+        return known_sum(self.gauges[_RUNNING])
 
     @property
     def waiting(self) -> float | None:
-        return sum(self.gauges[_WAITING]) if self.gauges[_WAITING] else None
+        return known_sum(self.gauges[_WAITING])
 
     def total(self, name: str) -> float | None:
-        values = [value for (series, _), value in self.totals.items() if series == name]
-        return sum(values) if values else None
+        return known_sum(value for (series, _), value in self.totals.items() if series == name)
 
     def describe_cache(self, server: ServerInfo) -> None:
         if not self.cache_configs:
@@ -88,7 +87,7 @@ class Scrape:
         server.cache_config = {label: value for label, value in config.items() if label != "engine"}
         server.block_size = _whole_number(config.get("block_size"))
         server.blocks = _whole_number(config.get("num_gpu_blocks"))  # each engine already shows the sum over all
-        server.kv_cache_tokens = sum(filter(None, sizes)) if all(sizes) else None
+        server.kv_cache_tokens = known_sum(sizes)
 
 
 class CounterWindow:

@@ -1,9 +1,9 @@
 """What is watched beside the agents: the replicas' metrics, the cards' energy and the client's own lag."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from loadgen.core.records import RecordSink, RunInfo, Sample
+from loadgen.core.records import RecordSink, RunInfo, Sample, known_sum
 from loadgen.core.vllm import counters
 from loadgen.live.agent import Clock
 from loadgen.live.concurrency import together
@@ -130,8 +130,8 @@ class Monitor:
             await asyncio.sleep(SAMPLE_INTERVAL_S)
             sample = Sample(
                 time_s=self._clock.now(),
-                watts=_sum(log.watts for log in self._energy),
-                joules=_sum(log.joules for log in self._energy),
+                watts=known_sum(log.watts for log in self._energy),
+                joules=known_sum(log.joules for log in self._energy),
             )
             if self._counters and (page := await self._scrape()):
                 self._counters.add(page)
@@ -146,8 +146,3 @@ def _engine_moved(before: Scrape, after: Scrape) -> bool:
     """A long prefill, or a tool call that a parser holds back, streams nothing although the engine works."""
     tokens = counters.OUTPUT_TOKENS
     return before.kv_usage != after.kv_usage or before.total(tokens) != after.total(tokens)
-
-
-def _sum(readings: Iterable[float | None]) -> float | None:
-    values = list(readings)
-    return None if not values or None in values else sum(filter(None, values))
