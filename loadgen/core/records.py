@@ -59,6 +59,20 @@ class StepRecord(Struct, kw_only=True, omit_defaults=True):
     def failed(self) -> bool:
         return self.error is not None
 
+    @property
+    def place(self) -> tuple[int, int, int]:
+        """No other step of a run has the same."""
+        return self.task, self.subagent, self.step
+
+    @property
+    def overcounted(self) -> bool:
+        """Its reply claimed more cached tokens than the prompt has, so that count means something else."""
+        return self.prompt_tokens is not None and (self.cached_tokens or 0) > self.prompt_tokens
+
+    @property
+    def credible_cached_tokens(self) -> int | None:
+        return None if self.overcounted else self.cached_tokens
+
 
 class TaskRecord(Struct, kw_only=True, omit_defaults=True):
     task: Count

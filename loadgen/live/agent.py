@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from math import inf
 from time import perf_counter
 from typing import NamedTuple, Protocol, TypeVar
 
-from loadgen.core.records import TOO_LONG, Outcome, RecordSink, StepRecord, TaskRecord
-from loadgen.core.shape import StepSize
+from loadgen.core.records import TOO_LONG, RecordSink, StepRecord, TaskRecord
+from loadgen.core.shape import StepSize, TaskShape
 from loadgen.live.concurrency import together
-from loadgen.live.http.client import Client, Exchange
+from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import Dialect
 from loadgen.live.http.failure import RATE_LIMITED, RequestFailure
-from loadgen.workload.conversation import Conversation, Ending, Request, Workload
+from loadgen.workload.conversation import Ending, Reply, Request, Subagent, Workload, with_subagents
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -83,6 +84,21 @@ class Team:
             await together(Agent(self, agent, threads[i % len(threads)]).work() for i, agent in enumerate(agents))
 
 
+@dataclass
+class _OpenTask:
+    """What a task's own conversation and those of its sub-agents have in common."""
+
+    number: int
+    first_request_s: float = inf
+    last_reply_s: float = 0.0
+    failure: str | None = None  # the kind of the first; it ends them all, each after the request that it has out
+
+
+class _Finished(NamedTuple):
+    ending: Ending
+    shape: TaskShape | None  # None where the task failed, or a reply had no usage
+
+
 class Agent:
     def __init__(self, team: Team, number: int, thread: Executor) -> None:
         self._team = team
@@ -94,61 +110,63 @@ class Agent:
         while assignment := await self._team.source.take(self._number):
             await _sleep(self._pause_s)
             self._pause_s = 0.0
-            await self._do(assignment, *await self._off_loop(self._open, assignment.task))
+            await self._do(assignment)
 
-    def _open(self, task: int) -> tuple[Conversation, Request]:
-        conversation = self._team.workload.open(task)
-        return conversation, conversation.begin()
-
-    async def _do(self, assignment: Assignment, conversation: Conversation, turn: Request | Ending) -> None:
-        team = self._team
-        task, replica, arrival_s = assignment
-        steps: list[StepRecord] = []
-        sizes: list[StepSize] = []
-        outcome: Outcome = "completed"
-        await team.clock.wait_until(arrival_s or 0)
-        while isinstance(turn, Request):
-            await _sleep(turn.delay_s)
-            client, dialect = team.servers[replica]
-            exchange = await client.stream(dialect.body(turn))
-            step = self._record(task, len(steps), replica, turn, exchange, conversation)
-            replica = (replica + team.round_robin) % len(team.servers)
-            team.sink.add(step)
-            steps.append(step)
-            if step.prompt_tokens is not None and step.output_tokens is not None:
-                sizes.append(StepSize(step.prompt_tokens, step.output_tokens, turn.delay_s))
-            if (reply := exchange.reply) and not dialect.filled_context(turn, reply):
-                turn = await self._off_loop(conversation.advance, reply)
-            elif exchange.failure and exchange.failure.kind != TOO_LONG:
-                outcome, turn = "errored", Ending(exchange.failure.kind)
-                self._pause_s = _pause_after(exchange.failure)
-            else:
-                outcome, turn = "too_long", Ending(TOO_LONG)
-        if outcome == "completed" and len(sizes) == len(steps):
-            team.sink.add(conversation.shape(sizes))
+    async def _do(self, assignment: Assignment) -> None:
+        team, task = self._team, _OpenTask(assignment.task)
+        conversation = await self._off_loop(team.workload.open, task.number)
+        ending, shape = await self._converse(task, Subagent(0, conversation), assignment.replica, assignment.arrival_s)
+        if shape:
+            team.sink.add(shape)
         team.sink.add(
             TaskRecord(
-                task=task,
+                task=task.number,
                 family=conversation.family,
                 agent=self._number,
-                arrival_s=steps[0].start_s if arrival_s is None else arrival_s,
-                end_s=round(steps[-1].end_s, 6),
-                outcome=outcome,
-                solved=turn.solved,
-                reason=turn.reason,
+                arrival_s=task.first_request_s if assignment.arrival_s is None else assignment.arrival_s,
+                end_s=round(task.last_reply_s, 6),
+                outcome="too_long" if task.failure == TOO_LONG else "errored" if task.failure else "completed",
+                solved=ending.solved,
+                reason=ending.reason,
             )
         )
 
-    def _record(
-        self, task: int, index: int, replica: int, request: Request, exchange: Exchange, talk: Conversation
-    ) -> StepRecord:
-        servers = self._team.servers
+    async def _converse(self, task: _OpenTask, talk: Subagent, replica: int, due_s: float | None = None) -> _Finished:
+        team, conversation = self._team, talk.conversation
+        sizes: list[StepSize | None] = []
+        awaited: list[list[TaskShape | None]] = []
+        turn: Request | Ending = await self._off_loop(lambda unbegun: unbegun.begin(), conversation)
+        await team.clock.wait_until(due_s or 0)
+        while isinstance(turn, Request):
+            subagents = [self._converse(task, subagent, replica) for subagent in turn.subagents]
+            awaited.append([finished.shape for finished in await together(subagents)] if subagents else [])
+            await _sleep(0 if task.failure else turn.delay_s)
+            reply = None if task.failure else await self._ask(task, talk, len(sizes), replica, turn)
+            if task.failure or reply is None:
+                return _Finished(Ending(task.failure), None)
+            prompt, output = reply.prompt_tokens, reply.output_tokens
+            sizes.append(None if prompt is None or output is None else StepSize(prompt, output, turn.delay_s))
+            replica = (replica + team.round_robin) % len(team.servers)
+            turn = await self._off_loop(conversation.advance, reply)
+        if not all(sizes) or not all(map(all, awaited)):
+            return _Finished(turn, None)
+        shape = conversation.shape(list(filter(None, sizes)))
+        if any(awaited):
+            shape = with_subagents(shape, (tuple(own.steps for own in shapes if own) for shapes in awaited))
+        return _Finished(turn, shape)
+
+    async def _ask(self, task: _OpenTask, talk: Subagent, index: int, replica: int, request: Request) -> Reply | None:
+        """Send one step, and record it."""
+        team = self._team
+        client, dialect = team.servers[replica]
+        exchange = await client.stream(dialect.body(request))
         step = StepRecord(
-            task=task,
+            task=task.number,
+            subagent=talk.number,
             step=index,
             agent=self._number,
-            replica=replica if len(servers) > 1 else None,
-            start_s=self._team.clock.at(exchange.sent_at),
+            replica=replica if len(team.servers) > 1 else None,
+            start_s=team.clock.at(exchange.sent_at),
             latency_s=round(exchange.ended_at - exchange.sent_at, 6),
             shared_tokens=request.shared_tokens,
             forced_tokens=request.forced_tokens,
@@ -158,12 +176,19 @@ class Agent:
             step.ttft_s = round(exchange.first_token_at - exchange.sent_at, 6)
         if failure := exchange.failure:
             step.error, step.error_kind = failure.message, failure.kind
+            task.failure = task.failure or failure.kind
+            self._pause_s = max(self._pause_s, _pause_after(failure))
         if reply := exchange.reply:
             step.prompt_tokens, step.output_tokens = reply.prompt_tokens, reply.output_tokens
-            step.cached_tokens = servers[replica].dialect.cached_tokens(reply)
+            step.cached_tokens = dialect.cached_tokens(reply)
             step.chunks, step.finish_reason = reply.chunks, reply.finish_reason
-            step.tool_calls, step.bad_tool_calls = len(reply.calls), talk.bad_calls(reply)
-        return step
+            step.tool_calls, step.bad_tool_calls = len(reply.calls), talk.conversation.bad_calls(reply)
+            if dialect.filled_context(request, reply):
+                task.failure = task.failure or TOO_LONG
+        task.first_request_s = min(task.first_request_s, step.start_s)
+        task.last_reply_s = max(task.last_reply_s, step.end_s)
+        team.sink.add(step)
+        return reply
 
     async def _off_loop(self, work: Callable[[A], T], argument: A) -> T:
         if not self._team.workload.may_block:
@@ -173,7 +198,7 @@ class Agent:
 
 def _pause_after(failure: RequestFailure) -> float:
     if failure.kind != RATE_LIMITED:
-        return PAUSE_AFTER_ERROR_S
+        return 0.0 if failure.kind == TOO_LONG else PAUSE_AFTER_ERROR_S
     return min(PAUSE_AFTER_429_S if failure.retry_after_s is None else failure.retry_after_s, MAX_PAUSE_S)
 
 

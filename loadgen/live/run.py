@@ -197,6 +197,7 @@ class _LiveRun:
         settings["dcgm_url"] = exporters if len(exporters) > 1 else next(iter(exporters), None)
         routing = self.fleet.routing if self.replicas > 1 else None
         settings |= {"workers": self.workers or 1, "ray": self.fleet.ray, "routing": routing}
+        settings["reasoning"] = "resent under the key that the server used"
         return dict(mask_values(settings))
 
 

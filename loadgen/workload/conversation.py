@@ -1,14 +1,20 @@
 """What an agent needs from any workload: the next request, given the last reply."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from loadgen.core.shape import StepSize, TaskShape
+from loadgen.core.shape import StepShape, StepSize, TaskShape
 from loadgen.workload.messages import Message, ToolCall
 
 ShapeOf = Callable[[Sequence[StepSize]], TaskShape]
+
+
+class Subagent(NamedTuple):
+    number: int  # its place among the task's conversations, depth first, where the task's own is 0
+    conversation: "Conversation"
 
 
 class Request(Struct, kw_only=True):
@@ -20,6 +26,8 @@ class Request(Struct, kw_only=True):
     forced_tokens: int | None = None  # None: the model stops when it likes
     delay_s: float = 0.0
     shared_tokens: int | None = None  # with the previous prompt, where this one does not extend it
+    cache_salt: str | None = None  # the workload's own, which is joined to the run's
+    subagents: Sequence[Subagent] = ()  # they run side by side, and this request waits for them all, then for `delay_s`
 
 
 class Reply(Struct, kw_only=True):
@@ -40,7 +48,7 @@ class Ending(Struct):
 
 
 class Conversation(Protocol):
-    """One task under way."""
+    """One task under way, or one of its sub-agents."""
 
     @property
     def family(self) -> str | int: ...
@@ -53,7 +61,7 @@ class Conversation(Protocol):
         """How many of the reply's tool calls cannot be run."""
 
     def shape(self, measured: Sequence[StepSize]) -> TaskShape:
-        """The finished task without its text, given the sizes that the server reported."""
+        """Its own steps without their text, given the sizes that the server reported. The agent adds sub-agents."""
 
 
 class Workload(Protocol):
@@ -102,3 +110,9 @@ class Script:
 
     def shape(self, measured: Sequence[StepSize]) -> TaskShape:
         return self._shape_of(measured)
+
+
+def with_subagents(shape: TaskShape, subagents: Iterable[tuple[tuple[StepShape, ...], ...]]) -> TaskShape:
+    """The shape, with each step waiting for its own of `subagents`."""
+    steps = (replace(step, subagents=own) for step, own in zip(shape.steps, subagents, strict=True))
+    return replace(shape, steps=tuple(steps))

@@ -1,15 +1,15 @@
 """A workload without text, sent as seeded token ids of exactly its lengths and sharing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import shake_128
 
 from msgspec.structs import replace
 
-from loadgen.core.shape import Segment, StepSize, TaskShape, shared_tokens
-from loadgen.workload.conversation import Conversation, Ending, Reply, Request
+from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, conversations, shared_tokens
+from loadgen.workload.conversation import Conversation, Ending, Reply, Request, Subagent
 from loadgen.workload.load import Load
 
-_ORDINARY_TOKEN_IDS = (1000, 30_000)  # past the control tokens, and inside the smallest common vocabulary
+ORDINARY_TOKEN_IDS = (1000, 30_000)  # past the control tokens, and inside the smallest common vocabulary
 
 
 class ReplayWorkload:
@@ -39,12 +39,19 @@ class ReplayWorkload:
 
 def paced(shape: TaskShape, load: Load) -> TaskShape:
     """The task under --rate, --time-scale and --tool-delay."""
-    scale = load.time_scale
-    steps = (
-        replace(step, delay_s=step.delay_s * scale + (load.tool_delay if index else 0))
-        for index, step in enumerate(shape.steps)
+    arrival_s = paced_arrival_s(shape.task, shape.arrival_s, load)
+    return replace(shape, steps=_paced_steps(shape.steps, load), arrival_s=arrival_s)
+
+
+def _paced_steps(steps: Sequence[StepShape], load: Load) -> tuple[StepShape, ...]:
+    return tuple(
+        replace(
+            step,
+            delay_s=step.delay_s * load.time_scale + (load.tool_delay if index else 0),
+            subagents=tuple(_paced_steps(subagent, load) for subagent in step.subagents),
+        )
+        for index, step in enumerate(steps)
     )
-    return replace(shape, steps=tuple(steps), arrival_s=paced_arrival_s(shape.task, shape.arrival_s, load))
 
 
 def paced_arrival_s(number: int, recorded_s: float | None, load: Load) -> float | None:
@@ -63,19 +70,20 @@ def seeded_tokens(segment: Segment, seed: int) -> list[int]:
     """A longer segment of the same name begins with the same tokens, on every machine."""
     import numpy as np
 
-    low, high = _ORDINARY_TOKEN_IDS
+    low, high = ORDINARY_TOKEN_IDS
     stream = shake_128(f"{seed}/{segment.id}".encode(errors="replace")).digest(4 * segment.tokens)
     token_ids: list[int] = (low + np.frombuffer(stream, "<u4") % (high - low)).tolist()
     return token_ids
 
 
 class TokenConversation:
-    def __init__(self, shape: TaskShape, seed: int) -> None:
+    def __init__(self, shape: TaskShape, seed: int, number: int = 0, replies: Mapping[str, list[int]] = {}) -> None:
         self.family = shape.family
         self._shape = shape
         self._seed = seed
         self._index = 0
-        self._replies: dict[str, list[int]] = {}
+        self._last_number = number  # its own, then that of the last sub-agent that it has started
+        self._replies = dict(replies)  # a copy: a prompt's tokens must not depend on which sub-agent ends first
 
     def begin(self) -> Request:
         return self._request(shared=None)
@@ -101,8 +109,18 @@ class TokenConversation:
         token_ids: list[int] = []
         for segment in step.prompt if step.prompt_tokens else [Segment("", 1)]:
             token_ids += self._tokens(segment)
-        forced_tokens = max(1, step.output.tokens)
-        return Request(token_ids=token_ids, forced_tokens=forced_tokens, delay_s=step.delay_s, shared_tokens=shared)
+        return Request(
+            token_ids=token_ids,
+            forced_tokens=max(1, step.output.tokens),
+            delay_s=step.delay_s,
+            shared_tokens=shared,
+            subagents=[self._start(steps) for steps in step.subagents],
+        )
+
+    def _start(self, steps: tuple[StepShape, ...]) -> Subagent:
+        number = self._last_number + 1
+        self._last_number += sum(1 for _ in conversations(steps))
+        return Subagent(number, TokenConversation(replace(self._shape, steps=steps), self._seed, number, self._replies))
 
     def _tokens(self, segment: Segment) -> list[int]:
         """Seeded tokens also fill in for those of a reply that the server did not return."""

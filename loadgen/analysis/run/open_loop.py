@@ -18,7 +18,8 @@ def is_open_loop(run: Run) -> bool:
 
 
 def first_requests_s(run: Run) -> dict[int, float]:
-    return {step.task: step.start_s for step in run.steps if step.step == 0}
+    openings = sorted((step for step in run.steps if step.step == 0), key=lambda step: -step.start_s)
+    return {step.task: step.start_s for step in openings}
 
 
 def waits_s(run: Run) -> list[float]:
@@ -66,6 +67,6 @@ def is_overloaded(run: Run) -> bool | None:
 def _mean_answer_s(run: Run, start_s: float, end_s: float) -> float | None:
     """Of the requests that fell due in this time. A task's first is due at its arrival."""
     arrivals = {task.task: task.arrival_s for task in run.tasks}
-    due = ((step.start_s if step.step else arrivals[step.task], step) for step in run.steps if not step.failed)
+    due = ((s.start_s if s.step or s.subagent else arrivals[s.task], s) for s in run.steps if not s.failed)
     times = [step.end_s - due_s for due_s, step in due if start_s <= due_s <= end_s]
     return fmean(times) if times else None

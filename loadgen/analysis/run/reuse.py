@@ -41,16 +41,38 @@ def bucket(cached_tokens: int, reusable: int, block_size: int) -> Bucket:
     return "one_block_short" if cached_tokens >= reusable - block_size else "partial"
 
 
-def reuse_by_step(steps: Iterable[StepRecord], block_size: int) -> Iterator[StepReuse]:
-    """Leaves out each task's first step, steps with nothing to reuse, and steps whose counts are unknown."""
-    answered = {(step.task, step.step): step for step in steps if not step.failed}
+def with_previous(steps: Iterable[StepRecord]) -> Iterator[tuple[StepRecord, StepRecord]]:
+    """Each answered step but a conversation's first, with the step before it."""
+    answered = {step.place: step for step in steps if not step.failed}
     for step in answered.values():
-        previous = answered.get((step.task, step.step - 1))
-        if previous is None or previous.prompt_tokens is None or step.cached_tokens is None:
-            continue
-        if reusable := reusable_tokens(previous.prompt_tokens, block_size, step.shared_tokens):
-            reused = min(step.cached_tokens, reusable)
-            yield StepReuse(step, reusable, reused, bucket(step.cached_tokens, reusable, block_size))
+        if previous := answered.get((step.task, step.subagent, step.step - 1)):
+            yield step, previous
+
+
+def reuse_of(step: StepRecord, previous: StepRecord, block_size: int) -> StepReuse | None:
+    """None where the step had nothing to reuse, or its counts are unknown."""
+    if previous.prompt_tokens is None or (cached := step.credible_cached_tokens) is None:
+        return None
+    reusable = reusable_tokens(previous.prompt_tokens, block_size, step.shared_tokens)
+    return StepReuse(step, reusable, min(cached, reusable), bucket(cached, reusable, block_size)) if reusable else None
+
+
+def reuse_by_step(steps: Iterable[StepRecord], block_size: int | None) -> list[StepReuse]:
+    """`block_size` is the unit in which the server matches: see `match_unit`."""
+    if not block_size:
+        return []
+    return [reuse for step, previous in with_previous(steps) if (reuse := reuse_of(step, previous, block_size))]
+
+
+def rewritten_fraction(steps: Iterable[StepRecord]) -> float | None:
+    """The share of the steps' history that the workload itself cut or changed, so that no cache could serve it."""
+    history = rewritten = 0
+    for step, previous in with_previous(steps):
+        # What a shorter prompt no longer holds is not computed again, so it is no loss.
+        tokens = min(previous.prompt_tokens or 0, step.prompt_tokens or 0)
+        history += tokens
+        rewritten += 0 if step.shared_tokens is None else max(0, tokens - step.shared_tokens)
+    return rewritten / history if history else None
 
 
 def only_block_missed(steps: Sequence[StepReuse], block_size: int | None) -> float | None:

@@ -28,3 +28,16 @@ def acceptance_by_position(info: RunInfo) -> list[float] | None:
     known = info.counters
     series = ((position, counters.labelled(counters.ACCEPTED_BY_POSITION, position=position)) for position in count())
     return [known.get(name, 0) / drafts for _, name in takewhile(lambda s: s[0] < depth or s[1] in known, series)]
+
+
+def host_cached_tokens(info: RunInfo) -> float | None:
+    """Prompt tokens that were loaded from host memory. None where hits came from a tier without a name."""
+    if not info.counters or counters.CACHE_HITS in info.missing_counters:
+        return None
+    by_source = {
+        source: info.counters.get(counters.labelled(counters.CACHED_BY_SOURCE, source=source), 0)
+        for source in ("host", "disk", "p2p")
+    }
+    unnamed = max(0, (moved(info, counters.EXTERNAL_HITS) or 0) - sum(by_source.values()))
+    offloads = info.server.cache_config.get("kv_offloading_size", "None") != "None"
+    return by_source["host"] + unnamed if offloads or not unnamed else None

@@ -1,6 +1,6 @@
 """From a run's records to its summary."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean, median
@@ -8,10 +8,18 @@ from statistics import fmean, median
 import numpy as np
 
 from loadgen.analysis.run import open_loop
-from loadgen.analysis.run.reuse import only_block_missed, reuse_by_step, reuse_shares
-from loadgen.analysis.run.server_counters import acceptance_by_position, counter_ratio, moved
+from loadgen.analysis.run.cache_layout import match_unit
+from loadgen.analysis.run.reuse import (
+    StepReuse,
+    only_block_missed,
+    reuse_by_step,
+    reuse_shares,
+    rewritten_fraction,
+    with_previous,
+)
+from loadgen.analysis.run.server_counters import acceptance_by_position, counter_ratio, host_cached_tokens, moved
 from loadgen.analysis.run.steady_window import busy_window, tasks_done_by
-from loadgen.analysis.run.summary import Gauge, Percentiles, Status, Summary
+from loadgen.analysis.run.summary import Gauge, Percentiles, ReplicaLoad, Status, Summary
 from loadgen.analysis.run.warnings import warnings_for
 from loadgen.core.records import TOO_LONG, Run, StepRecord, TaskRecord, known_sum
 from loadgen.core.run_folder import read_run
@@ -39,9 +47,10 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
 
     prompt_tokens = known_sum(step.prompt_tokens for step in steps)
     output_tokens = known_sum(step.output_tokens for step in steps)
-    cached_tokens = known_sum(step.cached_tokens for step in steps)
-    block_size = info.server.block_size
-    reuse = list(reuse_by_step(steps, block_size)) if block_size and cached_tokens is not None else []
+    cached_tokens = known_sum(step.credible_cached_tokens for step in steps)
+    unit = match_unit(run)
+    reuse = [] if cached_tokens is None else reuse_by_step(steps, unit)
+    decode_rates = _decode_rates(steps)
     accepted_per_draft = counter_ratio(info, counters.ACCEPTED_TOKENS, counters.DRAFTS)
     preemptions = moved(info, counters.PREEMPTIONS)
 
@@ -66,6 +75,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         endings=dict(Counter(task.reason for task in completed if task.reason)),
         errors=dict(Counter(s.error_kind or "other" for s in run.steps if s.failed and s.error_kind != TOO_LONG)),
         steps=len(steps),
+        subagents=len({(step.task, step.subagent) for step in run.steps if step.subagent}),
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
         cached_tokens=cached_tokens,
@@ -78,18 +88,24 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         steady_s=steady_s,
         steady_tasks_per_hour=_ratio(steady_tasks, _ratio(steady_s, HOUR_S)),
         output_tokens_per_s=_ratio(output_tokens, wall_s),
-        decode_tokens_per_s=_decode_rate(steps),
+        decode_tokens_per_s=median(decode_rates) if decode_rates else None,
         ttft_s=_percentiles(step.ttft_s for step in steps),
+        first_ttft_s=_percentiles(step.ttft_s for step in steps if not step.step),
+        later_ttft_s=_percentiles(step.ttft_s for step in steps if step.step),
+        tpot_s=_percentiles(1 / rate for rate in decode_rates),
         step_s=_percentiles(step.latency_s for step in steps),
         task_s=_percentiles(task.end_s - task.arrival_s for task in completed),
         cached_fraction=_ratio(cached_tokens, prompt_tokens),
+        host_cached_fraction=_ratio(host_cached_tokens(info), prompt_tokens),
+        rewritten_fraction=rewritten_fraction(steps),
         reuse=reuse_shares(reuse),
-        only_block_missed=only_block_missed(reuse, block_size),
+        only_block_missed=only_block_missed(reuse, unit),
         reusable_tokens=known_sum(step.reusable_tokens for step in reuse),
         reused_tokens=known_sum(step.reused_tokens for step in reuse),
         prefix_cache_hit_rate=counter_ratio(info, counters.CACHE_HITS, counters.CACHE_QUERIES),
         kv_cache_tokens=info.server.kv_cache_tokens,
-        block_size=block_size,
+        block_size=info.server.block_size,
+        match_unit=unit,
         memory=info.server.memory,
         step_time=info.step_time,
         kv_usage=_gauge((sample.time_s, sample.kv_usage) for sample in run.samples),
@@ -110,6 +126,8 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         summary.tasks_per_hour_range = rate * factors[0], rate * factors[1]
     if open_loop.is_open_loop(run):
         _add_arrivals(summary, run)
+    if any(step.replica is not None for step in steps):
+        _add_replicas(summary, run, reuse)
     summary.warnings = warnings_for(run, summary)
     return summary
 
@@ -122,6 +140,31 @@ def _add_arrivals(summary: Summary, run: Run) -> None:
     summary.overloaded = None if summary.partial else open_loop.is_overloaded(run)
     if summary.overloaded:  # a growing crowd of tasks is mostly at its first, short steps, which would flatter the rate
         summary.steady_s = summary.steady_tasks_per_hour = None
+
+
+def _add_replicas(summary: Summary, run: Run, reuse: Sequence[StepReuse]) -> None:
+    steps_on, reuse_on = defaultdict(list), defaultdict(list)
+    for step in run.steps:
+        if not step.failed:
+            steps_on[step.replica or 0].append(step)
+    for found in reuse:
+        reuse_on[found.step.replica].append(found)
+    urls = dict(enumerate(replica.url for replica in run.info.replicas))
+    for replica in sorted({*urls, *steps_on}):
+        steps = steps_on[replica]
+        prompt_tokens = known_sum(step.prompt_tokens for step in steps)
+        load = ReplicaLoad(
+            url=urls.get(replica),
+            steps=len(steps),
+            requests_at_once=_ratio(sum(step.latency_s for step in steps), summary.wall_s),
+            prompt_tokens=prompt_tokens,
+            output_tokens=known_sum(step.output_tokens for step in steps),
+            cached_fraction=_ratio(known_sum(step.credible_cached_tokens for step in steps), prompt_tokens),
+            reuse=reuse_shares(reuse_on[replica]),
+        )
+        summary.by_replica.append(load)
+    switched = [step.replica != previous.replica for step, previous in with_previous(run.steps)]
+    summary.replica_switch_fraction = _ratio(sum(switched), len(switched))
 
 
 def _status(run: Run) -> Status:
@@ -151,19 +194,19 @@ def _while_all_busy(run: Run) -> tuple[float | None, float | None]:
     return window[1] - window[0], after - before
 
 
-def _decode_rate(steps: Sequence[StepRecord]) -> float | None:
-    """Tokens a second on one stream after its first token, at the median of the steps that streamed token by token."""
-    rates = [
+def _decode_rates(steps: Sequence[StepRecord]) -> list[float]:
+    """Tokens a second on one stream after its first token, for each step that streamed token by token."""
+    return [
         (step.output_tokens - 1) / (step.latency_s - step.ttft_s)
         for step in steps
         if step.output_tokens and step.output_tokens > 1 and step.ttft_s is not None and step.latency_s > step.ttft_s
         if step.chunks is None or (step.chunks > 2 and step.output_tokens <= MAX_TOKENS_PER_CHUNK * step.chunks)
     ]
-    return median(rates) if rates else None
 
 
 def _reconnects(steps: Sequence[StepRecord]) -> int:
-    """New connections, but for each agent's first to each replica."""
+    """New connections, but for each agent's first to each replica, and those that sub-agents need beside it."""
+    steps = [step for step in steps if not step.subagent]
     first = {(step.agent, step.replica): step for step in sorted(steps, key=lambda step: -step.start_s)}
     return sum(step.new_connection and step is not first[step.agent, step.replica] for step in steps)
 

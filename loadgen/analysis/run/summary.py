@@ -23,6 +23,18 @@ class Gauge(Struct, frozen=True):
     peak: float
 
 
+class ReplicaLoad(Struct, frozen=True, kw_only=True):
+    """One replica's part of a run."""
+
+    url: str | None
+    steps: int
+    requests_at_once: float | None  # running or waiting, on average
+    prompt_tokens: int | None
+    output_tokens: int | None
+    cached_fraction: float | None
+    reuse: Reuse | None
+
+
 class Summary(Result, kw_only=True):
     source: Source
     status: Status
@@ -46,6 +58,7 @@ class Summary(Result, kw_only=True):
     errors: dict[str, int]
 
     steps: int
+    subagents: int = 0
     prompt_tokens: int | None
     output_tokens: int | None
     cached_tokens: int | None
@@ -62,6 +75,9 @@ class Summary(Result, kw_only=True):
     output_tokens_per_s: float | None
     decode_tokens_per_s: float | None
     ttft_s: Percentiles | None
+    first_ttft_s: Percentiles | None = None  # of each conversation's first step, which has no history to find cached
+    later_ttft_s: Percentiles | None = None
+    tpot_s: Percentiles | None = None
     step_s: Percentiles | None
     task_s: Percentiles | None
 
@@ -72,6 +88,8 @@ class Summary(Result, kw_only=True):
     overloaded: bool | None = None
 
     cached_fraction: float | None
+    host_cached_fraction: float | None = None  # the part of it that was loaded from host memory
+    rewritten_fraction: float | None = None  # of the steps' history: the workload changed it, so no cache could help
     reuse: Reuse | None
     only_block_missed: float | None = None  # the part of `reuse.none` that had just one block to reuse
     reusable_tokens: int | None
@@ -79,12 +97,16 @@ class Summary(Result, kw_only=True):
     prefix_cache_hit_rate: float | None
     kv_cache_tokens: int | None
     block_size: int | None
+    match_unit: int | None = None  # the tokens in which hits come, and so the "block" of `reuse`
     memory: MemoryUse | None = None
     step_time: dict[str, float] | None = None
     kv_usage: Gauge | None
     running: Gauge | None
     waiting: Gauge | None
     preemptions: int | None
+
+    by_replica: list[ReplicaLoad] = []
+    replica_switch_fraction: float | None = None  # of later steps: they went to another replica than the step before
 
     acceptance_rate: float | None
     acceptance_by_position: list[float] | None

@@ -6,7 +6,7 @@ that prefix among all tasks only if all use one estimate.
 
 from loadgen.core.records import Record, RecordSink
 from loadgen.core.shape import StepSize, TaskShape, growing_task
-from loadgen.workload.conversation import Workload
+from loadgen.workload.conversation import Workload, with_subagents
 from loadgen.workload.load import Load
 
 
@@ -23,7 +23,7 @@ class SharedPrefixEstimate:
     def _restated(self, shape: TaskShape) -> TaskShape:
         sizes = [StepSize(step.prompt_tokens, step.output.tokens, step.delay_s) for step in shape.steps]
         if self._load.trace:
-            return self._workload.open(shape.task).shape(sizes)
+            return with_subagents(self._workload.open(shape.task).shape(sizes), (s.subagents for s in shape.steps))
         estimate = sum(tokens for name, tokens in shape.steps[0].prompt if name == f"family:{shape.family}")
         prefix = self._prefix_tokens.setdefault(shape.family, estimate)
         scripted = self._load.scripted

@@ -89,7 +89,7 @@ def fingerprint(workload: Workload) -> str:
     """Tells whether another machine made the same tasks from its own copy of loadgen and of the user's files."""
     last = (workload.count or _TASKS_COMPARED) - 1
     sampled = sorted({*range(min(_TASKS_COMPARED, last)), last})
-    sizes = [[(s.prompt_tokens, s.output.tokens) for s in workload.shape(task).steps] for task in sampled]
+    sizes = [[(s.prompt_tokens, s.output.tokens) for s in workload.shape(task).all_steps] for task in sampled]
     return sha256(repr((version("agent-loadgen"), workload.kind, workload.count, sizes)).encode()).hexdigest()
 
 

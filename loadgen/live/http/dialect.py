@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from uuid import uuid4
+from uuid import NAMESPACE_OID, uuid4, uuid5
 
 from loadgen.live.settings import Sampling
 from loadgen.workload.conversation import Reply, Request
 from loadgen.workload.messages import Message
+from loadgen.workload.replay import ORDINARY_TOKEN_IDS
 
 # Fields that a server other than vLLM may refuse, and without which a run is still possible.
 EXTENSIONS = ("cache_salt", "chat_template_kwargs", "ignore_eos", "min_tokens", "return_token_ids", "stream_options")
@@ -38,10 +39,10 @@ class Dialect:
             "stream_options": {"include_usage": True},
             "temperature": self.sampling.temperature,
             "max_tokens": self._max_tokens(),
-            "cache_salt": self.salt,
+            "cache_salt": self._salt_of(request),
         }
         if request.token_ids:
-            body |= {"prompt": request.token_ids, "return_token_ids": True, **self.sampling.extra_body}
+            body |= {"prompt": self._salted_ids(request), "return_token_ids": True, **self.sampling.extra_body}
         else:
             body |= self._chat(request)
         if request.forced_tokens:
@@ -66,7 +67,7 @@ class Dialect:
 
     def _chat(self, request: Request) -> dict[str, Any]:
         extra = self.sampling.extra_body
-        fields: dict[str, Any] = {"messages": self._salted(request.messages), **extra}
+        fields: dict[str, Any] = {"messages": self._salted(request), **extra}
         fields["chat_template_kwargs"] = {
             "enable_thinking": self.sampling.thinking,
             **extra.get("chat_template_kwargs", {}),
@@ -86,11 +87,24 @@ class Dialect:
             fields["return_token_ids"] = True  # else a first token that vLLM's parsers swallow would come unseen
         return fields
 
-    def _salted(self, messages: Sequence[Message]) -> Sequence[Message]:
+    def _salt_of(self, request: Request) -> str:
+        return uuid5(NAMESPACE_OID, ascii((self.salt, request.cache_salt))).hex if request.cache_salt else self.salt
+
+    def _salted(self, request: Request) -> Sequence[Message]:
         if not self.salt_in_prompt:
-            return messages
-        first, *rest = messages
-        return [{**first, "content": f"[{self.salt[:8]}] {first['content']}"}, *rest]
+            return request.messages
+        first, *rest = request.messages
+        tag, content = f"[{self._salt_of(request)[:8]}] ", first.get("content") or ""
+        tagged = tag + content if isinstance(content, str) else [{"type": "text", "text": tag}, *content]
+        return [{**first, "content": tagged}, *rest]
+
+    def _salted_ids(self, request: Request) -> Sequence[int]:
+        """The first ids are shifted by the salt, so that lengths and sharing stay as they are."""
+        if not self.salt_in_prompt:
+            return request.token_ids
+        (low, high), shifts = ORDINARY_TOKEN_IDS, bytes.fromhex(self._salt_of(request))[:4]
+        first = [low + (token + shift) % (high - low) for token, shift in zip(request.token_ids, shifts, strict=False)]
+        return [*first, *request.token_ids[len(first) :]]
 
 
 def _strict(tool: Message) -> Message:

@@ -106,7 +106,7 @@ class Preflight:
         scale = 1.0
         if first and first.prompt_tokens and self._workload.kind in ("graded", "scripted"):
             scale = first.prompt_tokens / shapes[0].steps[0].prompt_tokens
-        needs = [max(round(s.prompt_tokens * scale) + s.output.tokens for s in shape.steps) for shape in shapes]
+        needs = [max(round(s.prompt_tokens * scale) + s.output.tokens for s in shape.all_steps) for shape in shapes]
         too_long = sum(need > context for need in needs)
         cure = f"Its longest tasks need about {max(needs):,}: raise vLLM's --max-model-len."
         if first is None and too_long == len(needs):

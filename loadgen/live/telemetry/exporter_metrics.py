@@ -1,12 +1,13 @@
 """From a run's records, as they come, to Prometheus metrics whose totals are those of its summary."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import inf
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
-from loadgen.analysis.run.reuse import Bucket, bucket, reusable_tokens
+from loadgen.analysis.run.cache_layout import stated_match_unit
+from loadgen.analysis.run.reuse import Bucket, reuse_of
 from loadgen.core.records import TOO_LONG, Outcome, Record, RunInfo, Sample, StepRecord, TaskRecord
 
 _ARM = ("arm", "source")
@@ -64,8 +65,8 @@ class RunTally:
     def __init__(self, instruments: Instruments, arm: str, info: RunInfo) -> None:
         self._all = instruments
         self._labels = labels = (arm, info.source)
-        self._block_size = info.server.block_size
-        self._under_way: dict[int, StepRecord | None] = {}  # each with its latest step
+        self._match_unit = stated_match_unit(info.server)
+        self._under_way: dict[int, dict[int, StepRecord]] = {}  # with the latest step of each conversation
         self._first_start_s, self._last_end_s, self._counted_s = inf, -inf, 0.0
         self._counted_joules = self._latest_joules = 0.0
 
@@ -82,7 +83,7 @@ class RunTally:
             instruments.solved.labels(*labels)
 
     def take(self, task: int) -> None:
-        self._under_way.setdefault(task)
+        self._under_way.setdefault(task, {})
         self._active.set(len(self._under_way))
 
     def add(self, record: Record) -> None:
@@ -97,8 +98,9 @@ class RunTally:
                 self._latest_joules = joules
 
     def end(self, info: RunInfo) -> None:
-        for step in filter(None, self._under_way.values()):
-            self._tasks[_outcome_of_cut_task(step)].inc()
+        for latest in filter(None, self._under_way.values()):
+            self._tasks[_outcome_of_cut_task(latest.values())].inc()
+        self._count_wall(info.wall_s or 0)
         self._under_way.clear()
         self._active.set(0)
         if info.joules is None:
@@ -107,7 +109,8 @@ class RunTally:
             self._count_joules(info.joules)
 
     def _add_step(self, step: StepRecord) -> None:
-        previous, self._under_way[step.task] = self._under_way.get(step.task), step
+        latest = self._under_way.setdefault(step.task, {})
+        previous, latest[step.subagent] = latest.get(step.subagent), step
         self._widen_window(step)
         if step.failed:
             if step.error_kind != TOO_LONG:
@@ -118,20 +121,18 @@ class RunTally:
         if step.ttft_s is not None:
             self._ttft.observe(step.ttft_s)
         self._count(self._all.prompt_tokens, step.prompt_tokens)
-        self._count(self._all.cached_tokens, step.cached_tokens)
+        self._count(self._all.cached_tokens, step.credible_cached_tokens)
         self._count(self._all.output_tokens, step.output_tokens)
         self._add_reuse(step, previous)
 
     def _add_reuse(self, step: StepRecord, previous: StepRecord | None) -> None:
-        if self._block_size is None or step.cached_tokens is None:
+        if self._match_unit is None or step.credible_cached_tokens is None:
             self._all.withhold(self._all.reuse, *self._labels)
             return
         if not self._reuse:
             self._reuse = {name: self._all.reuse.labels(*self._labels, name) for name in get_args(Bucket)}
-        if previous is None or previous.prompt_tokens is None:
-            return
-        if reusable := reusable_tokens(previous.prompt_tokens, self._block_size, step.shared_tokens):
-            self._reuse[bucket(step.cached_tokens, reusable, self._block_size)].inc()
+        if previous and (reuse := reuse_of(step, previous, self._match_unit)):
+            self._reuse[reuse.bucket].inc()
 
     def _add_task(self, task: TaskRecord) -> None:
         self._under_way.pop(task.task, None)
@@ -144,9 +145,12 @@ class RunTally:
     def _widen_window(self, step: StepRecord) -> None:
         self._first_start_s = min(self._first_start_s, step.start_s)
         self._last_end_s = max(self._last_end_s, step.end_s)
-        wall_s = self._last_end_s - self._first_start_s
-        self._wall.inc(wall_s - self._counted_s)
-        self._counted_s = wall_s
+        self._count_wall(self._last_end_s - self._first_start_s)
+
+    def _count_wall(self, so_far_s: float) -> None:
+        if so_far_s > self._counted_s:
+            self._wall.inc(so_far_s - self._counted_s)
+            self._counted_s = so_far_s
 
     def _count(self, counter: Counter, amount: int | None) -> None:
         if amount is None:
@@ -160,7 +164,7 @@ class RunTally:
             self._counted_joules = so_far
 
 
-def _outcome_of_cut_task(last_step: StepRecord) -> Outcome:
-    if not last_step.failed:
+def _outcome_of_cut_task(last_steps: Iterable[StepRecord]) -> Outcome:
+    if (failure := next((step for step in last_steps if step.failed), None)) is None:
         return "unfinished"
-    return "too_long" if last_step.error_kind == TOO_LONG else "errored"
+    return "too_long" if failure.error_kind == TOO_LONG else "errored"

@@ -5,13 +5,14 @@ The marks are one small image, so a page is no larger for a million steps than f
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.colors import to_rgba_array
 from numpy.typing import NDArray
 
+from loadgen.analysis.run.cache_layout import match_unit
 from loadgen.analysis.run.reuse import reuse_by_step
 from loadgen.core.records import Run, StepRecord
 from loadgen.report.html import palette
@@ -48,14 +49,12 @@ class Lanes:
 
 
 def lanes_of(run: Run, most: int) -> Lanes:
-    block_size = run.info.server.block_size
-    reuse = reuse_by_step(run.steps, block_size) if block_size else ()
-    kinds = {(found.step.task, found.step.step): _KINDS[found.bucket] for found in reuse}
+    kinds = {found.step.place: _KINDS[found.bucket] for found in reuse_by_step(run.steps, match_unit(run))}
     inferred = any(step.agent is None for step in run.steps)
     free_lane = _first_free_lanes(run.steps) if inferred else {}
     rows = defaultdict(list)
     for step in run.steps:
-        kind = _FAILED if step.failed else kinds.get((step.task, step.step), _OTHER)
+        kind = _FAILED if step.failed else kinds.get(step.place, _OTHER)
         rows[free_lane.get(step.task, step.agent or 0)].append((step.start_s, step.end_s, kind))
     agents = sorted(rows)
     shown = (agents[round(index)] for index in np.linspace(0, len(agents) - 1, min(most, len(agents))))
@@ -68,13 +67,22 @@ def timeline(lanes: Lanes, x: Axis, *, from_s: float = 0) -> Plot:
     kinds = np.full((count, _LANE_ROWS, _COLUMNS), _IDLE)
     for lane, steps in zip(kinds, lanes.steps.values(), strict=True):
         starts, ends = ((steps[:, :2] - from_s) / x.high * _COLUMNS).T
-        lane[:-1] = _kind_by_column(starts, ends, steps[:, 2])
+        tracks = np.array(_first_free(steps[:, :2].tolist()))
+        on_tracks = (tracks == track for track in range(tracks.max() + 1))
+        lane[:-1] = _side_by_side(np.array([_kind_by_column(starts[on], ends[on], steps[on, 2]) for on in on_tracks]))
     ticks = tuple(Tick(1 - (index + 0.42) / count, str(agent)) for index, agent in enumerate(lanes.steps))
     y = Axis(0, 1, ticks[:: count // 13 + 1])
     with canvas(x, y) as drawing:
         image = _PIXELS[kinds.reshape(-1, _COLUMNS)]
         drawing.axes.imshow(image, extent=(x.low, x.high, 0, 1), aspect="auto", interpolation="none")
     return Plot(x, y, drawing.svg)
+
+
+def _side_by_side(tracks: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Steps that run at once, as sub-agents' do, share the height of their agent's lane."""
+    busy_first = np.take_along_axis(tracks, np.argsort(tracks == _IDLE, axis=0, kind="stable"), axis=0)
+    rows = np.arange(_LANE_ROWS - 1)[:, None] * (tracks != _IDLE).sum(axis=0) // (_LANE_ROWS - 1)
+    return np.take_along_axis(busy_first, rows, axis=0)
 
 
 def _kind_by_column(
@@ -93,14 +101,20 @@ def _kind_by_column(
 
 
 def _first_free_lanes(steps: Iterable[StepRecord]) -> dict[int, int]:
-    """A lane for each task. Times are saved rounded, so a task may seem to start just before its forerunner ends."""
+    """A lane for each task."""
     spans: dict[int, tuple[float, float]] = {}
     for step in steps:
         start_s, end_s = spans.get(step.task, (step.start_s, step.end_s))
         spans[step.task] = min(start_s, step.start_s), max(end_s, step.end_s)
-    lanes: dict[int, int] = {}
+    tasks = sorted(spans, key=spans.__getitem__)
+    return dict(zip(tasks, _first_free(spans[task] for task in tasks), strict=True))
+
+
+def _first_free(spans: Iterable[Sequence[float]]) -> list[int]:
+    """A row for each span, in order of start. Times are saved rounded, so one may seem to start a little early."""
+    rows: list[int] = []
     busy: list[tuple[float, int]] = []
-    for task, (start_s, end_s) in sorted(spans.items(), key=lambda item: item[1]):
-        lanes[task] = heapq.heappop(busy)[1] if busy and busy[0][0] <= start_s + 0.002 else len(busy)
-        heapq.heappush(busy, (end_s, lanes[task]))
-    return lanes
+    for start_s, end_s in spans:
+        rows.append(heapq.heappop(busy)[1] if busy and busy[0][0] <= start_s + 0.002 else len(busy))
+        heapq.heappush(busy, (end_s, rows[-1]))
+    return rows

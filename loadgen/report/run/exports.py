@@ -14,7 +14,8 @@ _SUMMARY_COLUMNS = """
     output_tokens wall_s tasks_per_hour solved_per_hour output_tokens_per_s ttft_s.p50 ttft_s.p95 ttft_s.p99
     task_s.p50 task_s.p95 task_s.p99 cached_fraction reuse.full reuse.one_block_short reuse.partial reuse.none
     kv_cache_tokens block_size preemptions acceptance_rate joules_per_task joules_per_solved_task mean_watts
-    offered_per_hour overloaded
+    offered_per_hour overloaded first_ttft_s.p50 first_ttft_s.p95 first_ttft_s.p99 later_ttft_s.p50 later_ttft_s.p95
+    later_ttft_s.p99 tpot_s.p50 tpot_s.p95 tpot_s.p99 host_cached_fraction rewritten_fraction match_unit
 """
 
 

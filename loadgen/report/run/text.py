@@ -53,6 +53,10 @@ def rows(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Steps", _steps(summary)
     yield "Tokens", _tokens(summary)
     yield "First token", _percentiles(summary.ttft_s)
+    if summary.first_ttft_s and summary.later_ttft_s:
+        yield "  first steps", _percentiles(summary.first_ttft_s)
+        yield "  later steps", _percentiles(summary.later_ttft_s)
+    yield "Per output token", _percentiles(summary.tpot_s)
     yield "Task time", _percentiles(summary.task_s)
     yield (
         "Cached",
