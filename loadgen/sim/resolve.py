@@ -6,7 +6,9 @@ from pathlib import Path
 
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.server_settings import with_config_file
 from loadgen.sim.recorded_run import RecordedRun, UnknownModelError
+from loadgen.sim.resolve_names import preset_for, require_same_model
 from loadgen.sim.setup import Setup
 from loadgen.sim.sizing.cards import load_card
 from loadgen.sim.sizing.model_config import ModelConfig, load_model
@@ -16,7 +18,7 @@ Name = Path | str | None
 
 
 def resolve_setup(
-    model: Name, card: Name, profile: Name, vllm_flags: Sequence[str] = (), like: RecordedRun | None = None
+    model: Name, card: Name, profile: Name, vllm_flags: str | Sequence[str] = (), like: RecordedRun | None = None
 ) -> Setup:
     """`like` gives whatever the others leave out."""
     hardware, flags = resolve_hardware(card, profile, like), Flags.parse(vllm_flags)
@@ -42,8 +44,13 @@ def resolve_model(
     model: Name, flags: Flags, like: RecordedRun | None, hardware: Sequence[Hardware]
 ) -> tuple[ModelConfig, list[str]]:
     """The model, and what was assumed to find it."""
-    if name := model or flags.model:
-        return load_model(name), []
+    flags = with_config_file(flags)
+    if model:
+        config = load_model(model)
+        require_same_model(model, flags)
+        return config, []
+    if flags.model:
+        return _pasted_model(flags.model)
     if like is None:
         raise InputError("Give --model: a preset such as qwen3.5-27b-int4, a config.json or a Hugging Face id.")
     try:
@@ -54,3 +61,13 @@ def resolve_model(
             raise
     name = names.pop()
     return load_model(name), [f"The run's model cannot be found, so it is taken to be the profile's, {name}."]
+
+
+def _pasted_model(name: str) -> tuple[ModelConfig, list[str]]:
+    """The line may come from another machine, whose folders are not here, or name a gated checkpoint."""
+    try:
+        return load_model(name), []
+    except InputError as error:
+        if preset := preset_for(name):
+            return load_model(preset), [f"The config of {name} cannot be had, so the preset {preset} stands for it."]
+        raise InputError(f"The pasted line's model cannot be read. {str(error).removeprefix('--model ')}") from error

@@ -79,6 +79,9 @@ WITH_MANY_VALUES = _names("""
 
 KNOWN = SWITCHES | WITH_ONE_VALUE | WITH_MANY_VALUES
 
+# Flags of earlier versions that look like a misspelling of one of today's.
+FORMER = _names("disable-log-requests cuda-graph-sizes speculative-model override-pooler-config num-lookahead-slots")
+
 ALIASES = {
     "-asc": "api-server-count",
     "-q": "quantization",

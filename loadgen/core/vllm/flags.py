@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from loadgen.core.errors import InputError
 from loadgen.core.secrets import MASK, mask_arguments
-from loadgen.core.vllm.flag_names import KNOWN, SWITCHES, WITH_MANY_VALUES, WITH_ONE_VALUE, long_name
+from loadgen.core.vllm.flag_names import FORMER, KNOWN, SWITCHES, WITH_MANY_VALUES, WITH_ONE_VALUE, long_name
 from loadgen.core.vllm.pasted import FLAG, read_pasted
 
 Value = bool | tuple[str, ...]  # a switch's position, or a flag's values as they were typed
@@ -109,6 +109,16 @@ class Flags:
                 hint = "".join(f" Did you mean --{near}?" for near in get_close_matches(name, KNOWN, n=1))
                 warnings.append(f"--{name} is not a flag of vLLM 0.32, and is ignored.{hint}")
         return warnings
+
+    def misspelt(self) -> list[str]:
+        """A sentence for each unknown flag that is a slip of the fingers, and so no flag of another version either."""
+        spellings = KNOWN | {f"no-{name}" for name in SWITCHES}
+        return [
+            f"vLLM has no flag --{name}, and would not start. Did you mean --{near}?"
+            for name in self.values
+            if name not in KNOWN | FORMER
+            for near in get_close_matches(name, spellings, n=1, cutoff=0.9)
+        ]
 
 
 def expand_size(text: str) -> str:

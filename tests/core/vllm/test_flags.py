@@ -96,3 +96,8 @@ def test_a_config_file_yields_to_the_command_line(tmp_path):
 def test_bad_flags_are_named(line, message):
     with pytest.raises(InputError, match=message):
         settings(line)
+
+
+def test_a_slip_of_the_fingers_is_told_from_another_versions_flag():
+    (sentence,) = Flags.parse("--num-gpu-block-override 30 --disable-log-requests --swap-space 4").misspelt()
+    assert "Did you mean --num-gpu-blocks-override?" in sentence

@@ -1,0 +1,71 @@
+"""Whether two names, such as a preset and a checkpoint on Hugging Face, are one model."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from loadgen.core.errors import InputError
+from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.server_settings import read_settings
+from loadgen.sim.sizing.model import shape_model
+from loadgen.sim.sizing.model_config import ModelConfig, load_model, read_architecture
+from loadgen.sim.sizing.presets import MODELS
+from loadgen.sim.timing.profile import ModelIdentity
+
+_FORMATS = {"awq": "int4", "gptq": "int4", "w4a16": "int4", "autoround": "int4"}
+_SAME_SIZE = {"meta", "instruct", "it", "chat", "base", "thinking", "hf", "quantized", "dynamic", "bf16"}
+_PLACEHOLDER = re.compile(r"\$\W?\w+\W?|\{\w+\}|(.*/)?(m|(my|your)?[-_]?models?([-_](name|id|path|dir))?)/?", re.I)
+
+
+def require_same_model(model: Path | str, flags: Flags) -> None:
+    """Refuse a pasted line that names another model than `model`. A placeholder, such as $MODEL, names none."""
+    theirs = flags.model
+    if not theirs or theirs == str(model) or _is_same(str(model), theirs, flags):
+        return
+    raise InputError(
+        f"The model is given as {model}, but the pasted line names {theirs}. Give only one of them, or, "
+        f"if they are the same model, add `--model {model}` after the line."
+    )
+
+
+def preset_for(checkpoint: str) -> str | None:
+    """The preset that a name such as meta-llama/Llama-3.1-8B-Instruct or Qwen/Qwen3-32B-AWQ plainly stands for."""
+    return next((preset for preset in MODELS if _name_parts(preset) == _name_parts(checkpoint)), None)
+
+
+def _is_same(ours: str, theirs: str, flags: Flags) -> bool:
+    """Configs decide where both can be had. Hugging Face is asked last, since it may be out of reach."""
+    is_here = theirs.lower() in MODELS or Path(theirs).expanduser().exists()
+    if not is_here:
+        if _PLACEHOLDER.fullmatch(theirs) or _name_parts(theirs) == _name_parts(ours):
+            return True
+        if _name_parts(theirs) == {part for part in _name_parts(ours) if not re.fullmatch(r"[\d.]+", part)}:
+            return True  # llama-8b for llama-3.1-8b
+    settings = read_settings(flags)
+    with suppress(InputError):
+        first, second = map(_config, (ours, theirs))
+        if first.content == second.content:
+            return True
+        if _dimensions(first) == _dimensions(second):
+            ours_sized, theirs_sized = (ModelIdentity.of(shape_model(each, settings)) for each in (first, second))
+            return ours_sized.is_like(theirs_sized)
+    return False
+
+
+def _dimensions(config: ModelConfig) -> tuple[int | None, ...]:
+    keys = read_architecture(config, {})
+    return keys.num_hidden_layers, keys.hidden_size, keys.num_key_value_heads, keys.vocab_size
+
+
+def _config(name: str) -> ModelConfig:
+    return load_model(name if Path(name).expanduser().exists() else preset_for(name) or name)
+
+
+def _name_parts(name: str) -> set[str]:
+    """Qwen/Qwen3-32B-GPTQ-Int4 gives qwen, 3, 32b and int4."""
+    path = name.lower().removesuffix("/config.json").removesuffix(".json").rstrip("/")
+    last = re.split("/|--", path.partition("/snapshots/")[0])[-1]
+    parts = re.findall(
+        r"(?:int|fp|bf|nvfp|mxfp)\d+|w\da\d+|a?\d+(?:\.\d+)?b\b|\d+(?:\.\d+)?|[a-z]+", last.replace("_", "-")
+    )
+    return {_FORMATS.get(part, part) for part in parts if not re.fullmatch(r"2\d[01]\d", part)} - _SAME_SIZE
