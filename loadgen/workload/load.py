@@ -10,6 +10,7 @@ from loadgen.workload.suite.families import DEFAULT_SUITE
 DEFAULT_AGENTS = 4
 MAX_AGENTS = 100_000
 MAX_TASKS = 2_000_000
+MAX_DEFAULT_TASKS = 100_000
 MAX_PLAIN_TOKENS = 10_000_000
 
 _RANGES = {
@@ -49,6 +50,7 @@ class Load:
     tokenizer: Path | str | None = None
     trace_format: str | None = None
     context: int | None = None
+    mend: str | None = None
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
@@ -61,16 +63,37 @@ class Load:
             raise InputError("--tasks, --trace and --plain each name a workload. Give one of them.")
         if self.trace is None and (self.natural or self.trace_format):
             raise InputError("--natural and --trace-format say how to replay a trace. Add --trace, or leave them out.")
+        if self.trace is None and self.mend:
+            raise InputError("--mend takes the causes of cache misses out of a trace. Add --trace, or leave it out.")
         if self.plain and self.scripted:
             raise InputError("--plain has no conversation to script. Leave out --scripted or --plain.")
         if not self.plain and (self.prompt_tokens, self.output_tokens) != (Load.prompt_tokens, Load.output_tokens):
             raise InputError("--prompt-tokens and --output-tokens size plain requests. Add --plain, or leave them out.")
 
     def task_count(self, default: int) -> int | None:
-        """`limit`, or as many as the duration allows (without a rate, None), or else the workload's own count."""
+        """`limit`, or as many as the duration allows (without a rate, None), or else enough for the agents.
+
+        `default` is the workload's own count, for up to 4 agents.
+        """
         if self.limit or not self.duration:
-            return self.limit or default
+            return self.limit or max(default, self._tasks_for_agents())
         return arrivals_before(self.duration, self.rate, self.seed) if self.rate else None
+
+    def _tasks_for_agents(self) -> int:
+        """So many that the start and the tail cost the rate about 2% at most (benchmarks/run_length.py).
+
+        In the tail a busy server speeds up for the agents that are left. Waits do not, and people's vary the most.
+        Plain requests are all of one length, and at a rate the agents are only a cap.
+        """
+        if self.plain or self.rate or not self.agents or self.agents <= DEFAULT_AGENTS:
+            return 0
+        count = self.agents * (96 if self.tasks == "support" else 48 if self.tool_delay else 24)
+        if count > MAX_DEFAULT_TASKS:
+            raise InputError(
+                f"{self.agents:,} agents need {count:,} tasks for a true rate, which would take very long. "
+                f"Give --limit {min(count, MAX_TASKS)} to go ahead, or a --duration."
+            )
+        return count
 
     def arrival_s(self, number: int) -> float | None:
         """When `rate` makes a task due."""
