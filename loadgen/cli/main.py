@@ -1,6 +1,7 @@
 """The `loadgen` command: its subcommands, and the exit status for each way of ending."""
 
 import io
+import re
 import signal
 import sys
 from types import FrameType
@@ -21,7 +22,8 @@ from loadgen.cli.run import run
 from loadgen.cli.serve import serve
 from loadgen.cli.simulate import simulate
 from loadgen.cli.study import study
-from loadgen.core.errors import LoadgenError
+from loadgen.core.errors import InputError, LoadgenError
+from loadgen.core.secrets import mask_text
 
 _HELP = ["-h", "--help"]
 
@@ -68,11 +70,22 @@ def main() -> None:
     command = typer.main.get_command(app)
     _hide_switch_types(command)
     try:
+        _check_arguments(sys.argv[1:])
         command(prog_name="loadgen")
     except LoadgenError as error:
         _fail(str(error), error.exit_status)
     except OSError as error:
         _fail(f"{error.filename or 'The system refused'}: {error.strerror or error}.", 1)
+    except UnicodeEncodeError as error:
+        place = ascii(mask_text(error.object[max(0, error.start - 40) : error.end]))
+        _fail(f"A file or its name holds a character that is not valid Unicode, at the end of {place}. Remove it.", 2)
+
+
+def _check_arguments(arguments: list[str]) -> None:
+    """Python turns bytes that are not UTF-8 into lone surrogates, which no result could be saved with."""
+    for number, argument in enumerate(arguments, 1):
+        if re.search("[\ud800-\udfff]", argument):
+            raise InputError(f"Argument {number} is not UTF-8 text. Type it again, or rename the file that it names.")
 
 
 def _hide_switch_types(command: Any) -> None:
