@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import astuple
 
+from loadgen.analysis.run.cache_layout import match_unit
 from loadgen.analysis.run.reuse import Reuse, reuse_by_step, reuse_shares
 from loadgen.analysis.run.server_counters import moved
 from loadgen.core.accuracy import Calibration, Spread
@@ -142,7 +143,7 @@ def typical_run(runs: Sequence[Run]) -> Run:
 
 
 def _reuse(run: Run) -> tuple[float, ...]:
-    return astuple(reuse_shares(reuse_by_step(run.steps, run.info.server.block_size or 1)) or Reuse(0, 0, 0, 0))
+    return astuple(reuse_shares(reuse_by_step(run.steps, match_unit(run))) or Reuse(0, 0, 0, 0))
 
 
 def tasks_per_hour(run: Run) -> float:

@@ -1,17 +1,40 @@
-"""What the terminal adds to a run's summary where it is simulated."""
+"""What a simulated run adds to its summary: how far it may be off, and where its time goes."""
+
+from collections.abc import Iterator
 
 from loadgen.analysis.run.summary import Summary
 from loadgen.report.run.terminal import print_summary
 from loadgen.report.terminal import console
-from loadgen.report.units import number
+from loadgen.report.units import number, percent
+
+_LEAST_SHARE = 0.005
+_RANGE_BASIS = {
+    "calibrated": "judging by how far profiles have missed on runs held out of their fit",
+    "fitted": "judging by how far the profile misses the published figures",
+    "extrapolated": "judging by the errors on similar servers",
+    "data_sheet": "judging by the errors on similar servers. `loadgen calibrate` narrows that",
+}
 
 
 def print_simulation(summary: Summary) -> None:
     print_summary(summary)
+    for sentence in simulation_sentences(summary):
+        console().print(sentence)
+
+
+def simulation_sentences(summary: Summary) -> Iterator[str]:
     if (calibration := summary.calibration) is None:
         return
+    if summary.tasks and calibration.rate_factors:
+        plain = summary.workload == "plain"
+        rate = (summary.output_tokens_per_s if plain else summary.tasks_per_hour) or 0
+        low, high = (number(rate * factor) for factor in calibration.rate_factors)
+        unit = "output tokens a second" if plain else "tasks an hour"
+        yield f"Expect {low} to {high} {unit} from a real server, {_RANGE_BASIS[calibration.status]}."
     if spread := calibration.spread:
         span = f"{number(spread.lowest)} to {number(spread.highest)} tasks an hour"
-        console().print(f"This is the most typical of {spread.seeds} seeds, which gave {span}.")
-    if calibration.error is not None:
-        console().print(f"On runs held out of its fit, the profile missed by at most {calibration.error:.1%}.")
+        yield f"This is the most typical of {spread.seeds} seeds, which gave {span}."
+    if summary.step_time:
+        parts = sorted(summary.step_time.items(), key=lambda part: -part[1])
+        shares = (f"{name.replace('_', ' ')} {percent(share)}" for name, share in parts if share >= _LEAST_SHARE)
+        yield f"Where a step's time goes: {', '.join(shares)}."
