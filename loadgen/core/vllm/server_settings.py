@@ -16,6 +16,7 @@ from loadgen.core.vllm.flags import Flags, expand_size
 FIT_TO_MEMORY = -1  # --max-model-len auto
 StateType = Literal["auto", "bfloat16", "float16", "float32"]
 Modest = Annotated[int, Meta(ge=1, le=2**31)]
+Gpus = Annotated[int, Meta(ge=1, le=1024)]
 
 
 class Speculation(Struct, kw_only=True, frozen=True):
@@ -39,13 +40,28 @@ class Compilation(Struct, kw_only=True, frozen=True):
     max_cudagraph_capture_size: Modest | None = None
 
 
+class Environment(Struct, kw_only=True, frozen=True, rename=lambda name: f"VLLM_{name.upper()}"):
+    """The variables in front of `vllm serve` that a simulation follows."""
+
+    allow_long_max_model_len: bool = False
+    allow_chunked_local_attn_with_hybrid_kv_cache: bool = True
+    memory_profiler_estimate_cudagraphs: bool = True
+    pp_layer_partition: str | None = None
+
+
 class ServerSettings(Struct, kw_only=True, frozen=True, rename="kebab"):
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = "auto"
     quantization: str | None = None
     hf_overrides: dict[str, Any] = {}
     language_model_only: bool = False
     limit_mm_per_prompt: dict[str, Any] = {}
-    tensor_parallel_size: Annotated[int, Meta(ge=1, le=1024)] = 1
+    skip_mm_profiling: bool = False
+    mm_encoder_tp_mode: Literal["weights", "data"] = "weights"
+    revision: str | None = None
+    tensor_parallel_size: Gpus = 1
+    pipeline_parallel_size: Gpus = 1
+    data_parallel_size: Gpus = 1
+    enable_expert_parallel: bool = False
 
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.92
     kv_cache_memory_bytes: Positive | None = None
@@ -54,6 +70,11 @@ class ServerSettings(Struct, kw_only=True, frozen=True, rename="kebab"):
     kv_cache_dtype: str = "auto"
     mamba_cache_dtype: StateType = "auto"
     mamba_ssm_cache_dtype: StateType = "auto"
+    mamba_block_size: Modest | None = None
+    mamba_cache_mode: Literal["align", "none"] = "none"  # vLLM overrules it: "align" with prefix caching, else "none"
+    attention_backend: str | None = None
+    kda_prefill_backend: str = "auto"
+    disable_hybrid_kv_cache_manager: bool | None = None
     enable_prefix_caching: bool = True
     prefix_match_unit: Modest | None = None
     prefix_cache_retention_interval: Count | None = 0
@@ -81,6 +102,8 @@ class ServerSettings(Struct, kw_only=True, frozen=True, rename="kebab"):
     cudagraph_capture_sizes: tuple[Modest, ...] | None = None
     max_cudagraph_capture_size: Modest | None = None
 
+    environment: Environment = Environment()
+
 
 SPECULATION_KEYS = frozenset(
     """
@@ -100,6 +123,8 @@ _SPECULATION_SHORTCUTS = {"spec-method": "method", "spec-model": "model", "spec-
 def read_settings(flags: Flags) -> ServerSettings:
     names = [name for name in ServerSettings.__struct_encode_fields__ if name in flags]
     given = {name: _plain_value(flags, name) for name in names} | {"speculative-config": speculative_config(flags)}
+    given["environment"] = _read_environment(flags)
+    given.setdefault("attention-backend", (flags.json("attention-config") or {}).get("backend"))
     try:
         settings = msgspec.convert(given, ServerSettings, strict=False)
     except msgspec.ValidationError as error:
@@ -142,6 +167,13 @@ def with_config_file(flags: Flags) -> Flags:
             words.append(f"--{key}={json.dumps(value, default=str) if isinstance(value, dict) else value}")
     merged = Flags.parse(words).override(flags.without("config").arguments())
     return Flags(merged.values, flags.model or merged.model)
+
+
+def _read_environment(flags: Flags) -> Environment:
+    try:
+        return msgspec.convert(dict(getattr(flags, "environment", {})), Environment, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{str(error).partition('`$.')[2].rstrip('`')} must be 0 or 1.") from error
 
 
 def _plain_value(flags: Flags, name: str) -> object:

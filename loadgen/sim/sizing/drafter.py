@@ -1,55 +1,133 @@
 """Speculation: which method the flags ask for, what it costs the cache, and how often its drafts pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
+from pathlib import Path
+
+import msgspec
 
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.server_settings import Speculation
+from loadgen.sim.sizing.architecture import Architecture
+from loadgen.sim.sizing.families import Family, read_architecture
+from loadgen.sim.sizing.layers import Layer, Matrix
 from loadgen.sim.sizing.model import Model, Weights
+from loadgen.sim.sizing.model_config import ModelConfig, load_model
+from loadgen.sim.sizing.quantization import read_quantization
 
-_WITH_A_LAYER = ("mtp", "eagle", "eagle3")
-_LOOKUPS = ("ngram", "ngram_gpu")
+_METHODS = ("mtp", "eagle", "eagle3", "ngram", "ngram_gpu")
+_USUAL_DRAFT_VOCABULARY = 32_000  # of nearly all published EAGLE-3 heads
 
 
 @dataclass(frozen=True)
 class Drafter:
     method: str | None = None
     tokens: int = 0
-    layers: int = 0  # attention layers of its own, each with weights and KV
-    layer: Weights = Weights()  # noqa: RUF009
+    stack: tuple[Layer, ...] = ()  # that each draft passes through; a lookup has none
+    lm_head: Matrix | None = None
+    shape_is_assumed: bool = False  # an EAGLE head whose config is not at hand
     drops_block: bool = False
     synthetic_rates: tuple[float, ...] | None = None
 
     @property
+    def weight_bytes(self) -> float:
+        """Only EAGLE-3 does not share the model's head."""
+        own_head = self.lm_head.bytes if self.lm_head and self.method == "eagle3" else 0
+        return sum(layer.bytes for layer in self.stack) + own_head
+
+    @property
     def assumed_rates(self) -> tuple[float, ...]:
         """Round figures for when nothing better is known. A trained head guesses far better than a lookup."""
-        first, decay = (0.8, 0.75) if self.layers else (0.15, 0.6)
+        first, decay = (0.8, 0.75) if self.stack else (0.15, 0.6)
         return tuple(round(first * decay**position, 4) for position in range(self.tokens))
+
+    # OLD
+    @property
+    def layers(self) -> int:
+        return sum(bool(layer.attention) for layer in self.stack)
+
+    @property
+    def layer(self) -> Weights:
+        return Weights.of(self.stack)
+
+    # END OLD
 
 
 def make_drafter(config: Speculation | None, model: Model) -> Drafter:
     if config is None:
         return Drafter()
-    method = config.method or ("ngram" if config.model in ("ngram", "[ngram]") else "draft_model")
-    method = "mtp" if method.endswith("_mtp") else method
-    if method not in (*_WITH_A_LAYER, *_LOOKUPS):
-        known = ", ".join((*_WITH_A_LAYER, *_LOOKUPS))
-        raise InputError(f"Speculation by {method} is not modelled. Give --speculative-config a method of: {known}.")
+    method = _method(config)
     if method == "mtp" and not model.mtp_layers:
         raise InputError(f"{model.name} has no MTP layer. Give --speculative-config the method ngram or eagle3.")
-    layers = model.mtp_layers if method == "mtp" else int(method in _WITH_A_LAYER)
-    tokens = config.num_speculative_tokens or (layers if method == "mtp" else 0)
-    if not tokens:
+    if method == "mtp" and model.mtp_layers > 1:
+        raise InputError(f"MTP with several draft layers is not modelled, and {model.name} has {model.mtp_layers}.")
+    if not (tokens := config.num_speculative_tokens or int(method == "mtp")):
         raise InputError("--speculative-config needs num_speculative_tokens.")
-    return Drafter(
-        method=method,
-        tokens=tokens,
-        layers=layers,
-        layer=model.draft_layer(method) if layers else Weights(),
-        drops_block=layers > 0 and not config.disable_eagle_block_drop,
-        synthetic_rates=_synthetic_rates(config, tokens),
+    lookup = Drafter(method, tokens, synthetic_rates=_synthetic_rates(config, tokens))
+    if method.startswith("ngram"):
+        return lookup
+    drafter = replace(lookup, lm_head=model.lm_head, drops_block=not config.disable_eagle_block_drop)
+    return replace(drafter, stack=model.mtp_stack) if method == "mtp" else _with_eagle_head(drafter, config, model)
+
+
+def _method(config: Speculation) -> str:
+    """Without a method, vLLM goes by the name of the draft model."""
+    method, name = config.method or "draft_model", (config.model or "").lower()
+    if method == "draft_model":
+        by_name = {"eagle-": "eagle", "eagle3": "eagle3"}
+        method = "ngram" if name in ("ngram", "[ngram]") else next((by_name[n] for n in by_name if n in name), method)
+    method = "mtp" if method.endswith("_mtp") else method
+    if method not in _METHODS:
+        known = ", ".join(_METHODS)
+        raise InputError(f"Speculation by {method} is not modelled. Give --speculative-config a method of: {known}.")
+    return method
+
+
+def _with_eagle_head(drafter: Drafter, config: Speculation, model: Model) -> Drafter:
+    """EAGLE-3 joins three of the model's hidden states, and attends over that beside the embedding."""
+    third, head = drafter.method == "eagle3", _find_head(config.model) if config.model else None
+    keys = read_architecture(head.name, head.content, {}) if head else _usual_head(model, third)
+    quantization = read_quantization(head.quantization_config({}) if head else {}, None)
+    builder = replace(model.builder, family=Family(), formats=replace(model.builder.formats, quantization=quantization))
+    if keys.layer_types[:1] == ["sliding_attention"]:
+        keys = msgspec.structs.replace(keys, mixer="window")
+    first = builder.build(keys, "layers.0", (("eh_proj", (3 if third else 2) * model.hidden_size, keys.hidden_size),))
+    others = (builder.build(keys, f"layers.{index}") for index in range(1, keys.num_hidden_layers))
+    if third:
+        joiner, attention, *rest = first.matrices
+        first = replace(first, matrices=(joiner, replace(attention, inputs=2 * attention.inputs), *rest))
+        vocabulary = builder.split(keys.draft_vocab_size or keys.vocab_size)
+        drafter = replace(drafter, lm_head=builder.matrix("", ("lm_head", keys.hidden_size, vocabulary)))
+    return replace(drafter, stack=(first, *others), shape_is_assumed=head is None)
+
+
+def _usual_head(model: Model, third: bool) -> Architecture:
+    keys = model.keys
+    return msgspec.structs.replace(
+        keys,
+        num_hidden_layers=1,
+        layer_types=[],
+        index_topk=0,
+        compress_ratios=[],
+        attn_output_gate=False,
+        intermediate_size=max(keys.intermediate_size, 3 * keys.hidden_size * bool(keys.num_experts)),
+        draft_vocab_size=min(keys.vocab_size, _USUAL_DRAFT_VOCABULARY) if third else None,
     )
+
+
+def _find_head(name: str) -> ModelConfig | None:
+    """A server's own path to its head often leads nowhere on this machine."""
+    return load_model(name) if Path(name).expanduser().exists() else _head_on_hub(name)
+
+
+@cache
+def _head_on_hub(name: str) -> ModelConfig | None:
+    try:
+        return load_model(name)
+    except InputError:
+        return None
 
 
 def check_rates(rates: Sequence[float], where: str) -> None:

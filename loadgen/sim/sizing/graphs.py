@@ -13,7 +13,6 @@ _MODES = {
     "FULL_DECODE_ONLY": (True, False),
     "FULL_AND_PIECEWISE": (True, True),
 }
-_LARGEST_BY_DEFAULT = 512
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,8 @@ class Graphs:
     compiled: bool = False  # torch.compile has fused the small kernels between the matrices
 
 
-def plan_graphs(settings: ServerSettings, max_num_seqs: int, token_budget: int, draft_tokens: int) -> Graphs:
+def plan_graphs(settings: ServerSettings, max_num_seqs: int, token_budget: int, draft_tokens: int, most: int) -> Graphs:
+    """`most` is the largest graph that vLLM captures by default, for this card and model."""
     if settings.enforce_eager:
         return Graphs()
     config, level = settings.compilation_config, settings.optimization_level
@@ -36,7 +36,7 @@ def plan_graphs(settings: ServerSettings, max_num_seqs: int, token_budget: int, 
     if not whole_decodes and not piecewise:
         return Graphs(compiled=compiled)
     largest = settings.max_cudagraph_capture_size or config.max_cudagraph_capture_size
-    largest = min(token_budget, largest or min(2 * max_num_seqs * (1 + draft_tokens), _LARGEST_BY_DEFAULT))
+    largest = min(token_budget, largest or min(2 * max_num_seqs * (1 + draft_tokens), most))
     usual = (size for size in (1, 2, 4, *range(8, 256, 8), *range(256, largest + 1, 16)) if size <= largest)
     sizes = settings.cudagraph_capture_sizes or config.cudagraph_capture_sizes or usual
     return Graphs(tuple(sorted({size for size in sizes if size <= token_budget})), whole_decodes, piecewise, compiled)

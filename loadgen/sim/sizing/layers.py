@@ -10,6 +10,7 @@ Arithmetic = Literal["16-bit", "weight-only", "fp8", "int8", "fp4"]
 class Precision(NamedTuple):
     bits: float  # a weight, with its share of the scales and zero points
     arithmetic: Arithmetic = "16-bit"  # as the checkpoint asks: a card without that format runs it weight-only
+    block_scaled: bool = False  # FP8 with a scale for each block of weights, which takes other kernels
 
 
 @dataclass(frozen=True)

@@ -1,74 +1,111 @@
-"""vLLM's arithmetic from a card's memory to blocks, and from blocks to the KV size in its log."""
+"""What a GPU's memory goes to besides the KV cache. vLLM measures it as it starts, so here it is an estimate."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from math import ceil
 
-from loadgen.core.vllm.kv_pool import KvPool
+from loadgen.core.errors import InputError
 from loadgen.sim.sizing.drafter import Drafter
 from loadgen.sim.sizing.graphs import Graphs
+from loadgen.sim.sizing.layers import Layer
 from loadgen.sim.sizing.model import Model
+from loadgen.sim.sizing.quantization import MXFP4
 
 GIB = 2**30
 
-# vLLM measures these as it starts. docs/reference/simulator.md says where each estimate comes from.
-RUNTIME_BYTES = 1.9 * GIB  # kernels, library workspaces and the allocator's slack
-GRAPH_POOL_BYTES = 0.2 * GIB
+# docs/reference/simulator.md says where each of these comes from.
+RUNTIME_BYTES = 0.42 * GIB  # kernels, library workspaces and the allocator's slack
+COLLECTIVE_BYTES = 1.8 * GIB  # NCCL's and the all-reduce's buffers over NVLink
+PCIE_COLLECTIVE_BYTES = 0.3 * GIB
+LOGIT_BYTES = 14  # the logits, and the copies that the sampler makes of them
+GRAPH_POOL_BYTES = 0.1 * GIB
 GRAPH_LAYER_BYTES = 2**16  # each layer in each captured size
 DRAFT_TOKEN_BYTES = 0.06 * GIB  # buffers to verify each drafted position
 DRAFT_MODEL_BYTES = 0.13 * GIB  # a draft layer's own buffers and graphs
-LOGIT_BYTES = 6  # in 16 bits, and the sampler's copy in 32
 
 
 @dataclass(frozen=True)
-class CacheLayout:
-    """Layers are dealt into groups of equal size. All groups draw on one pool, and a block serves one group."""
+class Stage:
+    """The GPUs that hold one run of layers. Without pipeline parallelism there is one stage."""
 
-    block_size: int
-    block_bytes: int
-    attention_groups: int
-    state_groups: int
-    state_blocks: int  # the most that vLLM expects one request to hold, over all state groups
+    model: Model
+    drafter: Drafter
+    span: range
 
-    def blocks_for(self, context: int) -> int:
-        return self.attention_groups * ceil(context / self.block_size) + self.state_blocks
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.model.layers[self.span.start : self.span.stop]
 
-    def pool(self, blocks: int, context: int) -> KvPool:
-        return KvPool(blocks, self.block_size, context, self.blocks_for(context))
+    @property
+    def is_first(self) -> bool:
+        return self.span.start == 0
 
-    def longest_context(self, blocks: int) -> int:
-        """One block of the pool is the null block, which no request gets."""
-        return max(0, (blocks - 1 - self.state_blocks) // self.attention_groups * self.block_size)
+    @property
+    def is_last(self) -> bool:
+        return self.span.stop == len(self.model.layers)
+
+    @property
+    def weight_bytes(self) -> float:
+        """The log's `Model loading took`. A drafter shares the model's embedding."""
+        model, tied = self.model, self.model.keys.tie_word_embeddings
+        size = model.stored_share * sum(layer.bytes for layer in self.layers) + model.tower_bytes
+        size += model.embedding_bytes if self.is_first or (tied and self.is_last) else 0
+        if self.is_last:
+            size += self.drafter.weight_bytes + (0 if tied else model.lm_head.bytes)
+        return size + self._rotary_bytes + sum(map(_padding_bytes, self.layers)) * (model.keys.model_type == "gpt_oss")
+
+    def overhead_bytes(self, graphs: Graphs, max_num_seqs: int, token_budget: int, nvlink: bool) -> float:
+        """The image encoder, the forward pass and the sampler do not peak together."""
+        model, drafter = self.model, self.drafter
+        sampled = min(token_budget, max_num_seqs * (1 + drafter.tokens)) * self.is_last
+        peak = max(
+            token_budget * model.activation_bytes,
+            sampled * model.keys.vocab_size * LOGIT_BYTES,
+            self._encoder_bytes(token_budget),
+        )
+        per_token = max((layer.experts.per_token for layer in self.layers if layer.experts), default=0)
+        expert_workspace = 2 * token_budget * per_token * model.hidden_size * model.value_bytes
+        size = RUNTIME_BYTES + peak + expert_workspace
+        if graphs.sizes and model.settings.environment.memory_profiler_estimate_cudagraphs:
+            size += GRAPH_POOL_BYTES + len(graphs.sizes) * len(self.span) * GRAPH_LAYER_BYTES
+        if model.parallelism.tensor > 1 or (per_token and model.parallelism.data > 1):
+            size += COLLECTIVE_BYTES if nvlink else PCIE_COLLECTIVE_BYTES
+        return size + (drafter.tokens * DRAFT_TOKEN_BYTES + bool(drafter.stack) * DRAFT_MODEL_BYTES) * self.is_last
+
+    def _encoder_bytes(self, token_budget: int) -> float:
+        """vLLM encodes as many images as fill a step, or one of the largest if that is more."""
+        model, tower = self.model, self.model.keys.vision_config
+        if not (model.takes_images and self.is_first) or model.settings.skip_mm_profiling:
+            return 0
+        patches = max(token_budget, model.family.largest_image) * model.family.patches_per_token
+        return patches * (5 * tower.width + 2 * tower.inner / model.parallelism.tensor) * model.value_bytes
+
+    @property
+    def _rotary_bytes(self) -> int:
+        """A table of sines and cosines for the model's longest context, whatever --max-model-len is."""
+        keys = self.model.keys
+        if keys.hybrid_override_pattern or keys.linear_attn_config:
+            return 0
+        attention = (layer.attention for layer in self.model.layer_counts if layer.attention)
+        widths = {keys.qk_rope_head_dim if each.latent_size else each.key_size for each in attention}
+        return keys.max_position_embeddings * sum(widths) * self.model.value_bytes
 
 
-def lay_out_cache(model: Model, drafter: Drafter) -> CacheLayout:
-    settings = model.settings
-    attention_layers = model.attention_layers + drafter.layers
-    block_size = settings.block_size or 16
-    if not model.state_layers:
-        return CacheLayout(block_size, attention_layers * block_size * model.kv_bytes, 1, 0, 0)
-    unit = max(16, block_size)  # a block grows by this until one layer's page holds one layer's state
-    block_size = unit * ceil(model.state_bytes(drafter.tokens) / (unit * model.kv_bytes))
-    fewer, more = sorted((attention_layers, model.state_layers))
-    group_size = more if more < 1.5 * fewer else fewer
-    state_groups = ceil(model.state_layers / group_size)
-    return CacheLayout(
-        block_size=block_size,
-        block_bytes=group_size * block_size * model.kv_bytes,
-        attention_groups=ceil(attention_layers / group_size),
-        state_groups=state_groups,
-        state_blocks=state_groups * (1 + settings.enable_prefix_caching + drafter.tokens),
-    )
+def pipeline_stages(model: Model, drafter: Drafter) -> list[Stage]:
+    """Layers that are left over go to the stages before the last, which also holds the head."""
+    layers, stages = len(model.layers), model.parallelism.pipeline
+    counts = [layers // stages + (0 < stages - 1 - stage <= layers % stages) for stage in range(stages)]
+    if stated := model.settings.environment.pp_layer_partition:
+        counts = [int(word) if word.strip().isdecimal() else 0 for word in stated.split(",")]
+    if len(counts) != stages or sum(counts) != layers or not all(counts):
+        source = "VLLM_PP_LAYER_PARTITION" if stated else "--pipeline-parallel-size"
+        raise InputError(f"{source} must deal the model's {layers} layers out to {stages} stages, at least one each.")
+    return [Stage(model, drafter, range(*ends)) for ends in pairwise(accumulate(counts, initial=0))]
 
 
-def weight_bytes(model: Model, drafter: Drafter) -> float:
-    """`Model loading took`. The drafter shares the model's embedding and head."""
-    return model.weight_bytes + drafter.layers * drafter.layer.bytes
-
-
-def overhead_bytes(model: Model, drafter: Drafter, graphs: Graphs, max_num_seqs: int, token_budget: int) -> float:
-    """What is neither weights nor KV cache. The forward pass and the sampler do not peak together."""
-    forward = token_budget * model.activation_bytes
-    sampler = min(token_budget, max_num_seqs * (1 + drafter.tokens)) * model.keys.vocab_size * LOGIT_BYTES
-    captured = GRAPH_POOL_BYTES + len(graphs.sizes) * len(model.layer_kinds) * GRAPH_LAYER_BYTES if graphs.sizes else 0
-    drafting = drafter.tokens * DRAFT_TOKEN_BYTES + drafter.layers * DRAFT_MODEL_BYTES
-    return RUNTIME_BYTES + max(forward, sampler) + captured + drafting
+def _padding_bytes(layer: Layer) -> float:
+    """The MXFP4 kernels round gpt-oss's odd sizes up."""
+    if not layer.experts or (down := layer.experts.matrices[-1]).precision != MXFP4:
+        return 0
+    padded = 128 * ceil(down.inputs / 128) * 256 * ceil(down.outputs / 256)
+    return layer.experts.bytes * (padded / down.parameters - 1)

@@ -1,22 +1,24 @@
-"""A model's shape: what its weights, its KV and its recurrent state take on one GPU."""
+"""A model as vLLM would load it with some flags: its layers, head and towers, each as one GPU holds it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from msgspec.structs import replace
+import msgspec
 
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.server_settings import ServerSettings
-from loadgen.sim.sizing.model_config import Architecture, ModelConfig, Rope, read_architecture
-from loadgen.sim.sizing.quantization import Quantization, checkpoint_kv_dtype, read_quantization
+from loadgen.sim.sizing.architecture import Architecture, Rope
+from loadgen.sim.sizing.attention_backend import settle_kv_dtype
+from loadgen.sim.sizing.cards import Generation
+from loadgen.sim.sizing.families import Family, family_of, layer_keys, read_architecture
+from loadgen.sim.sizing.layer_builder import Formats, LayerBuilder
+from loadgen.sim.sizing.layers import Layer, Matrix, Parallelism
+from loadgen.sim.sizing.model_config import ModelConfig
+from loadgen.sim.sizing.quantization import checkpoint_kv_dtype, read_quantization
 
-RECURRENT = "linear_attention"
-ATTENTION = "full_attention"
-_WINDOWED = ("sliding_attention", "chunked_attention")
-_CHECKED_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "phi3", "gemma", "glm4", "deepseek_v", "gpt_oss")
-_VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
+_PLAUSIBLE_INDEX = (0.55, 1.8)  # some quantised checkpoints keep the total of their 16-bit original
 
 
 class Weights(NamedTuple):
@@ -30,62 +32,107 @@ class Weights(NamedTuple):
     def bytes(self) -> float:
         return self.shared_bytes + self.expert_bytes
 
+    @staticmethod
+    def of(layers: "tuple[Layer, ...]") -> "Weights":
+        experts = sum(layer.experts.bytes for layer in layers if layer.experts)
+        return Weights(
+            sum(layer.active_parameters for layer in layers), sum(x.bytes for x in layers) - experts, experts
+        )
+
 
 @dataclass(frozen=True)
 class Model:
     name: str
     keys: Architecture
-    settings: ServerSettings
-    quantization: Quantization | None
+    settings: ServerSettings  # with the KV cache's dtype as the checkpoint and the card settle it
+    builder: LayerBuilder
+    layers: tuple[Layer, ...]  # of all pipeline stages
+    stored_share: float = 1  # what the layers' tensors take in the checkpoint, over what its config makes of them
 
-    @cached_property
+    @property
+    def family(self) -> Family:
+        return self.builder.family
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return self.builder.parallelism
+
+    @property
     def gpus(self) -> int:
-        return self.settings.tensor_parallel_size
+        """Of one engine."""
+        return self.parallelism.tensor * self.parallelism.pipeline
+
+    @property
+    def hidden_size(self) -> int:
+        return self.keys.hidden_size
 
     @property
     def value_bytes(self) -> int:
-        """vLLM serves a float32 checkpoint in 16 bits, unless told otherwise."""
-        return 4 if self.settings.dtype in ("float", "float32") else 2
+        return self.builder.formats.value_bytes
 
     @cached_property
-    def layer_kinds(self) -> list[str]:
-        keys = self.keys
-        if keys.layer_types:
-            return [ATTENTION if kind in _WINDOWED else kind for kind in keys.layer_types]
-        interval = keys.full_attention_interval if keys.linear_num_value_heads else 1
-        return [RECURRENT if (index + 1) % interval else ATTENTION for index in range(keys.num_hidden_layers)]
+    def layer_counts(self) -> Counter[Layer]:
+        return Counter(self.layers)
+
+    @cached_property
+    def lm_head(self) -> Matrix:
+        return self.builder.matrix("", ("lm_head", self.hidden_size, self.builder.split(self.keys.vocab_size)))
 
     @property
-    def state_layers(self) -> int:
-        return self.layer_kinds.count(RECURRENT)
+    def embedding_bytes(self) -> float:
+        """Gemma's small models have a second embedding, with a part for each layer."""
+        keys = self.keys
+        per_layer = keys.hidden_size_per_layer_input * len(self.layers)
+        second = per_layer * (self.builder.split(keys.vocab_size_per_layer_input) + 3 * self.hidden_size)
+        return (self.lm_head.parameters + second) * self.value_bytes
+
+    @property
+    def takes_images(self) -> bool:
+        """vLLM leaves the tower unloaded when no image or video is allowed."""
+        limits = self.settings.limit_mm_per_prompt
+        banned = limits.get("image") == 0 and limits.get("video", 0 if not self.family.largest_image else 1) == 0
+        return bool(self.keys.vision_config.width) and not (self.settings.language_model_only or banned)
+
+    @property
+    def tower_bytes(self) -> float:
+        """Their transformer or conformer blocks, and the projection into the language model."""
+        vision, audio, settings = self.keys.vision_config, self.keys.audio_config, self.settings
+        blocks = vision.num_hidden_layers * vision.width * (4 * vision.width + 2 * vision.inner)
+        parameters = (blocks + 4 * vision.width * (4 * vision.width + self.hidden_size)) * self.takes_images
+        if not settings.language_model_only and settings.limit_mm_per_prompt.get("audio") != 0:
+            parameters += audio.num_hidden_layers * 23 * audio.width**2
+        return parameters * self.value_bytes / (1 if settings.mm_encoder_tp_mode == "data" else self.parallelism.tensor)
 
     @cached_property
-    def attention_layers(self) -> int:
-        return self.layer_kinds.count(ATTENTION)
+    def activation_bytes(self) -> float:
+        """What one token makes in the widest layer, between the matrices."""
+        return (4 * self.hidden_size + max(map(_inner_width, self.layer_counts))) * self.value_bytes
 
     @property
     def mtp_layers(self) -> int:
-        stated = self.keys.mtp_num_hidden_layers
-        return int(self.state_layers > 0) if stated is None else stated  # Qwen's hybrids have one without saying so
-
-    @property
-    def head_dim(self) -> int:
-        return self.keys.head_dim or self.keys.hidden_size // self.keys.num_attention_heads
-
-    @property
-    def kv_heads(self) -> int:
-        return self.keys.num_key_value_heads or self.keys.num_attention_heads
+        return self.keys.mtp_num_hidden_layers
 
     @cached_property
-    def routed_share(self) -> float:
-        return min(1, self.keys.num_experts_per_tok / self.keys.num_experts) if self.keys.num_experts else 0
+    def mtp_stack(self) -> tuple[Layer, ...]:
+        """Like the model's last layer with attention, behind a matrix that joins a hidden state to an embedding."""
+        keys, module = self.keys, self.family.mtp_module or f"layers.{len(self.layers)}"
+        if self.builder.family is family_of("nemotron_h"):
+            pattern = keys.mtp_hybrid_override_pattern
+            changes = {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern), "layer_types": []}
+            first, *others = layer_keys(self.name, msgspec.structs.replace(keys, **changes))
+        else:
+            last = next(layer for layer in layer_keys(self.name, keys)[::-1] if layer.mixer in ("full", "window"))
+            ratios = keys.compress_ratios and [0]
+            first, others = msgspec.structs.replace(last, compress_ratios=ratios, index_n_heads=keys.index_n_heads), []
+        joiner = ("eh_proj", 2 * self.hidden_size, self.hidden_size)
+        return self.builder.build(first, module, (joiner,)), *(self.builder.build(each, module) for each in others)
 
     @property
     def longest_context(self) -> int:
         """vLLM takes the lengths of Gemma 3, and of YaRN and its like, to be scaled already."""
         length = self.keys.max_position_embeddings
-        if self.settings.disable_sliding_window and self.window:
-            length = min(length, self.window)
+        if self.settings.disable_sliding_window and self.keys.window:
+            length = min(length, self.keys.window)
         if self._rope.kind in ("linear", "dynamic") and "gemma3" not in self.keys.model_type:
             return int(length * (self._rope.factor or 1))
         return length
@@ -96,168 +143,126 @@ class Model:
         return short or self.longest_context
 
     @property
-    def window(self) -> int:
-        return self.keys.sliding_window if self.keys.use_sliding_window else 0
-
-    @cached_property
-    def kv_bytes(self) -> int:
-        """A token in one attention layer. A latent vector is not split over GPUs."""
-        size = _VALUE_BYTES.get(self.settings.kv_cache_dtype, self.value_bytes)
-        if self.keys.kv_lora_rank:
-            return (self.keys.kv_lora_rank + self.keys.qk_rope_head_dim) * size
-        return 2 * max(1, self.kv_heads // self.gpus) * self.head_dim * size
-
-    @cached_property
-    def attention_flops(self) -> float:
-        """For one token to attend to another, in one layer."""
-        keys = self.keys
-        latent_width = keys.qk_nope_head_dim + keys.qk_rope_head_dim + keys.v_head_dim
-        return 2 * keys.num_attention_heads * (latent_width if keys.kv_lora_rank else 2 * self.head_dim) / self.gpus
-
-    def state_bytes(self, draft_tokens: int) -> int:
-        """A request in one recurrent layer: the convolution's last inputs, one more for each draft, and the matrix."""
-        keys, settings = self.keys, self.settings
-        conv_size = _VALUE_BYTES.get(settings.mamba_cache_dtype, self.value_bytes)
-        matrix_type = (
-            keys.mamba_ssm_dtype if settings.mamba_ssm_cache_dtype == "auto" else settings.mamba_ssm_cache_dtype
-        )
-        conv = (2 * self._state_keys + self._state_values) * (keys.linear_conv_kernel_dim - 1 + draft_tokens)
-        matrix = self._state_values * keys.linear_key_head_dim
-        return (conv * conv_size + matrix * _VALUE_BYTES.get(matrix_type or "", conv_size)) // self.gpus
-
-    @cached_property
-    def activation_bytes(self) -> float:
-        """What one token makes in one layer, between the matrices."""
-        keys = self.keys
-        experts = keys.num_experts_per_tok * (keys.moe_intermediate_size or keys.intermediate_size)
-        inner = 3 * (experts if keys.num_experts else keys.intermediate_size) + 8 * self._state_values
-        return (4 * keys.hidden_size + inner / self.gpus) * self.value_bytes
-
-    @cached_property
-    def body(self) -> Weights:
-        layers = enumerate(self.layer_kinds)
-        return self._weigh(
-            (f"model.layers.{index}.{name}", size)
-            for index, kind in layers
-            for name, size in self._matrices(kind, self._is_sparse(index))
-        )
-
-    def draft_layer(self, method: str) -> Weights:
-        """One layer like the model's own, behind a matrix that joins a hidden state to an embedding."""
-        joiner = ("fc", 2 * self.keys.hidden_size**2)
-        matrices = [joiner, *self._matrices(ATTENTION, sparse=self.keys.num_experts > 0 and method == "mtp")]
-        if method == "mtp":
-            return self._weigh((f"mtp.layers.0.{name}", size) for name, size in matrices)
-        parameters = sum(size for _, size in matrices) / self.gpus
-        return Weights(parameters, parameters * self.value_bytes)
-
-    @cached_property
-    def head(self) -> Weights:
-        parameters = self.keys.vocab_size * self.keys.hidden_size / self.gpus
-        return Weights(parameters, parameters * self.value_bytes)
-
-    @property
-    def weight_bytes(self) -> float:
-        embedding = 0 if self.keys.tie_word_embeddings else self.head.bytes
-        return self.body.bytes + self.head.bytes + embedding + self.vision_bytes
-
-    @property
-    def vision_bytes(self) -> float:
-        """The tower is left unloaded when no image or video is allowed."""
-        limits = self.settings.limit_mm_per_prompt
-        if self.settings.language_model_only or (limits.get("image") == 0 and limits.get("video", 0) == 0):
-            return 0
-        return self.keys.vision_config.parameters * self.value_bytes / self.gpus
-
-    @property
     def _rope(self) -> Rope:
         return self.keys.rope_scaling or self.keys.rope_parameters
 
-    @property
-    def _state_keys(self) -> int:
-        return self.keys.linear_num_key_heads * self.keys.linear_key_head_dim
+    # OLD
+    @cached_property
+    def body(self) -> Weights:
+        return Weights.of(self.layers)
+
+    @cached_property
+    def head(self) -> Weights:
+        return Weights(self.lm_head.parameters, self.lm_head.bytes)
 
     @property
-    def _state_values(self) -> int:
-        return self.keys.linear_num_value_heads * self.keys.linear_value_head_dim
+    def layer_kinds(self) -> tuple[Layer, ...]:
+        return self.layers
 
-    def _is_sparse(self, index: int) -> bool:
-        keys = self.keys
-        dense = index < keys.first_k_dense_replace or index in keys.mlp_only_layers
-        return keys.num_experts > 0 and not dense and (index + 1) % keys.decoder_sparse_step == 0
+    @cached_property
+    def state_layers(self) -> int:
+        return sum(bool(layer.recurrence) for layer in self.layers)
 
-    def _matrices(self, kind: str, sparse: bool) -> Iterator[tuple[str, int]]:
-        """A layer's matrices: the name by which a quantiser may have skipped each, and its parameters."""
-        keys, hidden = self.keys, self.keys.hidden_size
-        if kind == RECURRENT:
-            yield "linear_attn.in_proj_qkv", hidden * 2 * (self._state_keys + self._state_values)
-            yield "linear_attn.in_proj_a", hidden * 2 * keys.linear_num_value_heads
-            yield "linear_attn.out_proj", hidden * self._state_values
-        else:
-            yield "self_attn.q_proj", self._attention_parameters()
-        if not sparse:
-            yield "mlp.down_proj", 3 * hidden * keys.intermediate_size
-            return
-        expert = keys.moe_intermediate_size or keys.intermediate_size
-        shared = keys.shared_expert_intermediate_size or keys.n_shared_experts * expert
-        yield "mlp.gate", hidden * keys.num_experts
-        yield "mlp.shared_expert.down_proj", 3 * hidden * shared
-        yield "mlp.experts.0.down_proj", 3 * hidden * expert * keys.num_experts
+    @cached_property
+    def attention_layers(self) -> int:
+        return sum(bool(layer.attention) for layer in self.layers)
 
-    def _attention_parameters(self) -> int:
-        keys, hidden, heads = self.keys, self.keys.hidden_size, self.keys.num_attention_heads
-        if not keys.kv_lora_rank:
-            output_gate = heads if self.state_layers else 0
-            return hidden * self.head_dim * (2 * heads + 2 * self.kv_heads + output_gate)
-        width = heads * (keys.qk_nope_head_dim + keys.qk_rope_head_dim)
-        query = keys.q_lora_rank * (hidden + width) or hidden * width
-        latent = keys.kv_lora_rank * (hidden + heads * (keys.qk_nope_head_dim + keys.v_head_dim))
-        return query + latent + hidden * (keys.qk_rope_head_dim + heads * keys.v_head_dim)
+    @cached_property
+    def routed_share(self) -> float:
+        return next((each.experts.per_token / each.experts.count for each in self.layers if each.experts), 0)
 
-    def _weigh(self, matrices: Iterator[tuple[str, int]]) -> Weights:
-        scheme = self.quantization
-        active = shared = experts = 0.0
-        for name, parameters in matrices:
-            size = parameters * (scheme.bits / 8 if scheme and scheme.covers(name) else self.value_bytes)
-            if ".experts." in name:
-                active, experts = active + parameters * self.routed_share, experts + size
-            else:
-                active, shared = active + parameters, shared + size
-        return Weights(active / self.gpus, shared / self.gpus, experts / self.gpus)
+    @cached_property
+    def kv_bytes(self) -> int:
+        return next(layer.attention.token_bytes for layer in self.layers if layer.attention)
+
+    @cached_property
+    def attention_flops(self) -> float:
+        attention = next(layer.attention for layer in self.layers if layer.attention)
+        return 2 * attention.heads * (attention.key_size + attention.value_size)
+
+    def state_bytes(self, draft_tokens: int) -> int:
+        return next((each.recurrence.state_bytes(draft_tokens) for each in self.layers if each.recurrence), 0)
+
+    @property
+    def quantization(self) -> "_Math":
+        return _Math(self.layers[-1].matrices[0].precision.arithmetic in ("fp8", "int8"))
 
 
-def shape_model(config: ModelConfig, settings: ServerSettings) -> Model:
-    keys = read_architecture(config, settings.hf_overrides)
-    if settings.kv_cache_dtype == "auto":
-        stored = checkpoint_kv_dtype(keys.quantization_config, latent=keys.kv_lora_rank > 0)
-        settings = replace(settings, kv_cache_dtype=stored)
-    model = Model(config.name, keys, settings, read_quantization(keys.quantization_config, settings.quantization))
-    for kind in sorted(set(model.layer_kinds) - {ATTENTION, RECURRENT}):
-        raise InputError(f"{model.name} has layers of type {kind}, which the simulator does not model.")
-    if not model.attention_layers or (model.state_layers and not keys.linear_num_value_heads):
-        raise InputError(f"{model.name} is neither a transformer nor a GatedDeltaNet hybrid, so it is not modelled.")
-    if not (keys.intermediate_size or keys.moe_intermediate_size) or not model.head_dim:
-        raise InputError(f"The config of {model.name} gives no intermediate_size or head_dim, so it cannot be sized.")
-    if settings.kv_cache_dtype not in ("auto", *_VALUE_BYTES):
-        raise InputError(f"--kv-cache-dtype {settings.kv_cache_dtype} is not modelled. Use fp8 or bfloat16.")
-    return model
+class _Math(NamedTuple):
+    eight_bit_math: bool
+    # END OLD
 
 
-def model_warnings(model: Model, max_model_len: int) -> Iterator[str]:
-    keys = model.keys
-    if 0 < (model.window or keys.attention_chunk_size) < max_model_len or "chunked_attention" in keys.layer_types:
-        yield (
-            f"Sliding-window attention is not modelled: every layer of {model.name} keeps its whole context here, "
-            "so the real KV cache holds more tokens and long prompts run faster."
-        )
-    if not keys.model_type.startswith(_CHECKED_FAMILIES):
-        yield f"The model type {keys.model_type or '(none)'} is not known, and is sized as if it were built like Llama."
-    if keys.index_topk:
-        yield "Sparse attention is not modelled: it is priced as full attention, and its index takes no memory here."
-    if len(keys.quantization_config.get("config_groups") or ()) > 1:
-        yield "Mixed-precision quantisation is not modelled: all quantised weights are taken at the fewest bits."
-    if model.vision_bytes:
-        yield (
-            "The vision tower's weights are counted, but not what vLLM sets aside to encode images, so the real KV "
-            "cache is smaller. --language-model-only frees both."
-        )
+def shape_model(config: ModelConfig, settings: ServerSettings, generation: Generation = "hopper") -> Model:
+    """A search over flags asks for the same few shapes thousands of times, so each is built once."""
+    config = config.at_revision(settings.revision)
+    key = msgspec.json.encode([generation, *(getattr(settings, name) for name in _SHAPING)])
+    if key not in config.shapes:
+        model = _build(config, settings, generation)
+        config.shapes[key] = replace(model, stored_share=_stored_share(config, model))
+    model = config.shapes[key]
+    formats = model.builder.formats
+    settled = {"kv_cache_dtype": formats.kv_cache, "mamba_ssm_cache_dtype": formats.matrix_state}
+    return replace(model, settings=msgspec.structs.replace(settings, **settled))  # type: ignore[no-any-return]
+
+
+_SHAPING = """dtype quantization hf_overrides tensor_parallel_size pipeline_parallel_size data_parallel_size
+    enable_expert_parallel kv_cache_dtype mamba_cache_dtype mamba_ssm_cache_dtype disable_sliding_window
+    attention_backend""".split()  # noqa: SIM905
+
+
+def _build(config: ModelConfig, settings: ServerSettings, generation: Generation) -> Model:
+    keys = read_architecture(config.name, config.content, settings.hf_overrides)
+    quantized = config.quantization_config(settings.hf_overrides)
+    kv_dtype, matrix_dtype = settings.kv_cache_dtype, settings.mamba_ssm_cache_dtype
+    if kv_dtype == "auto":
+        kv_dtype = checkpoint_kv_dtype(quantized, latent=keys.kv_lora_rank > 0)
+    formats = Formats(
+        quantization=read_quantization(quantized, settings.quantization, keys.expert_dtype),
+        value_bytes=4 if settings.dtype in ("float", "float32") else 2,  # even for a checkpoint in float32
+        kv_cache=settle_kv_dtype(kv_dtype, keys, generation, settings.attention_backend),
+        conv_state=settings.mamba_cache_dtype,
+        matrix_state=keys.mamba_ssm_dtype or "auto" if matrix_dtype == "auto" else matrix_dtype,
+    )
+    parallelism = Parallelism(
+        settings.tensor_parallel_size,
+        settings.pipeline_parallel_size,
+        settings.data_parallel_size,
+        settings.enable_expert_parallel,
+    )
+    builder = LayerBuilder(family_of(keys.model_type) or Family(), formats, parallelism)
+    unwindowed = msgspec.structs.replace(keys, sliding_window=0) if settings.disable_sliding_window else keys
+    layers = tuple(
+        builder.build(each, f"layers.{index}") for index, each in enumerate(layer_keys(config.name, unwindowed))
+    )
+    if not any(layer.attention and not layer.attention.borrows_cache for layer in layers):
+        raise InputError(f"{config.name} has no attention layer with a KV cache, and such a model is not modelled.")
+    return Model(config.name, keys, settings, builder, layers)
+
+
+def _stored_share(config: ModelConfig, model: Model) -> float:
+    """Flags that quantise or split a model change the stored sizes as they change the estimated ones."""
+    if config.stored is None or model.settings.hf_overrides.get("num_hidden_layers"):
+        return 1
+    whole = _build(config, ServerSettings(dtype="float32" if model.keys.dtype == "float32" else "auto"), "hopper")
+    estimates = {
+        "towers": whole.tower_bytes,
+        "mtp": sum(layer.bytes for layer in whole.mtp_stack),
+        "head": whole.lm_head.bytes,
+        "embedding": whole.embedding_bytes,
+    }
+    if not config.stored.modules:  # an index that lists no tensors
+        stored = config.stored.total_bytes - whole.tower_bytes - whole.embedding_bytes
+        stored -= 0 if whole.keys.tie_word_embeddings else whole.lm_head.bytes
+    else:
+        stored = config.stored.layer_bytes(len(whole.layers), estimates)
+    share = stored / sum(layer.bytes for layer in whole.layers)
+    return share if (config.stored.exact and share > 0) or _PLAUSIBLE_INDEX[0] < share < _PLAUSIBLE_INDEX[1] else 1
+
+
+def _inner_width(layer: Layer) -> float:
+    """The MLP's gate, its other half and their product. A recurrence keeps about eight copies of its values."""
+    widths = [3 * matrix.inputs for matrix in layer.matrices if matrix.name == "mlp.down_proj"]
+    if experts := layer.experts:
+        widths.append(3 * experts.per_token * experts.matrices[-1].inputs)
+    return sum(widths) + (8 * layer.recurrence.heads * layer.recurrence.value_size if layer.recurrence else 0)

@@ -1,126 +1,42 @@
-"""Finding a model's config.json, and reading the keys that the simulator needs."""
+"""Finding a checkpoint: its config.json, how it was quantised, and how much its weights take."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
-
-import msgspec
-from msgspec import Meta, Struct
+from typing import Any
 
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.files import decode_json, read_text
-from loadgen.core.hub import download
-from loadgen.sim.sizing.presets import MODELS, Config
+from loadgen.core.hub import download, download_if_there
+from loadgen.sim.sizing.architecture import Config
+from loadgen.sim.sizing.presets import MODELS
+from loadgen.sim.sizing.stored_weights import INDEX, StoredWeights, read_stored_weights
 
-Size = Annotated[int, Meta(ge=1, le=2**31)]
-Amount = Annotated[int, Meta(ge=0, le=2**31)]
-Layers = Annotated[int, Meta(ge=0, le=1000)]
-
-_SYNONYMS = {
-    "torch_dtype": "dtype",
-    "num_local_experts": "num_experts",
-    "n_routed_experts": "num_experts",
-    "top_k_experts": "num_experts_per_tok",
-    "interleave_moe_layer_step": "decoder_sparse_step",
-    "num_nextn_predict_layers": "mtp_num_hidden_layers",
-    "compression_config": "quantization_config",
-}
-_NOT_MODELLED = {
-    "Mamba layers": ("mamba_d_state", "ssm_state_size", "state_size", "hybrid_override_pattern", "layers_block_type"),
-    "linear attention other than GatedDeltaNet": ("linear_attn_config",),
-    "an encoder and a decoder": ("is_encoder_decoder",),
-    "layers that share one KV cache": ("num_kv_shared_layers",),
-    "compressed attention": ("compress_ratios",),
-    "layers of several shapes": ("block_configs",),
-}
-_GEMMA_3_DEFAULTS = {  # its published configs leave these out
-    "vocab_size": 262_208,
-    "max_position_embeddings": 131_072,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-}
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_MODELOPT_FILE = "hf_quant_config.json"
+_NOT_JSON = re.compile(r"(?<=[\[:,\s])(-?Infinity|NaN)(?=\s*[,\]}])")  # as Python writes them, and vLLM reads them
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     name: str
     content: Config
+    stored: StoredWeights | None = None
+    on_hub: bool = False
+    shapes: dict[bytes, Any] = field(default_factory=dict, init=False, compare=False, repr=False)  # `shape_model`'s
 
+    def quantization_config(self, overrides: Config) -> Config:
+        levels = (overrides, self.content, self.content.get("text_config"))
+        found = (level.get(key) for level in levels if isinstance(level, dict) for key in _QUANTIZATION_KEYS)
+        config: object = next(filter(None, found), {})
+        if not isinstance(config, dict):
+            raise InputError(f"In the config of {self.name}, quantization_config must be an object, in braces.")
+        return config
 
-class VisionTower(Struct, kw_only=True, frozen=True):
-    depth: Amount = 0
-    num_hidden_layers: Amount = 0
-    embed_dim: Amount = 0
-    hidden_size: Amount = 0
-    intermediate_size: Amount = 0
-
-    @property
-    def parameters(self) -> int:
-        """Those of its transformer blocks, which are nearly all."""
-        width = self.embed_dim or self.hidden_size
-        return (self.depth or self.num_hidden_layers) * width * (4 * width + 2 * (self.intermediate_size or 4 * width))
-
-
-class Rope(Struct, kw_only=True, frozen=True):
-    rope_type: str | None = None
-    type: str | None = None  # its older name
-    factor: Annotated[float, Meta(gt=0, le=2**20)] | None = None
-
-    @property
-    def kind(self) -> str | None:
-        return self.rope_type or self.type
-
-
-class Architecture(Struct, kw_only=True, frozen=True):
-    """The language model's keys, named as Hugging Face names them."""
-
-    model_type: str = ""
-    dtype: str = "bfloat16"
-    num_hidden_layers: Annotated[int, Meta(ge=1, le=1000)]
-    hidden_size: Size
-    intermediate_size: Amount = 0
-    vocab_size: Size
-    max_position_embeddings: Size = 2048
-    original_max_position_embeddings: Size | None = None
-    tie_word_embeddings: bool = False
-    rope_scaling: Rope | None = None
-    rope_parameters: Rope = Rope()
-    quantization_config: dict[str, Any] = {}
-    vision_config: VisionTower = VisionTower()
-    mtp_num_hidden_layers: Layers | None = None
-
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    sliding_window: Amount = 0
-    use_sliding_window: bool = True
-    attention_chunk_size: Amount = 0
-    index_topk: Amount = 0  # sparse attention
-
-    kv_lora_rank: Amount = 0  # multi-head latent attention
-    q_lora_rank: Amount = 0
-    qk_rope_head_dim: Amount = 0
-    qk_nope_head_dim: Amount = 0
-    v_head_dim: Amount = 0
-
-    layer_types: list[str] = []  # GatedDeltaNet hybrids
-    full_attention_interval: Size = 4
-    linear_num_key_heads: Amount = 0
-    linear_num_value_heads: Amount = 0
-    linear_key_head_dim: Size = 128
-    linear_value_head_dim: Size = 128
-    linear_conv_kernel_dim: Size = 4
-    mamba_ssm_dtype: str | None = None
-
-    num_experts: Amount = 0
-    num_experts_per_tok: Size = 1
-    moe_intermediate_size: Amount = 0
-    shared_expert_intermediate_size: Amount = 0
-    n_shared_experts: Amount = 0
-    first_k_dense_replace: Amount = 0
-    decoder_sparse_step: Size = 1
-    mlp_only_layers: list[int] = []
+    def at_revision(self, revision: str | None) -> "ModelConfig":
+        """vLLM's --revision means nothing for a folder."""
+        return _from_hub(self.name, revision) if self.on_hub and revision else self
 
 
 def load_model(name: str | Path) -> ModelConfig:
@@ -129,41 +45,30 @@ def load_model(name: str | Path) -> ModelConfig:
     if name.lower() in MODELS:
         return ModelConfig(name.lower(), MODELS[name.lower()])
     path = Path(name).expanduser()
-    if path.is_dir():
-        path /= "config.json"
-    elif not path.exists() and path.suffix != ".json":
-        if name.count("/") != 1 or name.startswith(("/", ".", "~")):
-            raise InputError(f"--model {name} is no preset, file, folder or Hugging Face id. {suggest(name, MODELS)}")
-        path = download("--model", name, "config.json")
-    return ModelConfig(name, decode_json(read_text(path), Config, str(path)))
+    if path.exists() or path.suffix == ".json":
+        return _from_files(name, path / "config.json" if path.is_dir() else path, on_hub=False)
+    if name.count("/") != 1 or name.startswith(("/", ".", "~")):
+        raise InputError(f"--model {name} is no preset, file, folder or Hugging Face id. {suggest(name, MODELS)}")
+    return _from_hub(name, None)
 
 
-def read_architecture(model: ModelConfig, overrides: Config) -> Architecture:
-    """`overrides` is --hf-overrides. A multimodal model keeps its language model's keys in `text_config`."""
-    content: Config = {}
-    for source in (model.content, overrides):
-        for level in (source, source.get("text_config")):
-            if isinstance(level, dict):
-                content |= {_SYNONYMS.get(key, key): value for key, value in level.items() if value is not None}
-    for feature, keys in _NOT_MODELLED.items():
-        for key in filter(content.get, keys):
-            raise InputError(f"{model.name} has {feature} ({key} in its config), which the simulator does not model.")
-    if not content.get("num_experts"):
-        for key in filter(content.get, ("moe_intermediate_size", "moe_num_experts", "num_experts_per_tok")):
-            raise InputError(f"{model.name} has experts ({key} in its config) in a form that is not modelled.")
-    try:
-        return msgspec.convert(_with_family_rules(content), Architecture, strict=False)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{model.name} is not the config of a decoder that can be simulated: {error}.") from error
+@cache
+def _from_hub(repository: str, revision: str | None) -> ModelConfig:
+    path = download("--model", repository, "config.json", revision)
+    for name in (_MODELOPT_FILE, INDEX):
+        download_if_there(repository, name, revision)
+    return _from_files(repository, path, on_hub=True)
 
 
-def _with_family_rules(content: Config) -> Config:
-    """Add what a family's code knows and its configs do not say."""
-    family, inner = str(content.get("model_type")), content.get("intermediate_size", 0)
-    if family.startswith("gemma"):
-        content = {"tie_word_embeddings": True} | (_GEMMA_3_DEFAULTS if "gemma3" in family else {}) | content
-    if family.startswith(("gemma4", "llama4")):
-        content = content | {"shared_expert_intermediate_size": inner}
-    if family.startswith("llama4"):
-        content |= {"moe_intermediate_size": inner, "intermediate_size": content.get("intermediate_size_mlp", inner)}
-    return content
+def _from_files(name: str, path: Path, on_hub: bool) -> ModelConfig:
+    """The files beside a config belong to it only if it has the name that vLLM looks for."""
+    content = _read_json(path)
+    if path.name != "config.json":
+        return ModelConfig(name, content)
+    if not content.get("quantization_config") and (modelopt := path.with_name(_MODELOPT_FILE)).is_file():
+        content["quantization_config"] = _read_json(modelopt)
+    return ModelConfig(name, content, read_stored_weights(path.parent), on_hub)
+
+
+def _read_json(path: Path) -> Config:
+    return decode_json(_NOT_JSON.sub("null", read_text(path)), Config, str(path))

@@ -2,35 +2,45 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from loadgen.core.errors import InputError
-from loadgen.core.records import ServerInfo
+from loadgen.core.records import MemoryUse, ServerInfo
 from loadgen.core.secrets import mask_arguments
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
-from loadgen.core.vllm.server_settings import FIT_TO_MEMORY, ServerSettings, read_settings, with_config_file
+from loadgen.core.vllm.server_settings import FIT_TO_MEMORY, read_settings, with_config_file
 from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.sizing.cache_layout import CacheLayout, lay_out_cache
 from loadgen.sim.sizing.cards import Card
 from loadgen.sim.sizing.drafter import Drafter, make_drafter
+from loadgen.sim.sizing.families import family_of
+from loadgen.sim.sizing.flag_rules import broken_rules
 from loadgen.sim.sizing.graphs import Graphs, plan_graphs
-from loadgen.sim.sizing.memory import GIB, CacheLayout, lay_out_cache, overhead_bytes, weight_bytes
-from loadgen.sim.sizing.model import RECURRENT, Model, model_warnings, shape_model
+from loadgen.sim.sizing.memory import GIB, pipeline_stages
+from loadgen.sim.sizing.model import Model, shape_model
 from loadgen.sim.sizing.model_config import ModelConfig
+from loadgen.sim.sizing.shortage import fitting_context, memory_fault, nearest_cure
 from loadgen.sim.sizing.unmodelled import flag_warnings, refuse_unmodelled
 
 VLLM_VERSION = "0.32.0"
+_NVLINK_GB_S = 200
+Shortage = Literal["memory", "context limit", "flags"]
 
 
 class WouldNotStartError(InputError):
     """The flags are well formed, and vLLM would refuse them for this model and card."""
 
-    def __init__(self, message: str, longest_context: int | None = None) -> None:
+    def __init__(self, message: str, longest_context: int | None = None, short: Shortage = "memory") -> None:
         super().__init__(message)
         self.longest_context = longest_context  # where a shorter --max-model-len is the cure
+        self.short = short  # no card helps with the model's context limit, or with flags that contradict each other
 
 
 @dataclass(frozen=True, kw_only=True)
 class Server:
+    """One engine. Bytes are those of one GPU, of the pipeline stage that has room for the fewest blocks."""
+
     model: Model
     card: Card
     flags: Flags
@@ -39,19 +49,46 @@ class Server:
     layout: CacheLayout
     engine: EngineConfig
     max_num_seqs: int
-    free_bytes: float  # on each GPU, for the KV cache, whatever the flags then give to it
+    weight_bytes: float
+    overhead_bytes: float
+    free_bytes: float  # for the KV cache, whatever the flags then give to it
+    extra_bytes: float | None = None  # by which a measured server had more free than estimated
     warnings: tuple[str, ...] = ()
+
+    @property
+    def engines(self) -> int:
+        return self.model.parallelism.data
 
     @property
     def pool(self) -> KvPool:
         return self.layout.pool(self.engine.blocks, self.engine.max_model_len)
 
     @property
+    def pool_bytes(self) -> int:
+        return self.engine.blocks * self.layout.block_bytes
+
+    @property
     def pool_is_stated(self) -> bool:
         """Whether the flags fix the pool's size, so that nothing about it is estimated."""
         return bool(self.model.settings.num_gpu_blocks_override or self.model.settings.kv_cache_memory_bytes)
 
+    @property
+    def memory(self) -> MemoryUse:
+        """A stated cache may leave less than the estimated overhead, which then has what is left."""
+        weights, cache = self.weight_bytes / GIB, self.pool_bytes / GIB
+        left = max(0.0, self.card.memory_gib - weights - cache)
+        overhead = min(left, max(0.0, self.overhead_bytes - (self.extra_bytes or 0)) / GIB)
+        return MemoryUse(
+            card_gib=self.card.memory_gib,
+            unclaimed_gib=round(left - overhead, 3),
+            weights_gib=round(weights, 3),
+            overhead_gib=round(overhead, 3),
+            kv_cache_gib=round(cache, 3),
+            kv_cache_basis="stated" if self.pool_is_stated else "estimated" if self.extra_bytes is None else "measured",
+        )
+
     def info(self) -> ServerInfo:
+        """Of one engine."""
         return ServerInfo(
             model=self.model.name,
             version=VLLM_VERSION,
@@ -60,53 +97,65 @@ class Server:
             blocks=self.engine.blocks,
             kv_cache_tokens=self.pool.tokens,
             max_model_len=self.engine.max_model_len,
+            memory=self.memory,
         )
 
 
-def size_server(model: ModelConfig, card: Card, flags: Flags, *, extra_bytes: float | None = None) -> Server:
+def size_server(config: ModelConfig, card: Card, flags: Flags, *, extra_bytes: float | None = None) -> Server:
     """Raises `WouldNotStartError` where vLLM would not start, and `InputError` for what is not modelled.
 
     `extra_bytes` corrects the estimate of the free memory, where a measured server showed how far off it is.
     """
-    server = draft_server(model, card, flags, extra_bytes or 0)
-    if broken := list(_broken_rules(server)):
-        raise WouldNotStartError(f"vLLM would not start: {'; '.join(broken)}.")
-    _check_memory(server)
-    warnings = (
-        *flag_warnings(server.flags),
-        *model_warnings(server.model, server.engine.max_model_len),
-        *_sizing_warnings(server, measured=extra_bytes is not None),
-    )
-    return replace(server, warnings=warnings)
+    server = replace(draft_server(config, card, flags, extra_bytes or 0), extra_bytes=extra_bytes)
+    model, wanted = server.model, server.engine.max_model_len
+    if wanted > model.longest_context and not model.settings.environment.allow_long_max_model_len:
+        raise WouldNotStartError(
+            f"vLLM would not start on any card: --max-model-len is {wanted:,}, and may be at most the model's own "
+            f"{model.longest_context:,}. Set --max-model-len {model.longest_context}, or raise the model's "
+            "max_position_embeddings with --hf-overrides.",
+            model.longest_context,
+            "context limit",
+        )
+    if broken := list(broken_rules(model, server.drafter, server.engine, server.max_num_seqs, card)):
+        raise WouldNotStartError(f"vLLM would not start: {'; '.join(broken)}.", short="flags")
+    if fault := memory_fault(server):
+        cure = nearest_cure(server, lambda more: draft_server(config, card, server.flags.override(more), extra_bytes or 0))
+        raise WouldNotStartError(f"vLLM would not start on {card.name}: {fault} {cure}", fitting_context(server))
+    return replace(server, warnings=(*flag_warnings(server.flags), *_assumptions(server)))
 
 
 def draft_server(config: ModelConfig, card: Card, flags: Flags, extra_bytes: float = 0) -> Server:
     """The server as the flags describe it, not yet checked for whether it would start."""
     flags = with_config_file(flags)
     refuse_unmodelled(flags)
-    settings = read_settings(flags)
-    model = shape_model(config, settings)
-    drafter = make_drafter(settings.speculative_config, model)
-    layout = lay_out_cache(model, drafter)
+    model = shape_model(config, read_settings(flags), card.generation)
+    settings, drafter = model.settings, make_drafter(model.settings.speculative_config, model)
 
     fit_context = settings.max_model_len == FIT_TO_MEMORY
     context = model.default_context if fit_context else settings.max_model_len or model.default_context
-    max_num_seqs, token_budget = _batch_limits(settings, card, context)
-    graphs = plan_graphs(settings, max_num_seqs, token_budget, drafter.tokens)
+    max_num_seqs, token_budget = _batch_limits(model, card, context)
+    largest_graph = 1024 if card.generation == "blackwell" or model.keys.model_type == "gpt_oss" else 512
+    graphs = plan_graphs(settings, max_num_seqs, token_budget, drafter.tokens, largest_graph)
+    overlapped = settings.async_scheduling is not False and drafter.method != "ngram"
+    in_flight_tokens = token_budget * (model.parallelism.pipeline + overlapped)
 
-    taken = weight_bytes(model, drafter) + overhead_bytes(model, drafter, graphs, max_num_seqs, token_budget)
-    free_bytes = card.memory_gib * GIB * settings.gpu_memory_utilization - taken + extra_bytes
-    pool_bytes = settings.kv_cache_memory_bytes or max(0, free_bytes)
-    blocks = settings.num_gpu_blocks_override or int(pool_bytes // layout.block_bytes)
+    stages = pipeline_stages(model, drafter)
+    layouts = lay_out_cache(model, drafter, card.generation, in_flight_tokens, [stage.span for stage in stages])
+    claimed = card.memory_gib * GIB * settings.gpu_memory_utilization + extra_bytes
+    sums = []
+    for stage, layout in zip(stages, layouts, strict=True):
+        overhead = stage.overhead_bytes(graphs, max_num_seqs, token_budget, card.link_gb_s >= _NVLINK_GB_S)
+        free = claimed - (weights := stage.weight_bytes) - overhead
+        room = (settings.kv_cache_memory_bytes or max(0, free)) // max(1, layout.block_bytes)
+        sums.append((int(room), free, weights, overhead, layout))
+    room, free, weights, overhead, layout = min(sums, key=lambda each: each[:2])
+    blocks = settings.num_gpu_blocks_override or room
     if fit_context:
         context = min(context, layout.longest_context(blocks)) or context
 
     engine = EngineConfig(
-        block_size=layout.block_size,
+        groups=layout.groups,
         blocks=blocks,
-        attention_groups=layout.attention_groups,
-        state_groups=layout.state_groups,
-        states_first=model.layer_kinds[0] == RECURRENT,
         prefix_caching=settings.enable_prefix_caching,
         prefix_match_unit=settings.prefix_match_unit,
         retention_interval=settings.prefix_cache_retention_interval,
@@ -114,14 +163,15 @@ def draft_server(config: ModelConfig, card: Card, flags: Flags, extra_bytes: flo
         max_model_len=context,
         max_num_seqs=settings.max_num_active_seqs or max_num_seqs,
         token_budget=min(token_budget, settings.max_num_scheduled_tokens or token_budget),
+        in_flight_tokens=in_flight_tokens,
         chunked_prefill=settings.enable_chunked_prefill,
         long_prefill_threshold=settings.long_prefill_token_threshold,
         adaptive_long_prefill=settings.long_prefill_token_threshold_adaptive,
         watermark=settings.watermark,
         reserve_full_prompt=settings.scheduler_reserve_full_isl,
-        async_scheduling=settings.async_scheduling is not False and drafter.method != "ngram",
+        async_scheduling=overlapped,
         draft_tokens=drafter.tokens,
-        lookahead_tokens=drafter.tokens if drafter.layers else 0,
+        lookahead_tokens=drafter.tokens if drafter.stack else 0,
         block_drop=drafter.drops_block,
     )
     return Server(
@@ -133,13 +183,16 @@ def draft_server(config: ModelConfig, card: Card, flags: Flags, extra_bytes: flo
         layout=layout,
         engine=engine,
         max_num_seqs=max_num_seqs,
-        free_bytes=free_bytes,
+        weight_bytes=weights,
+        overhead_bytes=overhead,
+        free_bytes=free,
+        extra_bytes=extra_bytes or None,
     )
 
 
-def _batch_limits(settings: ServerSettings, card: Card, context: int) -> tuple[int, int]:
+def _batch_limits(model: Model, card: Card, context: int) -> tuple[int, int]:
     """--max-num-seqs and --max-num-batched-tokens, whose defaults vLLM picks by the card."""
-    seqs, tokens = 256, 2048
+    settings, seqs, tokens = model.settings, 256, 2048
     if card.memory_gib >= 160:
         seqs, tokens = 1024, 16384
     elif card.memory_gib >= 70 and "a100" not in card.name.lower():
@@ -148,81 +201,26 @@ def _batch_limits(settings: ServerSettings, card: Card, context: int) -> tuple[i
         seqs, tokens = 2 * seqs, 2 * tokens
     if not settings.enable_chunked_prefill:
         tokens = max(tokens, context)
+    if model.keys.use_bidirectional_attention == "vision" and model.takes_images:  # a step must hold a whole video
+        tokens = max(tokens, model.family.largest_image)
     tokens = settings.max_num_batched_tokens or min(tokens, (settings.max_num_seqs or seqs) * context)
     return settings.max_num_seqs or min(seqs, tokens), tokens
 
 
-def _broken_rules(server: Server) -> Iterator[str]:
-    model, engine, settings = server.model, server.engine, server.model.settings
-    budget = settings.max_num_batched_tokens or engine.token_budget
-    heads = (model.keys.num_attention_heads, model.keys.linear_num_key_heads, max(model.kv_heads, model.gpus))
-    if engine.max_model_len > model.longest_context:
-        yield (
-            f"--max-model-len may be at most the model's own {model.longest_context:,}, unless --hf-overrides raises "
-            "max_position_embeddings"
-        )
-    if any(count % model.gpus for count in heads):
-        yield f"--tensor-parallel-size must divide the model's {heads[0]} attention heads, and its KV and state heads"
-    if not engine.max_num_seqs <= server.max_num_seqs <= budget:
-        yield "--max-num-seqs must lie between --max-num-active-seqs and --max-num-batched-tokens"
-    if not engine.chunked_prefill and budget < engine.max_model_len:
-        yield "--no-enable-chunked-prefill needs --max-num-batched-tokens of at least --max-model-len"
-    if engine.long_prefill_threshold > engine.max_model_len:
-        yield "--long-prefill-token-threshold may be at most --max-model-len"
-    if settings.async_scheduling and not engine.async_scheduling:
-        yield "--async-scheduling does not work with ngram, only with ngram_gpu"
-    if engine.state_groups and engine.prefix_caching:
-        yield from _broken_hybrid_rules(engine)
-    elif engine.retention_interval and not engine.state_groups and not model.keys.sliding_window:
-        yield "--prefix-cache-retention-interval is for models with recurrent or sliding-window layers"
-
-
-def _broken_hybrid_rules(engine: EngineConfig) -> Iterator[str]:
-    if not engine.chunked_prefill:
-        yield "a hybrid model's prefix cache needs --enable-chunked-prefill"
-    if engine.block_size % (engine.prefix_match_unit or 1):
-        yield f"--prefix-match-unit must divide the block size, {engine.block_size}"
-    if (engine.retention_interval or 0) % engine.block_size:
-        yield f"--prefix-cache-retention-interval must be a multiple of the block size, {engine.block_size}"
-
-
-def _check_memory(server: Server) -> None:
-    engine, layout, card = server.engine, server.layout, server.card
-    weights_gib = weight_bytes(server.model, server.drafter) / GIB
-    if weights_gib >= card.memory_gib or (server.free_bytes <= 0 and not server.pool_is_stated):
-        raise WouldNotStartError(
-            f"vLLM would not start: {server.model.name} takes {weights_gib:.1f} GiB a GPU for weights, which leaves no "
-            f"KV cache on {card.name} ({card.memory_gib:g} GiB). Use a quantised model, a larger card, "
-            "--tensor-parallel-size or a higher --gpu-memory-utilization."
-        )
-    faults, longest = [], None
-    if (needed := layout.blocks_for(engine.max_model_len)) > engine.blocks - 1:
-        longest = layout.longest_context(engine.blocks) or None
-        cure = f"A context of {longest:,} fits: set --max-model-len {longest}" if longest else "No context fits"
-        faults.append(
-            f"One request of {engine.max_model_len:,} tokens needs {needed:,} blocks, and the KV cache has "
-            f"{max(0, engine.blocks - 1):,} to give. {cure}."
-        )
-    if engine.state_groups and server.graphs.whole_decodes and 0 < engine.blocks < server.max_num_seqs:
-        faults.append(
-            f"A hybrid model's CUDA graphs need a block for each of {server.max_num_seqs} sequences: "
-            f"set --max-num-seqs to {engine.blocks} or less, such as {min(16, engine.blocks)}."
-        )
-    if faults:
-        raise WouldNotStartError(" ".join([f"vLLM would not start on {card.name}.", *faults]), longest)
-
-
-def _sizing_warnings(server: Server, measured: bool) -> Iterator[str]:
-    pool_gib = server.engine.blocks * server.layout.block_bytes / GIB
-    unclaimed_gib = server.card.memory_gib * (1 - server.model.settings.gpu_memory_utilization)
+def _assumptions(server: Server) -> Iterator[str]:
+    model, pool_gib = server.model, server.pool_bytes / GIB
+    unclaimed_gib = server.card.memory_gib * (1 - model.settings.gpu_memory_utilization)
     if server.pool_is_stated and pool_gib > server.free_bytes / GIB + unclaimed_gib:
-        yield f"A KV cache of {pool_gib:.1f} GiB is more than {server.card.name} has left: it would run out of memory."
-    if not server.pool_is_stated and not measured:
+        yield f"A KV cache of {pool_gib:.1f} GiB leaves less than the estimated overhead: vLLM may run out of memory."
+    if not server.pool_is_stated and server.extra_bytes is None:
         yield (
             f"The KV cache's {pool_gib:.1f} GiB is an estimate. To make it exact, pass the `Available KV cache memory` "
             "from vLLM's log as --kv-cache-memory-bytes."
         )
-    if server.drafter.method in ("eagle", "eagle3"):
-        yield "The EAGLE head is taken to be one unquantised layer of the model's own shape."
-    if server.model.gpus > 1:
-        yield "The time that tensor parallelism spends between GPUs is estimated, and was never checked on real cards."
+    if server.drafter.shape_is_assumed:
+        yield (
+            "The EAGLE head's config was not found, so it is taken to be one layer of the model's own shape. Give "
+            "--speculative-config its folder or Hugging Face id as model."
+        )
+    if family_of(model.keys.model_type) is None:
+        yield f"The model type {model.keys.model_type or '(none)'} is not known, and is sized as Llama is."

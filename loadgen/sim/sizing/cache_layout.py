@@ -1,0 +1,180 @@
+"""How vLLM deals a model's layers into cache groups, and what one block of the pool then takes."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import NamedTuple
+
+from loadgen.core.vllm.kv_pool import KvPool
+from loadgen.sim.engine.groups import CacheGroup, ChunkedGroup, FullGroup, StateGroup, WindowGroup
+from loadgen.sim.sizing.attention_backend import kernel_block_size
+from loadgen.sim.sizing.cards import Generation
+from loadgen.sim.sizing.drafter import Drafter
+from loadgen.sim.sizing.layers import Attention, Layer, Recurrence
+from loadgen.sim.sizing.model import Model
+
+_PACKED_ALIGNMENT = 576  # bytes, of DeepSeek V4's pages
+_LONGEST_CONTEXT = 2**31
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """All groups draw on one pool, and a block serves one group."""
+
+    groups: tuple[CacheGroup, ...]
+    block_bytes: int  # on one GPU
+    in_flight_tokens: int
+
+    @property
+    def block_size(self) -> int:
+        """The smallest of the groups', which vLLM reports."""
+        return min(group.block_size for group in self.groups)
+
+    @property
+    def state_groups(self) -> int:
+        return sum(isinstance(group, StateGroup) for group in self.groups)
+
+    def blocks_for(self, context: int) -> int:
+        return sum(group.most_blocks(context, self.in_flight_tokens) for group in self.groups)
+
+    def pool(self, blocks: int, context: int) -> KvPool:
+        return KvPool(blocks, self.block_size, context, self.blocks_for(context))
+
+    def longest_context(self, blocks: int) -> int:
+        """One block of the pool is the null block, which no request gets."""
+        return bisect_right(range(1, _LONGEST_CONTEXT), blocks - 1, key=self.blocks_for)
+
+
+class _Page(NamedTuple):
+    """One layer's part of a block."""
+
+    group: CacheGroup  # the kind that it needs
+    size: int  # in bytes
+    layer: int  # the drafter's are numbered on from the model's
+    heads: tuple[int, int] = (0, 0)  # their number and size: layers share a group only if these agree
+
+
+def lay_out_cache(
+    model: Model, drafter: Drafter, generation: Generation, in_flight_tokens: int, stages: Sequence[range]
+) -> list[CacheLayout]:
+    """A layout for each pipeline stage. They differ only in a block's bytes."""
+    layers = (*model.layers, *drafter.stack)
+    block_size = _block_size(model, drafter, generation)
+    pages = [page for index, layer in enumerate(layers) for page in _pages(model, drafter, layer, index, block_size)]
+    if keeps_whole_context(model, drafter) and any(isinstance(page.group, FullGroup) for page in pages):
+        pages = [page if isinstance(page.group, StateGroup) else _as_full(page, block_size) for page in pages]
+    if len({page.group for page in pages}) == 1:
+        dealt = [pages]
+    else:
+        dealt = _pack(pages) if model.keys.compress_ratios else _deal(pages)
+    marks_drafter = drafter.method == "mtp" and drafter.drops_block and len(dealt) > 1
+    last = max((page for group in dealt for page in group), key=lambda page: page.layer)
+    groups = tuple(replace(group[0].group, holds_drafter=marks_drafter and last in group) for group in dealt)
+    held = [range(stage.start, stage.stop if stage is not stages[-1] else len(layers)) for stage in stages]
+    sizes = (max(sum(page.size for page in group if page.layer in stage) for group in dealt) for stage in held)
+    return [CacheLayout(groups, size, in_flight_tokens) for size in sizes]
+
+
+def keeps_whole_context(model: Model, drafter: Drafter) -> bool:
+    """Whether vLLM's hybrid KV cache manager is off, so that windows and chunks save no memory."""
+    settings = model.settings
+    allowed = settings.environment.allow_chunked_local_attn_with_hybrid_kv_cache and not drafter.stack
+    return bool(settings.disable_hybrid_kv_cache_manager or (model.keys.attention_chunk_size and not allowed))
+
+
+def _block_size(model: Model, drafter: Drafter, generation: Generation) -> int:
+    """A hybrid's block grows until one layer's KV takes as much as one layer's state."""
+    settings = model.settings
+    attention = [layer.attention for layer in model.layer_counts if layer.attention]
+    least = kernel_block_size(attention, settings.kv_cache_dtype, generation, settings.attention_backend)
+    states = [layer.recurrence.state_bytes(drafter.tokens) for layer in model.layer_counts if layer.recurrence]
+    if not states:
+        return settings.block_size or least
+    unit = max(settings.block_size or least, least, 128 if attention[0].latent_size else 0)
+    return unit * ceil(max(states) / (unit * attention[0].token_bytes))
+
+
+def _pages(model: Model, drafter: Drafter, layer: Layer, index: int, block_size: int) -> Iterator[_Page]:
+    attention = layer.attention
+    if layer.recurrence:
+        state = StateGroup(
+            block_size=block_size,
+            cached=model.settings.enable_prefix_caching,
+            scratch_blocks=drafter.tokens,
+            export_alignment=_export_alignment(model, layer.recurrence),
+        )
+        yield _Page(state, layer.recurrence.state_bytes(drafter.tokens), index)
+    elif attention and attention.kind == "window" and attention.latent_size:
+        for group, size in _compressed_caches(attention, block_size):
+            yield _Page(group, _PACKED_ALIGNMENT * ceil(size / _PACKED_ALIGNMENT), index)
+    elif attention and not attention.borrows_cache:
+        kinds: dict[str, CacheGroup] = {
+            "full": FullGroup(block_size=block_size),
+            "window": WindowGroup(block_size=block_size, window=attention.span),
+            "chunked": ChunkedGroup(block_size=block_size, chunk=attention.span),
+        }
+        token_bytes = attention.token_bytes + (attention.indexer.entry_bytes if attention.indexer else 0)
+        yield _Page(kinds[attention.kind], block_size * token_bytes, index, (attention.kv_heads, attention.key_size))
+
+
+def _export_alignment(model: Model, recurrence: Recurrence) -> int | None:
+    """Kimi's FlashKDA kernel, which can save a state from inside a prefill, needs a bounded gate."""
+    if delta := model.keys.linear_attn_config:
+        wanted = model.settings.kda_prefill_backend in ("auto", "flashkda")
+        return 16 if wanted and delta.gate_lower_bound is not None and delta.head_dim == 128 else None
+    return 1 if recurrence.kind == "mamba2" else None
+
+
+def _compressed_caches(attention: Attention, block_size: int) -> Iterator[tuple[CacheGroup, int]]:
+    """DeepSeek V4 keeps a window, the compressed entries and their index, and each compressor's float32 inputs."""
+    yield WindowGroup(block_size=64, window=attention.span), 64 * attention.token_bytes
+    if not (ratio := attention.compression):
+        return
+    overlap, rows = (2, 4) if ratio == 4 else (1, 8)
+    index = [(attention.indexer.entry_bytes, attention.indexer.key_size)] if attention.indexer else []
+    for entry_bytes, width in (*index, (attention.token_bytes, attention.key_size)):
+        yield FullGroup(block_size=block_size), block_size // ratio * entry_bytes
+        yield WindowGroup(block_size=rows, window=overlap * ratio), rows * 2 * overlap * width * 4
+
+
+def _as_full(page: _Page, block_size: int) -> _Page:
+    return page._replace(group=FullGroup(block_size=block_size), size=page.size * block_size // page.group.block_size)
+
+
+def _deal(pages: Sequence[_Page]) -> list[list[_Page]]:
+    """Make all pages as large as the largest, and all groups as large as the rarest kind of layer, or nearly."""
+    largest = max(page.size for page in pages)
+
+    def enlarged(page: _Page) -> _Page:
+        grows = largest % page.size == 0 and not isinstance(page.group, StateGroup)
+        block_size = page.group.block_size * (largest // page.size if grows else 1)
+        return page._replace(group=replace(page.group, block_size=block_size), size=largest)
+
+    kinds = _sorted_by(map(enlarged, pages), lambda page: (page.group, page.heads))
+    fewest, most = min(map(len, kinds)), max(map(len, kinds))
+    group_size = most if most < 1.5 * fewest else fewest
+    return [kind[start::count] for kind in kinds for count in [ceil(len(kind) / group_size)] for start in range(count)]
+
+
+def _pack(pages: Sequence[_Page]) -> list[list[_Page]]:
+    """Pages keep their sizes. A kind with as many pages of each size is split, to be about as long as the others."""
+    kinds = [_sorted_by(kind, lambda page: page.size) for kind in _sorted_by(pages, lambda page: page.group)]
+    even = [kind for kind in kinds if len(set(map(len, kind))) == 1]
+    counts = [len(kind[0]) for kind in even]
+    least = max((len(kind[0]) for kind in even if len(kind) > 1), default=max(counts))
+    repeats = min(range(max(counts), least - 1, -1), key=lambda size: sum(-count % size for count in counts))
+    groups = []
+    for kind in kinds:
+        count = ceil(len(kind[0]) / repeats) if kind in even else 1
+        groups += [[page for same_size in kind for page in same_size[start::count]] for start in range(count)]
+    return groups
+
+
+def _sorted_by(pages: Iterable[_Page], key: Callable[[_Page], Hashable]) -> list[list[_Page]]:
+    """In the order in which each kind first appears."""
+    kinds = defaultdict(list)
+    for page in pages:
+        kinds[key(page)].append(page)
+    return list(kinds.values())

@@ -1,0 +1,63 @@
+"""vLLM's rules for which flags go together, and with which model and card."""
+
+from collections.abc import Iterator
+from math import lcm
+
+from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.groups import StateGroup, WindowGroup
+from loadgen.sim.sizing.attention_backend import COMPRESSED_BLOCK_SIZE
+from loadgen.sim.sizing.cards import Card
+from loadgen.sim.sizing.drafter import Drafter
+from loadgen.sim.sizing.model import Model
+
+
+def broken_rules(model: Model, drafter: Drafter, engine: EngineConfig, max_num_seqs: int, card: Card) -> Iterator[str]:
+    settings = model.settings
+    budget = settings.max_num_batched_tokens or engine.token_budget
+    if not engine.max_num_seqs <= max_num_seqs <= budget:
+        yield "--max-num-seqs must lie between --max-num-active-seqs and --max-num-batched-tokens"
+    if not engine.chunked_prefill and budget < engine.max_model_len:
+        yield "--no-enable-chunked-prefill needs --max-num-batched-tokens of at least --max-model-len"
+    if engine.long_prefill_threshold > engine.max_model_len:
+        yield "--long-prefill-token-threshold may be at most --max-model-len"
+    if settings.async_scheduling and drafter.method == "ngram":
+        yield "--async-scheduling does not work with ngram, only with ngram_gpu"
+    if model.keys.index_topk and card.generation in ("ampere", "ada"):
+        yield f"sparse attention needs a Hopper or Blackwell card, which {card.name} is not"
+    yield from _parallel_rules(model)
+    yield from _cache_rules(model, engine)
+
+
+def _parallel_rules(model: Model) -> Iterator[str]:
+    keys, gpus = model.keys, model.parallelism.tensor
+    kinds = {layer.recurrence.kind for layer in model.layer_counts if layer.recurrence}
+    heads = [keys.num_attention_heads, max(keys.kv_heads, gpus) if gpus % keys.kv_heads == 0 else keys.kv_heads]
+    heads += [keys.linear_num_key_heads] * ("gated-delta" in kinds) + [keys.mamba_num_heads] * ("mamba2" in kinds)
+    if any(count % gpus for count in heads):
+        yield f"--tensor-parallel-size must divide the model's {heads[0]} attention heads, and its KV and state heads"
+    if model.parallelism.whole_experts and not any(layer.experts for layer in model.layer_counts):
+        yield "--enable-expert-parallel is for models with experts"
+
+
+def _cache_rules(model: Model, engine: EngineConfig) -> Iterator[str]:
+    settings, sizes = model.settings, [group.block_size for group in engine.groups]
+    hybrid = any(isinstance(group, StateGroup) for group in engine.groups)
+    multiple = COMPRESSED_BLOCK_SIZE if model.keys.compress_ratios else 64 if model.keys.index_topk else 16
+    if (settings.block_size or multiple) % multiple:
+        yield f"--block-size must be a multiple of {multiple} for this model's attention kernels"
+    if hybrid and settings.disable_hybrid_kv_cache_manager:
+        yield "a model with recurrent layers cannot run with --disable-hybrid-kv-cache-manager"
+    if settings.mamba_block_size not in (None, engine.max_model_len) and not engine.prefix_caching:
+        yield "--mamba-block-size needs --enable-prefix-caching"
+    if not engine.prefix_caching:
+        return
+    if hybrid and not engine.chunked_prefill:
+        yield "a hybrid model's prefix cache needs --enable-chunked-prefill"
+    if (unit := engine.prefix_match_unit) and len(sizes) == 1 and unit != sizes[0]:
+        yield f"--prefix-match-unit must be the block size, {sizes[0]}, for a model with one kind of layer"
+    elif unit and any(size % unit for size in sizes):
+        yield f"--prefix-match-unit must divide the block size, {min(sizes)}"
+    if engine.retention_interval and not (hybrid or any(isinstance(group, WindowGroup) for group in engine.groups)):
+        yield "--prefix-cache-retention-interval is for models with recurrent or sliding-window layers"
+    elif (engine.retention_interval or 0) % lcm(*sizes):
+        yield f"--prefix-cache-retention-interval must be a multiple of the block size, {lcm(*sizes)}"

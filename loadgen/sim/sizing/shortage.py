@@ -1,0 +1,99 @@
+"""Why a server's memory is too small for vLLM to start, and the least change with which it would."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from loadgen.core.errors import InputError
+from loadgen.sim.sizing.flag_rules import broken_rules
+from loadgen.sim.sizing.memory import GIB
+
+if TYPE_CHECKING:
+    from loadgen.sim.sizing.server import Server
+
+_USUAL_SEQUENCES = 16
+_HIGHEST_UTILIZATION = 0.95  # that leaves room for the driver and for what vLLM's own measurement misses
+_SPLITS = [(2, 1), (4, 1), (8, 1), (16, 1), (8, 2), (8, 4)]  # tensor and pipeline parallelism
+
+
+def memory_fault(server: "Server") -> str | None:
+    card, engine, settings = server.card, server.engine, server.model.settings
+    weights, cache = server.weight_bytes / GIB, server.pool_bytes / GIB
+    room = card.memory_gib + max(0, server.extra_bytes or 0) / GIB - weights
+    if room <= 0 or (server.free_bytes <= 0 and not server.pool_is_stated):
+        return (
+            f"memory is short. Of each card's {card.memory_gib:g} GiB, vLLM may use "
+            f"{card.memory_gib * settings.gpu_memory_utilization:.1f}. The weights of {server.model.name} take "
+            f"{weights:.1f} and the overhead about {server.overhead_bytes / GIB:.1f}, which leaves no KV cache."
+        )
+    if server.pool_is_stated and cache > room:
+        flag = "--num-gpu-blocks-override" if settings.num_gpu_blocks_override else "--kv-cache-memory-bytes"
+        return (
+            f"memory is short. {flag} asks for a KV cache of {cache:,.1f} GiB, and the card's {card.memory_gib:g} GiB "
+            f"have only {room:.1f} left beside the weights."
+        )
+    if (needed := server.layout.blocks_for(engine.max_model_len)) >= engine.blocks:
+        return (
+            f"memory is short. One request of {engine.max_model_len:,} tokens needs {needed:,} blocks "
+            f"({needed * server.layout.block_bytes / GIB:.2f} GiB), and the KV cache ({cache:.2f} GiB) has "
+            f"{max(0, engine.blocks - 1):,} to give."
+        )
+    if _has_too_many_sequences(server):
+        return (
+            f"memory is short. A hybrid model's CUDA graphs need a block for each of {server.max_num_seqs} sequences, "
+            f"and the KV cache has {engine.blocks}."
+        )
+    return None
+
+
+def fitting_context(server: "Server") -> int | None:
+    """The longest that the cache holds, if that is less than --max-model-len."""
+    longest = server.layout.longest_context(server.engine.blocks)
+    return longest if 0 < longest < server.engine.max_model_len else None
+
+
+def nearest_cure(server: "Server", with_flags: Callable[[str], "Server"]) -> str:
+    """Each cure is tried before it is named."""
+    for flags in _changes(server):
+        try:
+            changed = with_flags(flags)
+            more = list(_fitting_flags(changed, with_flags, flags))
+            flags = " ".join([flags, *more]).strip()
+            changed = with_flags(flags)
+        except InputError:
+            continue
+        rules = broken_rules(changed.model, changed.drafter, changed.engine, changed.max_num_seqs, changed.card)
+        if not (memory_fault(changed) or any(rules)):
+            cards = f", on {changed.model.gpus} cards" if changed.model.gpus != server.model.gpus else ""
+            return f"It starts with {flags}{cards}."
+    return "Use a quantised model or a larger card." if not server.pool_is_stated else "Leave the cache's size to vLLM."
+
+
+def _changes(server: "Server") -> Iterator[str]:
+    """From the least to the most."""
+    yield ""
+    settings, free = server.model.settings, int(server.free_bytes)
+    if server.pool_is_stated and free > 0:
+        blocks = free // server.layout.block_bytes
+        stated_in_blocks = settings.num_gpu_blocks_override
+        yield f"--num-gpu-blocks-override {blocks}" if stated_in_blocks else f"--kv-cache-memory-bytes {free}"
+    if not server.pool_is_stated and settings.gpu_memory_utilization < _HIGHEST_UTILIZATION:
+        yield f"--gpu-memory-utilization {_HIGHEST_UTILIZATION}"
+    if server.model.takes_images:
+        yield "--language-model-only"
+    for tensor, pipeline in _SPLITS:
+        if tensor * pipeline > server.model.gpus:
+            yield f"--tensor-parallel-size {tensor}" + f" --pipeline-parallel-size {pipeline}" * (pipeline > 1)
+
+
+def _fitting_flags(server: "Server", with_flags: Callable[[str], "Server"], flags: str) -> Iterator[str]:
+    """Fewer sequences come first, as that frees memory."""
+    if _has_too_many_sequences(server):
+        yield (fewer := f"--max-num-seqs {min(_USUAL_SEQUENCES, server.engine.blocks)}")
+        server = with_flags(f"{flags} {fewer}")
+    if longest := fitting_context(server):
+        yield f"--max-model-len {longest}"
+
+
+def _has_too_many_sequences(server: "Server") -> bool:
+    hybrid_graphs = server.layout.state_groups > 0 and server.graphs.whole_decodes
+    return hybrid_graphs and 0 < server.engine.blocks < server.max_num_seqs
