@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -166,12 +167,12 @@ def with_config_file(flags: Flags) -> Flags:
         else:
             words.append(f"--{key}={json.dumps(value, default=str) if isinstance(value, dict) else value}")
     merged = Flags.parse(words).override(flags.without("config").arguments())
-    return Flags(merged.values, flags.model or merged.model)
+    return replace(flags, values=merged.values, model=flags.model or merged.model)
 
 
 def _read_environment(flags: Flags) -> Environment:
     try:
-        return msgspec.convert(dict(getattr(flags, "environment", {})), Environment, strict=False)
+        return msgspec.convert(dict(flags.environment), Environment, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{str(error).partition('`$.')[2].rstrip('`')} must be 0 or 1.") from error
 
@@ -185,4 +186,6 @@ def _plain_value(flags: Flags, name: str) -> object:
         return None
     if name == "max-model-len" and text.lower() == "auto":
         return FIT_TO_MEMORY
+    if name == "kv-cache-memory-bytes" and (logged := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?GiB", text, re.IGNORECASE)):
+        return round(float(logged[1]) * 2**30)  # as vLLM's log gives it
     return re.sub(r"^\.(?=\d)", "0.", expand_size(text))

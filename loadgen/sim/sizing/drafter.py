@@ -11,10 +11,10 @@ import msgspec
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.server_settings import Speculation
 from loadgen.sim.sizing.architecture import Architecture
-from loadgen.sim.sizing.families import Family, read_architecture
+from loadgen.sim.sizing.families import Family
 from loadgen.sim.sizing.layers import Layer, Matrix
 from loadgen.sim.sizing.model import Model, Weights
-from loadgen.sim.sizing.model_config import ModelConfig, load_model
+from loadgen.sim.sizing.model_config import ModelConfig, load_model, read_architecture
 from loadgen.sim.sizing.quantization import read_quantization
 
 _METHODS = ("mtp", "eagle", "eagle3", "ngram", "ngram_gpu")
@@ -88,7 +88,7 @@ def _method(config: Speculation) -> str:
 def _with_eagle_head(drafter: Drafter, config: Speculation, model: Model) -> Drafter:
     """EAGLE-3 joins three of the model's hidden states, and attends over that beside the embedding."""
     third, head = drafter.method == "eagle3", _find_head(config.model) if config.model else None
-    keys = read_architecture(head.name, head.content, {}) if head else _usual_head(model, third)
+    keys = read_architecture(head, {}) if head else _usual_head(model, third)
     quantization = read_quantization(head.quantization_config({}) if head else {}, None)
     builder = replace(model.builder, family=Family(), formats=replace(model.builder.formats, quantization=quantization))
     if keys.layer_types[:1] == ["sliding_attention"]:

@@ -1,13 +1,12 @@
 """What each family's code in vLLM and transformers knows, and its config.json does not say. A new family goes here."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 
 from loadgen.core.errors import InputError
-from loadgen.sim.sizing.architecture import SYNONYMS, Architecture, Config
+from loadgen.sim.sizing.architecture import Architecture, Config
 
 _MIXERS = {
     "full_attention": "full",
@@ -26,11 +25,6 @@ _NEMOTRON_LETTERS = {
     "mlp": "-",
 }
 _NEMOTRON_LAYERS = {"M": ("mamba2", "none"), "*": ("full", "none"), "E": ("none", "experts"), "-": ("none", "dense")}
-# In a config of an unknown family, such a key means that its layers are not Llama's.
-_UNUSUAL_KEY = re.compile(
-    r"mamba|ssm|state_size|conv|linear_|hybrid|swa|sparse|index_|compress_r|moe|expert|lora_rank|kv_shared|"
-    r"block_configs|per_layer|window_pattern|cross_att|is_encoder_decoder|attn_type"
-)
 
 
 def _usual(keys: Architecture, index: int) -> Config:
@@ -176,29 +170,6 @@ def family_of(model_type: str) -> Family | None:
     return FAMILIES.get(model_type.removesuffix("_text"))
 
 
-def read_architecture(name: str, config: Config, overrides: Config) -> Architecture:
-    """`overrides` is --hf-overrides. A multimodal model keeps its language model's keys one level down."""
-    content: Config = {}
-    for source in (config, overrides):
-        inner = (source.get(key) for key in ("text_config", "llm_config", "transformer_layer_config"))
-        for level in (source, *inner):
-            content |= _renamed(level) if isinstance(level, dict) else {}
-    if (family := family_of(str(content.get("model_type")))) is None:
-        _refuse_unusual(name, content)
-    content = {key: value for key, value in ((family or Family()).defaults | content).items() if value is not None}
-    if isinstance(widths := content.get("intermediate_size"), list) and widths == widths[:1] * len(widths):
-        content["intermediate_size"] = widths[0] if widths else 0
-    if family is FAMILIES["nemotron_h"] and isinstance(kinds := content.get("layer_types"), list):
-        content["num_hidden_layers"] = len(kinds)
-    try:
-        return msgspec.convert(content, Architecture, strict=False)
-    except msgspec.ValidationError as error:
-        fault, written = str(error).replace("`$.", "`"), repr(config)
-        for theirs in (key for key in SYNONYMS if f"'{key}'" in written):
-            fault = fault.replace(f"at `{SYNONYMS[theirs]}`", f"at `{theirs}`")
-        raise InputError(f"The config of {name} cannot be used: {fault}.") from error
-
-
 def layer_keys(name: str, keys: Architecture) -> list[Architecture]:
     """The keys as they hold for each layer."""
     rule = (family_of(keys.model_type) or Family()).layer
@@ -212,23 +183,3 @@ def layer_keys(name: str, keys: Architecture) -> list[Architecture]:
         fault = f"has a layer of the kind {error}, which is not modelled" if isinstance(error, KeyError) else ""
         fault = fault or f"needs an entry for each of its {keys.num_hidden_layers} layers"
         raise InputError(f"In the config of {name}, {key} {fault}.") from error
-
-
-def _renamed(level: Config) -> Config:
-    towers = {
-        key: _renamed(level[key]) for key in ("vision_config", "audio_config") if isinstance(level.get(key), dict)
-    }
-    renamed = {SYNONYMS[key]: value for key, value in level.items() if key in SYNONYMS and value is not None}
-    return {key: value for key, value in level.items() if key not in SYNONYMS} | renamed | towers
-
-
-def _refuse_unusual(name: str, content: Config) -> None:
-    """A family that is not known is sized as Llama is, unless its config says that this would be a guess."""
-    unusual = [key for key, value in content.items() if value and _UNUSUAL_KEY.search(key)]
-    if content.get("sliding_window") and content.get("use_sliding_window", True) and not content.get("layer_types"):
-        unusual.append("sliding_window")  # only the family's code says which layers it is for
-    if unusual:
-        raise InputError(
-            f"{name} is of the type {content.get('model_type')}, which is not modelled: its config has {unusual[0]}, "
-            "so its layers are not like Llama's. Measure it with `loadgen run`."
-        )

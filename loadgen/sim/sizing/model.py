@@ -12,10 +12,10 @@ from loadgen.core.vllm.server_settings import ServerSettings
 from loadgen.sim.sizing.architecture import Architecture, Rope
 from loadgen.sim.sizing.attention_backend import settle_kv_dtype
 from loadgen.sim.sizing.cards import Generation
-from loadgen.sim.sizing.families import Family, family_of, layer_keys, read_architecture
+from loadgen.sim.sizing.families import Family, family_of, layer_keys
 from loadgen.sim.sizing.layer_builder import Formats, LayerBuilder
 from loadgen.sim.sizing.layers import Layer, Matrix, Parallelism
-from loadgen.sim.sizing.model_config import ModelConfig
+from loadgen.sim.sizing.model_config import ModelConfig, read_architecture
 from loadgen.sim.sizing.quantization import checkpoint_kv_dtype, read_quantization
 
 _PLAUSIBLE_INDEX = (0.55, 1.8)  # some quantised checkpoints keep the total of their 16-bit original
@@ -212,7 +212,7 @@ _SHAPING = """dtype quantization hf_overrides tensor_parallel_size pipeline_para
 
 
 def _build(config: ModelConfig, settings: ServerSettings, generation: Generation) -> Model:
-    keys = read_architecture(config.name, config.content, settings.hf_overrides)
+    keys = read_architecture(config, settings.hf_overrides)
     quantized = config.quantization_config(settings.hf_overrides)
     kv_dtype, matrix_dtype = settings.kv_cache_dtype, settings.mamba_ssm_cache_dtype
     if kv_dtype == "auto":

@@ -123,7 +123,10 @@ _AS_PUBLISHED = {  # these come quantised
     | _text(163840, 1048576)
     | _tower(27, 1024, 4096)
     | _only_experts({"type": "float"}),
-    "minimax-m2.5": _decoder("minimax_m2", 62, 3072, 48, 8) | _experts(256, 8, 1536) | _text(200064, 196608) | _BLOCK_FP8,
+    "minimax-m2.5": _decoder("minimax_m2", 62, 3072, 48, 8)
+    | _experts(256, 8, 1536)
+    | _text(200064, 196608)
+    | _BLOCK_FP8,
 }
 
 MODELS: dict[str, Config] = _AS_PUBLISHED | {

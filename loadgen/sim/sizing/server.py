@@ -119,7 +119,9 @@ def size_server(config: ModelConfig, card: Card, flags: Flags, *, extra_bytes: f
     if broken := list(broken_rules(model, server.drafter, server.engine, server.max_num_seqs, card)):
         raise WouldNotStartError(f"vLLM would not start: {'; '.join(broken)}.", short="flags")
     if fault := memory_fault(server):
-        cure = nearest_cure(server, lambda more: draft_server(config, card, server.flags.override(more), extra_bytes or 0))
+        cure = nearest_cure(
+            server, lambda more: draft_server(config, card, server.flags.override(more), extra_bytes or 0)
+        )
         raise WouldNotStartError(f"vLLM would not start on {card.name}: {fault} {cure}", fitting_context(server))
     return replace(server, warnings=(*flag_warnings(server.flags), *_assumptions(server)))
 

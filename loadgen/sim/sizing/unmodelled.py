@@ -65,7 +65,7 @@ def refuse_unmodelled(flags: Flags) -> None:
 
 def flag_warnings(flags: Flags) -> Iterator[str]:
     named = [f"--{name}" for name in _KERNEL_FLAGS.split() if _is_set(flags, name, ["auto", "1"])]
-    named += [name for name in getattr(flags, "environment", {}) if any(part in name for part in _KERNEL_VARIABLES)]
+    named += [name for name in flags.environment if any(part in name for part in _KERNEL_VARIABLES)]
     if named:
         yield f"Step times are those of vLLM's default kernels on one machine, whatever is set by {', '.join(named)}."
 
@@ -77,7 +77,7 @@ def _unmodelled(flags: Flags) -> Iterator[str]:
         yield f"{key} in --speculative-config"
     for key in filter((flags.json("attention-config") or {}).get, _REFUSED_ATTENTION_KEYS):
         yield f"{key} in --attention-config"
-    for name, value in getattr(flags, "environment", {}).items():
+    for name, value in flags.environment.items():
         if value != _REFUSED_VARIABLES.get(name, value):
             yield f"{name}={value}"
 

@@ -13,7 +13,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.server_settings import ServerSettings
 from loadgen.sim.sizing import unmodelled
 from loadgen.sim.sizing.cards import CARDS, load_card
-from loadgen.sim.sizing.memory import GIB, CacheLayout, weight_bytes
+from loadgen.sim.sizing.memory import GIB
 from loadgen.sim.sizing.model_config import ModelConfig, load_model
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.sim.sizing.server import WouldNotStartError, draft_server, size_server
@@ -42,7 +42,7 @@ def test_the_published_sizes(setup):
 def test_what_vllm_logged_on_an_h100(flags, block_size, blocks, gib):
     server = hybrid(f"{flags} --kv-cache-memory-bytes 3g", card="NVIDIA H100 80GB HBM3", model=CONFIG)
     assert (server.engine.block_size, server.engine.blocks) == (block_size, blocks)
-    assert weight_bytes(server.model, server.drafter) / GIB == pytest.approx(gib, rel=0.02)
+    assert server.weight_bytes / GIB == pytest.approx(gib, rel=0.02)
     assert server.engine == hybrid(f"{flags} --kv-cache-memory-bytes 3g", card="h100-sxm").engine
 
 
