@@ -11,7 +11,9 @@ from loadgen.core.errors import InputError
 from loadgen.core.vllm.flag_names import KNOWN
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.server_settings import ServerSettings
+from loadgen.sim.engine.groups import FullGroup, StateGroup
 from loadgen.sim.sizing import unmodelled
+from loadgen.sim.sizing.cache_layout import CacheLayout
 from loadgen.sim.sizing.cards import CARDS, load_card
 from loadgen.sim.sizing.memory import GIB
 from loadgen.sim.sizing.model_config import ModelConfig, load_model
@@ -68,7 +70,8 @@ def test_the_controls_of_the_study():
 @settings(derandomize=True, deadline=None)
 @given(st.integers(0, 10**7), st.integers(1, 10**5), st.sampled_from([16, 400]), st.integers(0, 15))
 def test_a_control_is_the_largest_that_fits(tokens, context, block_size, state_blocks):
-    layout = CacheLayout(block_size, 1, 1, 3, state_blocks)
+    states = StateGroup(block_size=block_size, scratch_blocks=state_blocks)
+    layout = CacheLayout((states, FullGroup(block_size=block_size)), 1, 2048)
     blocks = layout.pool(1, context).most_blocks_within(tokens)
     assert layout.pool(blocks, context).tokens <= tokens < layout.pool(blocks + 1, context).tokens
 
