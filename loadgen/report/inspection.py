@@ -11,7 +11,8 @@ _COUNTS = {"recorded": "as recorded", "tokenizer": "by the tokenizer", "estimate
 
 def print_inspection(found: Inspection) -> None:
     out = console()
-    out.print(f"{counted(found.tasks, 'task')}, {counted(found.steps, 'step')}", style="bold")
+    subagents = f" ({found.subagents:,} of them sub-agents)" if found.subagents else ""
+    out.print(f"{counted(found.tasks, 'task')}{subagents}, {counted(found.steps, 'step')}", style="bold")
     tokens = f"{whole(found.prompt_tokens)} prompt and {whole(found.output_tokens)} output tokens"
     out.print(f"Format: {found.format}. {tokens}, {_COUNTS[found.token_counts]}.", style="dim", end="\n\n")
     sizes = {
@@ -27,13 +28,10 @@ def print_inspection(found: Inspection) -> None:
     needs = ((whole(n.agents) + " (scaled)" * n.scaled, whole(n.typical), whole(n.peak)) for n in found.kv_tokens)
     print_table(("Agents", "KV tokens, typical", "At the peak"), needs)
     out.print("", *map(printable, _verdict(found)), sep="\n")
+    out.print("", *map(printable, _reuse(found)), sep="\n")
 
 
 def _verdict(found: Inspection) -> Iterator[str]:
-    yield (
-        f"At best {percent(found.best_cached_fraction)} of the prompt tokens come from the cache, in blocks of "
-        f"{found.block_size:,}; {percent(found.best_cached_fraction_within_tasks)} without sharing between tasks."
-    )
     if found.longest_context:
         about = "" if found.token_counts == "recorded" else "about "
         yield f"The longest task needs a --max-model-len of {about}{found.longest_context.max:,}."
@@ -45,3 +43,18 @@ def _verdict(found: Inspection) -> Iterator[str]:
         yield f"Tasks arrive over {seconds(found.last_arrival_s)}."
     if found.saved:
         yield f"Saved without its text: {found.saved}"
+
+
+def _reuse(found: Inspection) -> Iterator[str]:
+    yield (
+        f"At best {percent(found.best_cached_fraction)} of the prompt tokens come from the cache, in blocks of "
+        f"{found.block_size:,}; {percent(found.best_cached_fraction_within_tasks)} without sharing between tasks."
+    )
+    if found.recorded_cached_fraction is not None:
+        yield f"The server reported {percent(found.recorded_cached_fraction)}."
+    if found.misses:
+        yield f"\nThe client's part. With these mended, the best would be {percent(found.reusable_fraction)}."
+        yield from (miss.sentence() for miss in found.misses)
+    if found.server_misses:
+        yield "\nThe server's part."
+        yield from (miss.sentence() for miss in found.server_misses)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from loadgen.core.shape import Prompt, Segment, first_tokens
-from loadgen.workload.traces.prefix_tree import Position, PrefixTree
 from loadgen.workload.traces.records import Record
+from loadgen.workload.traces.tasks.prefix_tree import Position, PrefixTree
 
 BlockIds = list[int | str]
 
@@ -25,5 +25,7 @@ class BlockScope:
                 f"a prompt of {tokens:,} tokens cannot have {len(ids):,} `hash_ids` for blocks of {size} tokens. "
                 "Mend or remove that record."
             )
-        hashed = self._tree.follow(self._root, ids, lambda _: size).prompt()
+        pieces = list(map(hash, ids))
+        known, count = self._tree.follow(self._root, pieces)
+        hashed = self._tree.grow(known, pieces[count:], range(size, (len(ids) - count + 1) * size, size)).prompt()
         return first_tokens((*hashed, Segment(name, size)), tokens)

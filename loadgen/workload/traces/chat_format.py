@@ -1,7 +1,7 @@
 """Messages and tools as people record them, and the one form of each that vLLM takes."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -14,6 +14,9 @@ _BROKEN_ARGUMENTS = 'Tool calls whose arguments are no JSON object {} are sent a
 _NOT_TEXT = "Messages with images or other parts that are not text {} lose those parts, so their prompts run short."
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
+_TOOL_KEYS = {"input_schema": "parameters"}
+_NOT_IN_A_PROMPT = ("type", "cache_control")
 
 Tools = list[dict[str, Any]] | str | None
 
@@ -48,14 +51,18 @@ class RecordedMessage(Struct, gc=False):
     tool_call_id: str | int | None = None
 
 
-class Turn(Struct, frozen=True, gc=False):
+class Turn(Struct, frozen=True, gc=False, cache_hash=True):
     """A message, however it was spelt."""
 
     role: str
     text: str
-    calls: tuple[ToolCall, ...]
-    extras: tuple[tuple[str, str], ...]  # its name, its reasoning, the call that it answers
-    lost_parts: bool
+    calls: tuple[ToolCall, ...] = ()
+    extras: tuple[tuple[str, str], ...] = ()  # its name, its reasoning, the call that it answers
+    lost_parts: bool = False
+
+    @property
+    def reasoning(self) -> str:
+        return next((text for key, text in self.extras if key.startswith("reasoning")), "")
 
     def as_sent(self) -> Message:
         return self._message(lambda text: text if _is_object(text) else _dump({"input": text}))
@@ -83,7 +90,7 @@ def turn_of(message: RecordedMessage, record: Record) -> Turn:
     text = "\n".join(text for text in texts if text is not None)  # as vLLM joins them
     recorded = message.tool_calls or ([RecordedCall(message.function_call)] if message.function_call else ())
     calls = tuple(
-        ToolCall(str(call.id or call_id(0, index)), call.function.name or "unnamed", _arguments(call.function))
+        tool_call(call.id or call_id(0, index), call.function.name, call.function.arguments)
         for index, call in enumerate(recorded)
     )
     role, answers = ("tool", call_id(0, 0)) if message.role == "function" else (message.role, message.tool_call_id)
@@ -97,15 +104,31 @@ def turn_of(message: RecordedMessage, record: Record) -> Turn:
     return Turn(role, text or message.refusal or "", calls, extras, lost_parts=None in texts)
 
 
+def reply_turn(text: str, calls: Iterable[ToolCall] = (), reasoning: str = "") -> Turn:
+    return Turn("assistant", text, tuple(calls), (("reasoning", reasoning),) if reasoning else ())
+
+
+def result_turn(call: object, content: object, record: Record) -> Turn:
+    return turn_of(RecordedMessage("tool", content, tool_call_id=str(call or "")), record)
+
+
+def tool_call(call: object, name: str | None, arguments: object) -> ToolCall:
+    """Arguments are logged as JSON text or as the object itself."""
+    arguments = arguments or "{}"
+    return ToolCall(str(call), name or "unnamed", arguments if isinstance(arguments, str) else _dump(arguments))
+
+
 def tool_schemas(tools: Tools, record: Record) -> list[Message]:
-    """Data sets often keep the list as a JSON string, and older requests leave out the wrapper round each function."""
+    """In any dialect. Data sets often keep the list as a JSON string, and a built-in tool has only a type."""
     if isinstance(tools, str):
         if (listed := parsed(tools or "[]")) is None:
             raise record.fault("`tools` is text that is not JSON. Mend or remove that record.")
         tools = record.read(list[dict[str, Any]], listed)
     schemas = []
     for tool in tools or ():
-        function = tool.get("function", {key: value for key, value in tool.items() if key != "type"})
+        flat = {_TOOL_KEYS.get(key, key): value for key, value in tool.items() if key not in _NOT_IN_A_PROMPT}
+        built_in = {"name": tool["type"]} if tool.get("type", "function") != "function" else {}
+        function = tool.get("function") or built_in | flat
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise record.fault("each of `tools` must be a function with a `name`. Mend or remove the others.")
         in_vllms_order = {key: function[key] for key in ("name", "description", "parameters") if key in function}
@@ -132,11 +155,6 @@ def _is_parts(content: object) -> bool:
     return isinstance(content, list) and all(
         isinstance(part, str) or (isinstance(part, dict) and ("type" in part or "text" in part)) for part in content
     )
-
-
-def _arguments(function: Function) -> str:
-    arguments = function.arguments or "{}"
-    return arguments if isinstance(arguments, str) else _dump(arguments)
 
 
 def _is_object(text: str) -> bool:

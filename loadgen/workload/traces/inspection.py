@@ -7,7 +7,8 @@ from typing import Literal
 
 import msgspec
 
-from loadgen.core.errors import InputError, require_range
+from loadgen.core.errors import InputError, listed, require_range
+from loadgen.core.files import writing
 from loadgen.core.result import Result
 from loadgen.core.shape import TaskShape
 from loadgen.core.workload_file import line_of
@@ -15,9 +16,10 @@ from loadgen.workload.load import MAX_AGENTS, Load
 from loadgen.workload.long_shapes import LONG_SHAPES
 from loadgen.workload.sources import make_workload
 from loadgen.workload.suite.families import BUILT_IN, DEFAULT_SUITE
+from loadgen.workload.traces.misses.diagnosis import Diagnosis, Miss
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.survey import KvNeed, Sizes, Survey
-from loadgen.workload.traces.trace import WITHOUT_TEXT, ShapeStream, stream_shapes
+from loadgen.workload.traces.trace import Trace
 
 Counting = Literal["recorded", "tokenizer", "estimated"]
 
@@ -25,7 +27,8 @@ Counting = Literal["recorded", "tokenizer", "estimated"]
 class Inspection(Result, kw_only=True):
     format: str
     token_counts: Counting
-    tasks: int
+    tasks: int  # sub-agents counted apart
+    subagents: int = 0
     steps: int
     prompt_tokens: int
     output_tokens: int
@@ -40,6 +43,10 @@ class Inspection(Result, kw_only=True):
     block_size: int
     best_cached_fraction: float | None  # with a cache that never forgets
     best_cached_fraction_within_tasks: float | None
+    recorded_cached_fraction: float | None = None  # by the server that the log saw
+    reusable_fraction: float | None = None  # the best, with the misses mended
+    misses: list[Miss] = []  # the client's, largest first
+    server_misses: list[Miss] = []
     kv_tokens: list[KvNeed]
     saved: str | None
     warnings: list[str]
@@ -48,7 +55,7 @@ class Inspection(Result, kw_only=True):
 def inspect_trace(
     trace: Path | str,
     *,
-    agents: Sequence[int] = (1, 2, 4, 8, 16, 32),
+    agents: int | Sequence[int] = (1, 2, 4, 8, 16, 32),
     block_size: int = 16,
     limit: int | None = None,
     tokenizer: Path | str | None = None,
@@ -57,19 +64,28 @@ def inspect_trace(
 ) -> Inspection:
     """Size a trace, a run folder or task families, and save the result as a workload.jsonl at `out`, if given."""
     require_range("--block-size", block_size, 1)
-    for count in agents:
+    counts: list[int] = listed(agents)
+    for count in counts:
         require_range("--agents", count, 1, MAX_AGENTS)
     if out is not None and Path(out).exists():
         raise InputError(f"{out} already exists. Give --out the name of a new file.")
-    source = _open(Path(trace), limit, tokenizer, trace_format)
-    survey = Survey(block_size, source.notes)
-    for shape in source.shapes if out is None else _saving(source.shapes, Path(out)):
+    path, source = Path(trace), None
+    if _names_families(path):
+        notes, shapes = _families(Load(tasks=str(path), limit=limit, tokenizer=tokenizer))
+    else:
+        load = Load(trace=path, limit=limit, tokenizer=tokenizer, trace_format=trace_format)
+        source = Trace(path, load, block_size=block_size)
+        notes, shapes = source.notes, (shape for shape, _ in source.tasks())
+    survey = Survey(block_size, notes)
+    for shape in shapes if out is None else _saving(shapes, Path(out)):
         survey.add(shape)
+    diagnosis = (Diagnosis.saved_in(path) or source.tally.diagnosis()) if source else Diagnosis()
     of_text: Counting = "estimated" if tokenizer is None else "tokenizer"
     return Inspection(
-        format=source.format,
-        token_counts="recorded" if source.format in WITHOUT_TEXT else of_text,
+        format=source.format if source else "suite",
+        token_counts="recorded" if source and source.counts_recorded else of_text,
         tasks=survey.steps.total(),
+        subagents=survey.subagents,
         steps=survey.outputs.total(),
         prompt_tokens=survey.prompt_tokens,
         output_tokens=survey.output_tokens,
@@ -79,25 +95,26 @@ def inspect_trace(
         output_per_step=Sizes.of(survey.outputs),
         longest_context=Sizes.of(survey.longest_contexts),
         cut_steps=survey.cut_steps,
-        delay_s=round(survey.delay_s, 6),
+        delay_s=round(survey.delay_s + (source.joined.subagent_s if source else 0), 6),
         last_arrival_s=survey.last_arrival_s,
         block_size=block_size,
         best_cached_fraction=survey.share(survey.cached_tokens),
         best_cached_fraction_within_tasks=survey.share(survey.cached_within_tasks),
-        kv_tokens=[survey.kv_need(count) for count in agents],
+        recorded_cached_fraction=diagnosis.recorded_cached_fraction,
+        reusable_fraction=survey.share(survey.cached_tokens + sum(miss.lost_tokens for miss in diagnosis.misses)),
+        misses=diagnosis.misses,
+        server_misses=diagnosis.server_misses,
+        kv_tokens=[survey.kv_need(count) for count in counts],
         saved=None if out is None else str(out),
-        warnings=source.notes.warnings(),
+        warnings=notes.warnings(),
     )
 
 
-def _open(path: Path, limit: int | None, tokenizer: Path | str | None, trace_format: str | None) -> ShapeStream:
-    if _names_families(path):
-        suite = make_workload(Load(tasks=str(path), limit=limit, tokenizer=tokenizer))
-        notes = Notes()
-        for warning in suite.warnings:
-            notes.add(warning)
-        return ShapeStream("suite", map(suite.shape, range(suite.count or 0)), notes)
-    return stream_shapes(path, Load(trace=path, limit=limit, tokenizer=tokenizer, trace_format=trace_format))
+def _families(load: Load) -> tuple[Notes, Iterable[TaskShape]]:
+    suite, notes = make_workload(load), Notes()
+    for warning in suite.warnings:
+        notes.add(warning)
+    return notes, map(suite.shape, range(suite.count or 0))
 
 
 def _names_families(path: Path) -> bool:
@@ -107,7 +124,7 @@ def _names_families(path: Path) -> bool:
 
 def _saving(shapes: Iterable[TaskShape], out: Path) -> Iterator[TaskShape]:
     """The file appears only once it is whole, since half a workload would pass for one."""
-    try:
+    with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=out.parent) as scratch:
             with (draft := Path(scratch, out.name)).open("wb") as file:
@@ -115,5 +132,3 @@ def _saving(shapes: Iterable[TaskShape], out: Path) -> Iterator[TaskShape]:
                     file.write(msgspec.json.encode(line_of(shape)) + b"\n")
                     yield shape
             draft.rename(out)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Give --out another file.") from error

@@ -10,11 +10,12 @@ class Notes:
 
     def add(self, text: str, where: str | None = None, times: int = 1) -> None:
         """`text` has `{}` where the count and the first place belong."""
-        self._counts[text] += times
-        self._first_places.setdefault(text, where)
+        if times:
+            self._counts[text] += times
+            self._first_places.setdefault(text, where)
 
     def warnings(self) -> list[str]:
-        return [text.replace("{}", self._tally(text)) for text, count in self._counts.items() if count]
+        return [text.replace("{}", self._tally(text)) for text in self._counts]
 
     def _tally(self, text: str) -> str:
         count, where = self._counts[text], self._first_places[text]

@@ -9,8 +9,8 @@ V = TypeVar("V")
 
 MOST_PREFIXES = 200_000  # many times what a server's cache holds
 _FORGOT = (
-    f"The trace has over {MOST_PREFIXES:,} distinct prefixes, and only that many were remembered at a time. One that "
-    "returns after so many others counts as new, so the best possible reuse may be a little higher."
+    "The trace has more distinct prefixes than are remembered at a time, which is many times what a server holds. "
+    "One that returns after so many others counts as new, so the best possible reuse may be a little higher."
 )
 
 
@@ -31,3 +31,8 @@ class RecentPrefixes(Generic[V]):
             self._values.popitem(last=False)
             self._notes.add(_FORGOT)
         return value
+
+    def forget_older_half(self) -> None:
+        for _ in range(len(self._values) // 2):
+            self._values.popitem(last=False)
+            self._notes.add(_FORGOT)

@@ -5,8 +5,8 @@ from itertools import accumulate, chain
 from typing import Any
 
 from loadgen.workload.traces.notes import Notes
+from loadgen.workload.traces.readers.request_log import request_in
 from loadgen.workload.traces.records import Record
-from loadgen.workload.traces.request_log import request_in
 
 SAMPLE_RECORDS = 1000
 SAMPLE_CHARS = 4 * 2**20

@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
+from sys import intern
 from typing import Annotated, Any, NamedTuple, TextIO, TypeVar
 
 import msgspec
@@ -16,10 +19,12 @@ T = TypeVar("T")
 
 MAX_DEPTH = 128
 MAX_TOKENS = 10_000_000
+MAX_TIME = 1e19
+LEAST_EPOCH_MS = 1e11  # the year 1973 in milliseconds, and 5138 in seconds
 CHUNK_CHARS = 2**20
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
-Time = Annotated[float, Meta(ge=0, le=1e19)]
+Time = Annotated[float, Meta(ge=0, le=MAX_TIME)]
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # joined files keep their byte-order marks
 _LONGEST_ATOM = len(r"\ud83d\ude00")
@@ -29,7 +34,7 @@ _decode = json.JSONDecoder().raw_decode
 class Record(NamedTuple):
     fields: dict[str, Any]
     where: str
-    chars: int
+    chars: int = 0
 
     def read(self, kind: type[T], value: object = None) -> T:
         """The record, or a `value` out of it, as the type that its format promises."""
@@ -37,6 +42,27 @@ class Record(NamedTuple):
             return msgspec.convert(self.fields if value is None else value, kind, strict=False)
         except (msgspec.ValidationError, UnicodeError) as error:
             raise self.fault(f"{error}. Mend or remove that record.") from error
+
+    def seconds(self, stamp: object, name: str = "timestamp") -> float | None:
+        """A number of seconds, a Unix time in any unit, or ISO 8601, which without a zone is taken for UTC."""
+        if stamp is None:
+            return None
+        with suppress(ValueError, TypeError, OverflowError):
+            if 0 <= (number := float(stamp)) <= MAX_TIME:  # type: ignore[arg-type]
+                while number >= LEAST_EPOCH_MS:
+                    number /= 1000
+                return number
+        try:
+            moment = datetime.fromisoformat(str(stamp).strip().removesuffix(" UTC"))
+        except ValueError as error:
+            raise self.fault(
+                f"`{name}` must be a number of seconds, or a time like 2026-01-31T12:00:00.5Z, not {stamp!r:.40}."
+            ) from error
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+    def name(self, *paths: str) -> str | None:
+        """An id. Many calls have the same one, so it is held once."""
+        return None if (value := found(self.fields, *paths)) is None else intern(str(value))
 
     def fault(self, cause: str) -> InputError:
         return InputError(f"{self.where}: {cause}")
@@ -132,6 +158,27 @@ def parsed(text: str) -> object:
     except (ValueError, RecursionError):
         return None
     return None if _deeper_than(MAX_DEPTH, [value]) else value
+
+
+def unquoted(value: Any) -> Any:
+    """Loggers often keep an object or a list as its JSON text."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        return value if (inner := parsed(value)) is None else inner
+    return value
+
+
+def found(value: object, *paths: str) -> Any:
+    """What stands at the first of these dotted paths that leads anywhere."""
+    for path in paths:
+        inner = value
+        for key in path.split("."):
+            if not isinstance(inner, dict):
+                break
+            inner = unquoted(inner.get(key))
+        else:
+            if inner not in (None, "", {}, []):
+                return inner
+    return None
 
 
 def _deeper_than(limit: int, value: object) -> bool:

@@ -11,7 +11,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from loadgen.core.shape import Prompt, StepShape, TaskShape, shared_tokens
+from loadgen.core.shape import Prompt, StepShape, TaskShape, conversations, shared_tokens
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.recent import RecentPrefixes
 
@@ -77,6 +77,7 @@ class Survey:
         self.steps, self.first_prompts, self.longest_contexts = Counter[int](), Counter[int](), Counter[int]()  # tasks
         self.growths, self.outputs = Counter[int](), Counter[int]()  # steps
         self.prompt_tokens = self.cached_tokens = self.cached_within_tasks = self.cut_steps = 0
+        self.subagents = self._tasks = 0
         self.delay_s = 0.0
         self.last_arrival_s: float | None = None
         self._block_size = block_size
@@ -91,6 +92,13 @@ class Survey:
         return sum(tokens * steps for tokens, steps in self.outputs.items())
 
     def add(self, task: TaskShape) -> None:
+        """Each sub-agent counts as a task."""
+        for steps in conversations(task.steps):
+            self._add(TaskShape(self._tasks, task.family, tuple(steps), task.arrival_s))
+            self._tasks += 1
+        self.subagents += sum(len(step.subagents) for step in task.all_steps)
+
+    def _add(self, task: TaskShape) -> None:
         prompts = [step.prompt_tokens for step in task.steps]
         longest = max(tokens + step.output.tokens for tokens, step in zip(prompts, task.steps, strict=True))
         self.steps[len(task.steps)] += 1

@@ -1,16 +1,19 @@
 """A trace with text, sent as it was recorded. The model's replies are dropped, and no tool is ever run."""
 
 from collections.abc import Sequence
+from hashlib import sha256
 
 from msgspec.structs import replace
 
-from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, first_tokens, shared_tokens
-from loadgen.workload.conversation import Conversation, Ending, Reply, Request
+from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, conversations, first_tokens, shared_tokens
+from loadgen.workload.conversation import Conversation, Ending, Reply, Request, Subagent
 from loadgen.workload.load import Load
 from loadgen.workload.replay import paced, paced_arrival_s, too_few_tasks
 from loadgen.workload.traces.ruler import Ruler
+from loadgen.workload.traces.tasks.whole_log import Dialogue
 from loadgen.workload.traces.trace import TextTrace
-from loadgen.workload.traces.transcripts import TextTask
+
+SALT_CHARS = 16  # a logged salt is a secret, so only its hash is sent
 
 
 class TextWorkload:
@@ -25,19 +28,20 @@ class TextWorkload:
         self.warnings = [*trace.warnings, *too_few_tasks(self.count, load)]
 
     def open(self, number: int) -> Conversation:
-        return TextConversation(self._trace.tasks[number], self.shape(number), self._ruler, self._load.natural)
+        return TextConversation(self._trace.tasks[number][1], self.shape(number), self._ruler, self._load.natural)
 
     def shape(self, number: int) -> TaskShape:
-        return paced(self._trace.shape(number), self._load)
+        return paced(self._trace.tasks[number][0], self._load)
 
     def arrival_s(self, number: int) -> float | None:
         return paced_arrival_s(number, None, self._load)
 
 
 class TextConversation:
-    def __init__(self, task: TextTask, shape: TaskShape, ruler: Ruler, natural: bool) -> None:
+    def __init__(self, dialogue: Dialogue, shape: TaskShape, ruler: Ruler, natural: bool, number: int = 0) -> None:
         self.family = shape.family
-        self._task = task
+        self._dialogue = dialogue
+        self._last_number = number  # its own, then that of the last sub-agent that it has started
         self._shape = shape
         self._ruler = ruler
         self._natural = natural
@@ -51,7 +55,7 @@ class TextConversation:
         if reply.prompt_tokens:
             self._ruler.measured(previous.prompt, reply.prompt_tokens)
         self._index += 1
-        if self._index == len(self._task):
+        if self._index == len(self._shape.steps):
             return Ending()
         shared = shared_tokens(previous.prompt, self._shape.steps[self._index].prompt)
         if shared == previous.prompt_tokens:
@@ -71,6 +75,20 @@ class TextConversation:
 
     def _request(self, shared: int | None) -> Request:
         step = self._shape.steps[self._index]
-        tools, messages = self._task[self._index].history.read()
-        forced = None if self._natural else max(1, step.output.tokens)
-        return Request(messages=messages, tools=tools, forced_tokens=forced, delay_s=step.delay_s, shared_tokens=shared)
+        call = self._dialogue.calls[self._index]
+        tools, messages = call.as_sent()
+        return Request(
+            messages=messages,
+            tools=tools,
+            forced_tokens=None if self._natural else max(1, step.output.tokens),
+            delay_s=step.delay_s,
+            shared_tokens=shared,
+            cache_salt=call.salt and sha256(call.salt.encode(errors="replace")).hexdigest()[:SALT_CHARS],
+            subagents=list(map(self._start, self._dialogue.awaited_by(self._index), step.subagents)),
+        )
+
+    def _start(self, dialogue: Dialogue, steps: tuple[StepShape, ...]) -> Subagent:
+        number = self._last_number + 1
+        self._last_number += sum(1 for _ in conversations(steps))
+        shape = replace(self._shape, steps=steps)
+        return Subagent(number, TextConversation(dialogue, shape, self._ruler, self._natural, number))

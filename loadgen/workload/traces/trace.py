@@ -1,42 +1,29 @@
 """From a file or a folder to its tasks, whatever the format."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from math import inf
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from statistics import fmean
+from typing import NamedTuple
 
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.shape import TaskShape
 from loadgen.workload.load import Load
 from loadgen.workload.tokens import token_counter
-from loadgen.workload.traces import (
-    conversations,
-    kv_cache_tester,
-    mlperf,
-    mooncake,
-    request_log,
-    tau_bench,
-    workload_lines,
-)
+from loadgen.workload.traces.calls import Call
+from loadgen.workload.traces.formats import FORMATS, Batches, Shapes
+from loadgen.workload.traces.misses.causes import causes_named
+from loadgen.workload.traces.misses.diagnosis import MissTally
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.recognise import recognise
 from loadgen.workload.traces.records import Record, read_records
-from loadgen.workload.traces.transcripts import TextTask, Transcripts
+from loadgen.workload.traces.tasks.digests import Digester
+from loadgen.workload.traces.tasks.whole_log import Dialogue, LogTasks
 
-T = TypeVar("T")
-
-WITH_TEXT: dict[str, Callable[[Iterable[Record], int | None, Transcripts], Iterable[TextTask]]] = {
-    "conversations": conversations.read,
-    "requests": request_log.read,
-    "tau-bench": tau_bench.read,
-    "mlperf": mlperf.read,
-}
-WITHOUT_TEXT: dict[str, Callable[[Iterable[Record], int | None, Notes], Iterable[TaskShape]]] = {
-    "mooncake": mooncake.read,
-    "kv-cache-tester": kv_cache_tester.read,
-    "workload": workload_lines.read,
-}
+EXCERPT_BYTES = 2**25  # of distinct messages, from the start of a log
+LEAST_WARNED_SHARE = 0.01
+UNLOGGED_TOKENS = 1000  # of a prompt; fewer may be the template's own
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ESTIMATED = (
@@ -45,74 +32,96 @@ _ESTIMATED = (
 )
 
 
-@dataclass(frozen=True)
-class ShapeTrace:
-    format: str
+class Trace:
+    """The first `load.limit` tasks, read as they are asked for. All else is complete once they are used up."""
+
+    def __init__(self, path: Path, load: Load, *, keep_text: bool = False, block_size: int = 16) -> None:
+        self.notes = Notes()
+        self.tally = MissTally(block_size)
+        self.format, self._records = _open(path, load.trace_format, self.notes)
+        self._path, self._load = path, load
+        self.mend = causes_named(getattr(load, "mend", None))
+        counter = token_counter(load.tokenizer)
+        digester = Digester(counter, self.notes, text_bytes=inf if keep_text else EXCERPT_BYTES)
+        self.joined = LogTasks(FORMATS[self.format].family or self.format, digester, self.tally, self.notes, self.mend)
+
+    @property
+    def counts_recorded(self) -> bool:
+        return self.joined.steps_with_usage == self.joined.steps
+
+    def tasks(self) -> Iterator[tuple[TaskShape, Dialogue | None]]:
+        """Each with its calls, where the format has them."""
+        tasks = self._tasks()
+        if (first := next(tasks, None)) is None:
+            raise InputError(" ".join((f"{self._path} holds no tasks.", *self.notes.warnings())))
+        yield from chain([first], tasks)
+        self.notes.add(_ESTIMATED, times=not self.counts_recorded and self._load.tokenizer is None)
+
+    @property
+    def shapes(self) -> Iterator[TaskShape]:
+        """For a run, a simulation or a plan, which must say so where the workload itself loses reuse."""
+        yield from (shape for shape, _ in self.tasks())
+        self.note_misses()
+
+    def note_misses(self) -> None:
+        misses = self.tally.diagnosis().misses
+        if mended := [miss.cause for miss in misses if miss.cause in self.mend]:
+            self.notes.add(f"The trace is replayed as if {' and '.join(mended)} were mended, with the same lengths.")
+        elif self.mend:
+            self.notes.add("--mend changes nothing: the trace loses no reuse in that way.")
+        left = (miss for miss in misses if miss.cause not in self.mend and miss.share >= LEAST_WARNED_SHARE)
+        if miss := next(left, None):
+            self.notes.add(f"In this trace {miss.sentence(excerpts=False)} `loadgen inspect` shows more.")
+
+    def _tasks(self) -> Iterator[tuple[TaskShape, Dialogue | None]]:
+        reader, limit = FORMATS[self.format].reader, self._load.limit
+        match reader:
+            case Shapes():
+                return ((shape, None) for shape in reader.read(self._records, limit, self.notes))
+            case Batches():
+                batches: Iterable[Iterable[Call]] = reader.read(self._records, self.notes)
+                return islice(chain.from_iterable(map(self.joined.of, batches)), limit)
+
+
+class ShapeTrace(NamedTuple):
     tasks: list[TaskShape]
     warnings: list[str]
 
 
-@dataclass(frozen=True)
-class TextTrace:
-    format: str
-    tasks: list[TextTask]
+class TextTrace(NamedTuple):
+    tasks: list[tuple[TaskShape, Dialogue]]
     warnings: list[str]
-    transcripts: Transcripts
-
-    def shape(self, number: int) -> TaskShape:
-        return self.transcripts.shape(number, self.format, self.tasks[number])
-
-
-class ShapeStream(NamedTuple):
-    format: str
-    shapes: Iterator[TaskShape]
-    notes: Notes  # complete once the shapes are used up
 
 
 def read_trace(path: Path, load: Load) -> ShapeTrace | TextTrace:
-    """The first `load.limit` tasks, to be sent."""
-    notes = Notes()
-    name, records = _open(path, load.trace_format, notes)
-    if name in WITH_TEXT:
-        transcripts = _transcripts(load, notes, keep_text=True)
-        tasks = list(_at_least_one(WITH_TEXT[name](records, load.limit, transcripts), path, notes))
-        return TextTrace(name, tasks, notes.warnings(), transcripts)
+    """The tasks to be sent: as text where the log has it all, and otherwise as tokens of the recorded lengths."""
+    trace = Trace(path, load, keep_text=True)
+    tasks = sorted(trace.tasks(), key=lambda task: task[0].task)
+    trace.note_misses()
+    with_text = [(shape, dialogue) for shape, dialogue in tasks if dialogue and dialogue.has_text]
+    whole = len(with_text) == len(tasks) and not trace.mend
+    if whole and (load.natural or not _text_falls_short(with_text)):
+        return TextTrace(with_text, trace.notes.warnings())
     if load.natural:
-        raise InputError(f"--natural needs text for the model to answer, and {path} holds none. Leave it out.")
-    shapes = list(_at_least_one(WITHOUT_TEXT[name](records, load.limit, notes), path, notes))
-    return ShapeTrace(name, shapes, notes.warnings())
+        why = "--mend replays none" if trace.mend else f"{path} does not hold every request's"
+        raise InputError(f"--natural needs text for the model to answer, and {why}. Leave it out.")
+    return ShapeTrace([shape for shape, _ in tasks], trace.notes.warnings())
 
 
-def stream_shapes(path: Path, load: Load) -> ShapeStream:
-    """The same tasks, only to be sized: no text is kept, nor any task that its format lets go of."""
-    notes = Notes()
-    name, records = _open(path, load.trace_format, notes)
-    shapes: Iterable[TaskShape]
-    if name in WITH_TEXT:
-        transcripts = _transcripts(load, notes, keep_text=False)
-        tasks = WITH_TEXT[name](records, load.limit, transcripts)
-        shapes = (transcripts.shape(number, name, task) for number, task in enumerate(tasks))
-    else:
-        shapes = WITHOUT_TEXT[name](records, load.limit, notes)
-    return ShapeStream(name, _at_least_one(shapes, path, notes), notes)
+def _text_falls_short(tasks: Sequence[tuple[TaskShape, Dialogue]]) -> bool:
+    """As where a logger left out the tools and the system prompt, or cut long messages."""
+    recorded = fmean(shape.steps[-1].prompt_tokens for shape, _ in tasks)
+    logged = fmean(dialogue.calls[-1].counted_tokens for _, dialogue in tasks)
+    return recorded - logged > max(logged, UNLOGGED_TOKENS)
 
 
-def _transcripts(load: Load, notes: Notes, *, keep_text: bool) -> Transcripts:
-    notes.add(_ESTIMATED, times=load.tokenizer is None)
-    return Transcripts(token_counter(load.tokenizer), notes, keep_text=keep_text)
-
-
-def _at_least_one(tasks: Iterable[T], path: Path, notes: Notes) -> Iterator[T]:
-    rest = iter(tasks)
-    if (first := next(rest, None)) is None:
-        reasons = (warning for warning in notes.warnings() if warning != _ESTIMATED)
-        raise InputError(" ".join((f"{path} holds no tasks.", *reasons)))
-    return chain([first], rest)
+def stream_shapes(path: Path, load: Load) -> Trace:
+    return Trace(path, load)
 
 
 def _open(path: Path, name: str | None, notes: Notes) -> tuple[str, Iterator[Record]]:
-    if name is not None and name not in (known := WITH_TEXT.keys() | WITHOUT_TEXT.keys()):
-        raise InputError(f"--trace-format {name} is unknown. {suggest(name, known)}")
+    if name is not None and name not in FORMATS:
+        raise InputError(f"--trace-format {name} is unknown. {suggest(name, FORMATS)}")
     records: Iterator[Record] = chain.from_iterable(map(read_records, _files(path)))
     if name is None:
         name, records = recognise(records, notes)

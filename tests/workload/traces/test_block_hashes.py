@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadgen import InputError
-from loadgen.core.shape import shared_tokens
-from loadgen.workload.traces import mooncake as mooncake_reader
+from loadgen.core.shape import conversations, shared_tokens
+from loadgen.workload.traces.readers import mooncake as mooncake_reader
 from tests.workload.traces.samples import RECORDS, hashed, mooncake, sent, shapes, warned, workload_of
 
 
@@ -31,22 +31,24 @@ def test_ids_are_shared_only_within_their_scope(tmp_path, scope, shared):
     assert shared_tokens(one.steps[0].prompt, other.steps[0].prompt) == shared
 
 
-def test_a_sub_agent_is_a_task_that_shares_its_parents_ids(tmp_path):
+def test_a_sub_agent_stands_in_the_step_that_waited_for_it_and_shares_its_ids(tmp_path):
     inner = {"type": "subagent", "requests": [hashed(64, [7])]}
-    sub_agent = {"type": "subagent", "t": 3, "requests": [hashed(128, [1, 5], t=0), inner, hashed(192, [1, 5, 6], t=1)]}
-    requests = [hashed(128, [1, 2], t=0), sub_agent, hashed(192, [1, 2, 3], t=9, think_time=6)]
-    workload = workload_of(tmp_path, [{"requests": requests}])
-    parent, child, _ = tasks = shapes(workload)
-    assert [(task.family, len(task.steps)) for task in tasks] == [("agent", 2), ("sub-agent", 2), ("sub-agent", 1)]
-    assert shared_tokens(parent.steps[0].prompt, child.steps[0].prompt) == 64
-    assert parent.steps[1].delay_s == 6 and warned(workload, "Sub-agents (2)")
+    own = [hashed(128, [1, 5], t=0), inner, hashed(192, [1, 5, 6], t=1, api_time=2)]
+    first, last = hashed(128, [1, 2], t=0, api_time=2), hashed(192, [1, 2, 3], t=9, think_time=7)
+    (task,) = shapes(
+        workload_of(tmp_path, [{"requests": [first, {"type": "subagent", "t": 3, "requests": own}, last]}])
+    )
+    parent, child, grandchild = conversations(task.steps)
+    assert (len(parent), len(child), len(grandchild), parent[1].subagents) == (2, 2, 1, (child,))
+    assert shared_tokens(parent[0].prompt, child[0].prompt) == 64
+    assert (child[0].delay_s, parent[1].delay_s) == (3 - 2, 9 - (3 + 1 + 2))
 
 
 def test_a_wait_leaves_out_the_original_servers_time_where_it_is_known(tmp_path):
     times = [{"t": 0, "think_time": 9}, {"t": 10, "think_time": 3, "api_time": 4}, {"t": 20}, {"t": 25}]
     workload = workload_of(tmp_path, [{"requests": [hashed(64, [1], **time) for time in times]}])
     assert [step.delay_s for step in workload.shape(0).steps] == [0, 3, 6, 5]
-    assert warned(workload, "`api_time` (1) wait for the whole gap")
+    assert warned(workload, "`latency_s` (1) wait for the whole gap")
 
 
 @pytest.mark.parametrize(("scale", "arrivals"), [(1, [0, 0.1, 0.3]), (2, [0, 0.2, 0.6]), (0, [None] * 3)])

@@ -77,7 +77,7 @@ def test_a_trace_that_breaks_off_leaves_no_half_workload(tmp_path):
 def test_forgetting_old_messages_changes_no_figure(tmp_path, monkeypatch, name):
     path = write(tmp_path, RECORDS[name])
     remembering = inspect_trace(path)
-    monkeypatch.setattr("loadgen.workload.traces.transcripts.REMEMBERED_MESSAGES", 0)
+    monkeypatch.setattr("loadgen.workload.traces.tasks.digests.REMEMBERED_MESSAGES", 0)
     assert inspect_trace(path) == remembering
 
 

@@ -114,11 +114,13 @@ def test_bodies_that_a_proxy_logged_as_text(tmp_path):
     assert shapes(workload_of(tmp_path, quoted)) == shapes(workload_of(tmp_path, log))
 
 
-def test_a_log_that_runs_from_new_to_old_is_refused(tmp_path):
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("stamped", [True, False])
+def test_the_order_of_a_log_does_not_matter(tmp_path, seed, stamped):
     log = [request | {"timestamp": second} for second, request in enumerate(RECORDS["requests"])]
-    with pytest.raises(InputError, match=r"line 2: the log runs from new to old"):
-        workload_of(tmp_path, log[::-1])
-    assert workload_of(tmp_path, log[1::-1]).count == 2
+    log = log if stamped else RECORDS["requests"]
+    shuffled = prompts(workload_of(tmp_path, Random(seed).sample(log, len(log))))
+    assert sorted(shuffled, key=repr) == sorted(prompts(workload_of(tmp_path, log)), key=repr)
 
 
 def test_a_log_without_timestamps_says_that_it_has_no_waits(tmp_path):

@@ -101,9 +101,9 @@ def test_an_image_is_left_out_aloud(tmp_path):
     assert last_message(workload)["content"] == "See" and warned(workload, "images")
 
 
-def test_anthropics_parts_are_not_misread(tmp_path):
-    with pytest.raises(InputError, match="line 1: a tool_result part is in Anthropic's format"):
-        chat(tmp_path, say("user", [{"type": "tool_result", "content": "long"}]))
+def test_anthropics_parts_are_sent_as_chat_messages(tmp_path):
+    workload = chat(tmp_path, say("user", [{"type": "tool_result", "tool_use_id": "t", "content": "long"}]))
+    assert last_message(workload) == say("tool", "long", tool_call_id="t")
 
 
 def test_half_an_emoji_can_be_sent(tmp_path):

@@ -9,8 +9,8 @@ from msgspec import Struct
 from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.workload.traces.blocks import BlockIds, BlockScope
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.prefix_tree import PrefixTree
 from loadgen.workload.traces.records import Record, Time, Tokens
+from loadgen.workload.traces.tasks.prefix_tree import PrefixTree
 
 BLOCK_SIZE = 512
 MOST_LINES_LATE = 20_000

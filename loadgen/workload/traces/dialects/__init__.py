@@ -1,0 +1,1 @@
+"""The three APIs in which agents call models: chat completions, Anthropic's Messages and Responses."""

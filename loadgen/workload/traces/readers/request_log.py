@@ -1,0 +1,72 @@
+"""A log of requests in any of the three dialects, each bare or wrapped together with its response and times."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from loadgen.workload.traces.calls import Call, CallUsage
+from loadgen.workload.traces.dialects.bodies import call_of, is_request, whole_body
+from loadgen.workload.traces.dialects.usage import usage_of
+from loadgen.workload.traces.notes import Notes
+from loadgen.workload.traces.records import Record, Time, found
+
+_REQUESTS = ("request", "body", "request.body", "request_body", "requestBody", "request.json", "params", "payload")
+_RESPONSES = (
+    *("response.body", "response.body_raw", "response.events", "response.sse_events", "response.json"),
+    *("response", "response_body", "responseBody", "result.message"),
+)
+_STATUSES = ("status_code", "response.status_code", "status", "response.status", "statusCode", "response.statusCode")
+_STARTS = ("request.timestamp", "start_time", "startTime", "started_at", "request_time", "timestamp", "ts", "time")
+_ENDS = ("response.timestamp", "end_time", "endTime", "ended_at", "finished_at", "response_time_at")
+_SECONDS_TAKEN = ("latency_s", "latency_sec", "latency_seconds", "duration_s", "elapsed_s")
+_MILLISECONDS_TAKEN = ("latency_ms", "duration_ms", "elapsed_ms")
+_SESSIONS = ("session_id", "sessionId", "conversation_id")
+_REPLICAS = ("replica", "upstream", "upstream_addr", "backend", "api_base")
+_NOT_A_CALL = ("/count_tokens", "/input_tokens", "/tokenize", "/embeddings")
+
+
+def request_in(fields: dict[str, Any]) -> dict[str, Any] | None:
+    holders = (found(fields, path) for path in _REQUESTS)
+    response = fields.get("response")
+    return fields if is_request(fields, response) else next((h for h in holders if is_request(h, response)), None)
+
+
+def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
+    for record in records:
+        fields = record.fields
+        route = str(found(fields, "request.url", "url", "request.path", "path")).partition("?")[0]
+        if (request := request_in(fields)) is None or route.endswith(_NOT_A_CALL):
+            notes.add("Records without `messages` {} are no chat requests, and were skipped.", record.where)
+        else:
+            yield logged_call(request, record)
+
+
+def logged_call(request: dict[str, Any], record: Record) -> Call:
+    fields = record.fields
+    answer = {key: fields[key] for key in ("choices", "usage") if key in fields}
+    call = call_of(request, answer | whole_body(found(fields, *_RESPONSES), record), record)
+    if call.usage == CallUsage():
+        call.usage = usage_of(found(fields, "usage", "response.usage"), record)
+    if call.request and not call.reply and len(turns := call.request.turns) > 1 and turns[-1].role == "assistant":
+        *call.request.turns, call.reply = turns
+    call.failed |= bool(found(fields, "error", "response.error")) or any(
+        _is_failure(found(fields, s)) for s in _STATUSES
+    )
+    call.start_s, call.end_s = record.seconds(found(fields, *_STARTS)), record.seconds(found(fields, *_ENDS))
+    if (taken_s := _seconds_taken(record)) is not None:
+        if call.start_s is not None:
+            call.end_s = call.start_s + taken_s
+        elif call.end_s is not None:
+            call.start_s = call.end_s - taken_s
+    call.session, call.replica = record.name(*_SESSIONS), record.name(*_REPLICAS)
+    return call
+
+
+def _is_failure(status: object) -> bool:
+    return int(text) >= 400 if (text := str(status)[:9]).isdecimal() else text in ("error", "failed", "failure")
+
+
+def _seconds_taken(record: Record) -> float | None:
+    for keys, unit_s in ((_SECONDS_TAKEN, 1.0), (_MILLISECONDS_TAKEN, 0.001)):
+        if (taken := found(record.fields, *keys)) is not None:
+            return unit_s * record.read(Time, taken)
+    return None

@@ -1,0 +1,1 @@
+"""From calls to tasks: the same joining for every log, and for traffic as it passes."""

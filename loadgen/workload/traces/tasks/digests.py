@@ -1,0 +1,163 @@
+"""Calls without their text: each distinct message as hashes and sizes, worked out once."""
+
+import json
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from math import inf
+
+from msgspec import Struct
+
+from loadgen.workload.messages import Message
+from loadgen.workload.tokens import Piece, TokenCounter, message_pieces, tool_pieces
+from loadgen.workload.traces.calls import Call, CallText
+from loadgen.workload.traces.chat_format import Turn
+from loadgen.workload.traces.notes import Notes
+from loadgen.workload.traces.records import unquoted
+
+SYSTEM_ROLES = ("system", "developer")
+ENDING_CHARS = 128
+REMEMBERED_PIECES = 2**15
+REMEMBERED_MESSAGES = 2**16
+
+_NO_PREVIOUS = (
+    "Requests whose `previous_response_id` names a response that is not in the log {} have only their new messages."
+)
+
+
+class Digest(Struct, gc=False):
+    """A message, or a request's tools."""
+
+    key: int
+    role: str
+    pieces: "array[int]"
+    tokens: "array[int]"  # in each piece
+    gist: int  # the same without reasoning, and however its JSON is ordered and spaced
+    calls: int = 0
+    reasoning: int = 0
+    marks: Sequence[int] = ()  # of each tool; or of a system prompt's stretches, from its end backwards
+    json: bytes | None = None  # as it is sent, where text is kept
+
+    @property
+    def reply_tokens(self) -> int:
+        """What a model generates to say it: no header, and of the ending only the end-of-turn token."""
+        return sum(self.tokens[1:-1]) + 1
+
+
+class DigestedCall(Struct, gc=False):
+    call: Call  # without its request and reply
+    order: int
+    output_tokens: int | None
+    tools: Digest | None = None
+    messages: tuple[Digest, ...] = ()  # none where the log has no text
+    salt: str | None = None
+    reply_gist: int | None = None
+    reply_calls: int = 0
+
+    @property
+    def counted_tokens(self) -> int:
+        return self.tokens_before(len(self.messages))
+
+    def tokens_before(self, message: int) -> int:
+        """By our own count."""
+        return sum(sum(digest.tokens) for digest in (self.tools, *self.messages[:message]) if digest)
+
+    def as_sent(self) -> tuple[list[Message], list[Message]]:
+        """The tools and the messages, where text is kept."""
+        tools = json.loads(self.tools.json or "[]") if self.tools else []
+        return tools, json.loads(b"[%b]" % b",".join(message.json or b"" for message in self.messages))
+
+    @property
+    def last_reply(self) -> int | None:
+        places = reversed(range(len(self.messages)))
+        return next((place for place in places if self.messages[place].role == "assistant"), None)
+
+
+class Digester:
+    def __init__(self, counter: TokenCounter, notes: Notes, *, text_bytes: float, most_responses: float = inf) -> None:
+        """Text is kept until it fills `text_bytes`. So many responses are remembered for later calls to follow."""
+        self._tokens_in = lru_cache(REMEMBERED_PIECES)(counter.piece)
+        self._notes = notes
+        self._text_bytes = text_bytes
+        self._most_responses = most_responses
+        self._digests: dict[int, Digest] = {}
+        self._responses: dict[str, tuple[Digest, ...]] = {}
+        self._last_tools: tuple[Sequence[Message], Digest | None] = ((), None)
+        self._calls = 0
+
+    def knows(self, reply_id: str) -> bool:
+        return reply_id in self._responses
+
+    def forget_responses(self) -> None:
+        self._responses.clear()
+
+    def digest(self, call: Call) -> DigestedCall:
+        if len(self._digests) > REMEMBERED_MESSAGES and self._text_bytes < inf:
+            self._digests.clear()
+        self._calls += 1
+        digested = DigestedCall(call, self._calls, call.usage.output_tokens)
+        reply = self._message(call.reply, call.where) if call.reply else None
+        if reply:
+            digested.reply_gist, digested.reply_calls = reply.gist, reply.calls
+            if digested.output_tokens is None:
+                digested.output_tokens = reply.reply_tokens
+        if call.request:
+            self._add_text(digested, call.request, reply)
+        call.request = call.reply = call.reply_id = None
+        return digested
+
+    def _add_text(self, digested: DigestedCall, text: CallText, reply: Digest | None) -> None:
+        call = digested.call
+        messages = tuple(self._message(turn, call.where) for turn in text.turns)
+        if text.follows:
+            self._notes.add(_NO_PREVIOUS, call.where, times=not self.knows(text.follows))
+            messages = self._responses.get(text.follows, ()) + messages
+        if call.reply_id:
+            self._responses[call.reply_id] = (*messages, reply) if reply else messages
+            if len(self._responses) > self._most_responses:
+                del self._responses[next(iter(self._responses))]
+        digested.messages = (self._message(text.instructions, call.where), *messages) if text.instructions else messages
+        if text.tools is not self._last_tools[0]:
+            self._last_tools = text.tools, self._tools(text.tools) if text.tools else None
+        digested.tools = self._last_tools[1]
+        digested.salt = text.salt
+
+    def _message(self, turn: Turn, where: str) -> Digest:
+        if (digest := self._digests.get(key := hash(turn))) is None:
+            calls = tuple((call.id, call.name, _canonical(call.arguments)) for call in turn.calls)
+            gist = hash((turn.role, _canonical(turn.text), tuple(call[1:] for call in calls)))
+            digest = self._new(key, turn.role, message_pieces(turn.as_templated()), gist)
+            digest.calls, digest.reasoning = hash(calls) if calls else 0, hash(turn.reasoning)
+            digest.marks = _ending(turn.text) if turn.role in SYSTEM_ROLES else ()
+            digest.json = self._json(turn.as_sent()) if self._text_bytes > 0 else None
+            for note in turn.notes():
+                self._notes.add(note, where)
+        return digest
+
+    def _tools(self, tools: Sequence[Message]) -> Digest:
+        if (key := hash(json.dumps(tools))) not in self._digests:
+            gist = hash(frozenset(json.dumps(tool, sort_keys=True) for tool in tools))
+            digest = self._new(key, "tools", tool_pieces(tools), gist)
+            digest.marks = array("q", (hash(json.dumps(tool)) for tool in tools))
+            digest.json = self._json(tools) if self._text_bytes > 0 else None
+        return self._digests[key]
+
+    def _new(self, key: int, role: str, pieces: Iterable[Piece], gist: int) -> Digest:
+        listed = list(pieces)
+        hashes, tokens = array("q", map(hash, listed)), array("I", map(self._tokens_in, listed))
+        digest = self._digests[key] = Digest(key, role, hashes, tokens, gist)
+        return digest
+
+    def _json(self, value: object) -> bytes:
+        text = json.dumps(value, ensure_ascii=False).encode(errors="replace")  # logs hold emoji that were cut in half
+        self._text_bytes -= len(text)
+        return text
+
+
+def _canonical(text: str) -> str:
+    value = unquoted(text)
+    return text.strip() if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def _ending(text: str) -> "array[int]":
+    return array("q", (hash(text[max(0, end - ENDING_CHARS) : end]) for end in range(len(text), 0, -ENDING_CHARS)))

@@ -1,0 +1,131 @@
+"""Which conversation a call belongs to.
+
+A log may name it. Otherwise a request continues the conversation whose latest messages are a prefix of its own. Where
+the agent cut or rewrote its history there is none, and the conversation is found by its newest turn, which agents keep.
+
+A request that equals a conversation's latest is either a retry or another task that has run alike so far. It is
+followed as a conversation of its own, which `repeats` the other until it goes its own way.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate, islice
+
+from msgspec import Struct
+
+from loadgen.workload.traces.tasks.digests import Digest, DigestedCall
+
+MOST_LOOK_ALIKES = 64
+
+
+class Thread(Struct, eq=False, gc=False):
+    """A conversation, as far as it has been joined."""
+
+    latest: DigestedCall
+    repeats: "Thread | None" = None
+    starts_midway: bool = False
+    keys: tuple[Hashable, ...] = ()
+
+
+class _Waiting:
+    """Threads by what their next request should hold. Of those that wait for the same, the earliest comes first."""
+
+    def __init__(self) -> None:
+        self._threads: dict[Hashable, Thread | OrderedDict[Thread, None]] = {}
+
+    def all(self, key: Hashable) -> Iterator[Thread]:
+        held = self._threads.get(key, ())
+        return iter([held]) if isinstance(held, Thread) else iter(held)
+
+    def first(self, key: Hashable, reply: Digest | None = None) -> Thread | None:
+        """Of those that began alike, the one that was given this reply."""
+        if key not in self._threads:
+            return None
+        threads = list(islice(self.all(key), MOST_LOOK_ALIKES if reply else 1))
+        return next((thread for thread in threads if reply and thread.latest.reply_gist == reply.gist), threads[0])
+
+    def add(self, key: Hashable, thread: Thread) -> None:
+        if (held := self._threads.setdefault(key, thread)) is not thread:
+            others = self._threads[key] = OrderedDict({held: None}) if isinstance(held, Thread) else held
+            others[thread] = None
+
+    def remove(self, key: Hashable, thread: Thread) -> None:
+        held = self._threads[key]
+        if isinstance(held, Thread) or len(held) == 1:
+            del self._threads[key]
+        else:
+            del held[thread]
+
+
+class Joiner:
+    def __init__(self) -> None:
+        self._waiting = _Waiting()
+
+    def add(self, step: DigestedCall) -> Thread:
+        call = step.call
+        if name := call.conversation or (None if step.messages else call.session):
+            return self._move_on(self._waiting.first(name) or Thread(step), step, (name,))
+        if not step.messages:
+            return Thread(step)
+        tools = step.tools.key if step.tools else 0
+        prefixes = list(accumulate(step.messages, lambda before, m: hash((before, m.key)), initial=tools))
+        twin = self._waiting.first(prefixes[-1])
+        if thread := self._continued(step, prefixes, rewritten=not twin):
+            thread.repeats = thread.repeats if twin else None
+        elif twin and _is_retry(twin.latest, step):
+            thread = Thread(step, repeats=twin.repeats or twin)
+        else:
+            thread = self._compacted(step) or Thread(step, starts_midway=step.last_reply is not None)
+        keys: list[Hashable] = [prefixes[-1], _newest_turn(step.messages)]
+        keys += [("answered", step.reply_calls)] if step.reply_calls else []
+        keys += [("session", call.session)] if call.session else []
+        return self._move_on(thread, step, tuple(keys))
+
+    def close(self, thread: Thread) -> None:
+        for key in thread.keys:
+            self._waiting.remove(key, thread)
+        thread.keys = ()
+
+    def _continued(self, step: DigestedCall, prefixes: Sequence[int], *, rewritten: bool) -> Thread | None:
+        messages, last_reply = step.messages, step.last_reply
+        for held in range(len(messages) - 1, 0, -1):
+            reply = messages[held]
+            thread = self._waiting.first(prefixes[held], reply)
+            if not thread and held == last_reply and rewritten:
+                thread = self._waiting.first(_newest_turn(messages[:held]), reply)
+                thread = thread or self._waiting.first(("answered", reply.calls))
+            if thread:
+                if thread.latest.output_tokens is None and reply.role == "assistant":
+                    thread.latest.output_tokens = reply.reply_tokens
+                return thread
+            if held == last_reply and not rewritten:
+                break
+        return None
+
+    def _compacted(self, step: DigestedCall) -> Thread | None:
+        """A session's only long conversation goes on in a shorter prompt that has the same start."""
+        alike = [
+            thread
+            for thread in islice(self._waiting.all(("session", step.call.session)), MOST_LOOK_ALIKES)
+            if thread.latest.messages[0].key == step.messages[0].key
+            and len(step.messages) < len(thread.latest.messages)
+            and step.counted_tokens < thread.latest.counted_tokens
+        ]
+        return alike[0] if len(alike) == 1 else None
+
+    def _move_on(self, thread: Thread, step: DigestedCall, keys: tuple[Hashable, ...]) -> Thread:
+        self.close(thread)
+        thread.latest, thread.keys = step, keys
+        for key in keys:
+            self._waiting.add(key, thread)
+        return thread
+
+
+def _is_retry(first: DigestedCall, second: DigestedCall) -> bool:
+    return first.call.session == second.call.session
+
+
+def _newest_turn(messages: Sequence[Digest]) -> int:
+    """The last calls, since agents shorten results and drop reasoning; without calls, the last reply and message."""
+    reply = next((message for message in reversed(messages) if message.role == "assistant"), None)
+    return reply.calls if reply and reply.calls else hash((reply and reply.gist, messages[-1].gist))

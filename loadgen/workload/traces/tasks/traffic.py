@@ -1,0 +1,83 @@
+"""Tasks from calls as they come, in a bounded memory and without keeping text."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from loadgen.core.shape import StepShape, TaskShape, shared_tokens
+from loadgen.workload.tokens import TokenCounter
+from loadgen.workload.traces.calls import Call
+from loadgen.workload.traces.misses.diagnosis import MissTally
+from loadgen.workload.traces.notes import Notes
+from loadgen.workload.traces.tasks.digests import Digester
+from loadgen.workload.traces.tasks.joining import Joiner, Thread
+from loadgen.workload.traces.tasks.shaping import Course, Shaper
+
+MOST_OPEN_TASKS = 10_000
+MOST_OPEN_STEPS = 200_000
+MOST_STEPS_A_TASK = 5000
+
+
+class Placed(NamedTuple):
+    task: int
+    step: int
+    shape: StepShape
+    shared_tokens: int | None  # with the previous prompt, where this one does not extend it
+
+
+class _OpenTask(NamedTuple):
+    course: Course
+    steps: list[StepShape]
+    arrival_s: float | None
+
+
+class Traffic:
+    def __init__(
+        self,
+        family: str,
+        tally: MissTally,
+        notes: Notes,
+        mend: frozenset[str] = frozenset(),
+        most_open_tasks: int = MOST_OPEN_TASKS,
+    ) -> None:
+        self._family = family
+        self._most_open_tasks = most_open_tasks
+        self._digester = Digester(TokenCounter(), notes, text_bytes=0, most_responses=most_open_tasks)
+        self._joiner = Joiner()
+        self._shaper = Shaper(tally, notes, mend)
+        self._open = OrderedDict[Thread, _OpenTask]()  # the one that has been quiet longest comes first
+        self._ended: list[TaskShape] = []
+        self._tasks = self._open_steps = 0
+
+    def add(self, call: Call) -> Placed:
+        """A call that succeeded. It is used up: its text is taken out of it."""
+        step = self._digester.digest(call)
+        thread = self._joiner.add(step)
+        thread.repeats = None  # it cannot wait to see whether a twin goes its own way
+        if thread not in self._open:
+            self._open[thread] = _OpenTask(Course(self._tasks), [], call.start_s)
+            self._tasks += 1
+        self._open.move_to_end(thread)
+        course, steps, _ = self._open[thread]
+        steps.append(shape := self._shaper.add(course, step))
+        self._open_steps += 1
+        shared = shared_tokens(steps[-2].prompt, shape.prompt) if len(steps) > 1 else None
+        if not thread.keys or len(steps) == MOST_STEPS_A_TASK:
+            self._end(thread)
+        while len(self._open) > self._most_open_tasks or self._open_steps > MOST_OPEN_STEPS:
+            self._end(next(iter(self._open)))
+        cut = shared is not None and shared < steps[-2].prompt_tokens
+        return Placed(course.number, len(steps) - 1, shape, shared if cut else None)
+
+    def ended(self, quiet_since_s: float = float("-inf")) -> Iterator[TaskShape]:
+        """Each task once: those that had to make room, and those without a reply since then. Infinity ends all."""
+        while self._open and ((first := next(iter(self._open))).latest.call.end_s or 0) < quiet_since_s:
+            self._end(first)
+        tasks, self._ended = self._ended, []
+        return iter(tasks)
+
+    def _end(self, thread: Thread) -> None:
+        self._joiner.close(thread)
+        course, steps, arrival_s = self._open.pop(thread)
+        self._open_steps -= len(steps)
+        self._ended.append(TaskShape(course.number, self._family, tuple(steps), arrival_s))

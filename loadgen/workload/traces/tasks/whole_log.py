@@ -1,0 +1,209 @@
+"""Tasks from calls that may stand in any order, with each sub-agent inside the step that waited for it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from math import gcd
+from statistics import median_low
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from loadgen.core.shape import StepShape, TaskShape
+from loadgen.workload.traces.calls import Call
+from loadgen.workload.traces.misses.diagnosis import MissTally
+from loadgen.workload.traces.notes import Notes
+from loadgen.workload.traces.tasks.digests import DigestedCall, Digester
+from loadgen.workload.traces.tasks.joining import Joiner, Thread
+from loadgen.workload.traces.tasks.shaping import Course, Shaper
+
+USUAL_OUTPUT_TOKENS = 200
+MOST_NESTING = 32
+LEAST_HITS = 5  # distinct sizes of hit, before their common divisor is taken for the server's block
+
+_RETRIES = "Requests that repeat the one before them {} are taken for retries, and replayed as steps of the same task."
+_MIDWAY = (
+    "Tasks that start in the middle of a conversation {} had their earlier requests outside the log, or their history "
+    "summarised. If each record is a whole conversation, give --trace-format conversations."
+)
+_NO_TOOLS = "Tasks that call tools but define none {} have shorter prompts than they had. Add `tools` to the records."
+_UNAWAITED = "Sub-agents that no later step of their parent waited for {} are tasks of their own."
+
+
+class Dialogue(Struct, eq=False, gc=False):
+    """A conversation's calls in order, and the sub-agents that each waited for, by its place."""
+
+    calls: list[DigestedCall]
+    subagents: "dict[int, list[Dialogue]] | None" = None
+
+    @property
+    def has_text(self) -> bool:
+        children = (child for awaited in (self.subagents or {}).values() for child in awaited)
+        return all(step.messages for step in self.calls) and all(child.has_text for child in children)
+
+    def awaited_by(self, index: int) -> "Sequence[Dialogue]":
+        return self.subagents.get(index, ()) if self.subagents else ()
+
+
+class LogTasks:
+    def __init__(self, family: str, digester: Digester, tally: MissTally, notes: Notes, mend: frozenset[str]) -> None:
+        self.subagent_s = 0.0  # the part of the recorded waits that sub-agents now fill
+        self.steps = self.steps_with_usage = 0
+        self._family = family
+        self._digester = digester
+        self._tally = tally
+        self._notes = notes
+        self._shaper = Shaper(tally, notes, mend)
+        self._tasks = self._conversations = 0
+
+    def of(self, calls: Iterable[Call]) -> Iterator[tuple[TaskShape, Dialogue]]:
+        """These calls are all that their tasks have."""
+        steps = list(self._digested(calls))
+        self._digester.forget_responses()
+        hits = {step.call.usage.cached_tokens or 0 for step in steps} - {0}
+        if len(hits) >= LEAST_HITS:
+            self._tally.server_block_size = max(gcd(*hits), self._tally.block_size)
+        dialogues = self._joined(steps)
+        self._fill_outputs(dialogues)
+        del steps
+        tasks = self._nested(dialogues)[::-1]
+        del dialogues
+        while tasks:
+            dialogue = tasks.pop()
+            family = "sub-agent" if dialogue.calls[0].call.parent else self._family
+            self._tasks += 1
+            yield TaskShape(self._tasks - 1, family, self._shaped(dialogue)), dialogue
+
+    def _digested(self, calls: Iterable[Call]) -> Iterator[DigestedCall]:
+        """A call that follows a stored response waits until that has been read."""
+        held = defaultdict[str, list[Call]](list)
+        for call in calls:
+            if call.failed:
+                self._notes.add("Requests that were logged as failed {} were skipped.", call.where)
+            elif not (call.request or call.hashed or call.usage.prompt_tokens):
+                self._notes.add("Calls with neither messages nor token counts {} were skipped.", call.where)
+            elif call.request and call.request.follows and not self._digester.knows(call.request.follows):
+                held[call.request.follows].append(call)
+            else:
+                yield from self._with_followers(call, held)
+        for missing in sorted(held, key={call.reply_id for calls in held.values() for call in calls}.__contains__):
+            for call in held.pop(missing, ()):
+                yield from self._with_followers(call, held)
+
+    def _with_followers(self, call: Call, held: dict[str, list[Call]]) -> Iterator[DigestedCall]:
+        ready = [call]
+        while ready:
+            call = ready.pop()
+            ready += held.pop(call.reply_id or "", ())
+            self.steps += 1
+            self.steps_with_usage += call.usage.prompt_tokens is not None
+            yield self._digester.digest(call)
+
+    def _joined(self, steps: list[DigestedCall]) -> list[Dialogue]:
+        """By the clock; without one, as the log has them, or the shortest first if that joins more."""
+        if all(_time(step) is not None for step in steps):
+            steps.sort(key=lambda step: (_time(step), len(step.messages)))
+        for place, step in enumerate(steps):
+            step.order = place
+        threads = _threads(steps)
+        if any(thread.starts_midway for thread in threads):
+            by_length = _threads(sorted(steps, key=lambda step: len(step.messages)))
+            if _unjoined(by_length) < _unjoined(threads) and not all(_time(step) is not None for step in steps):
+                threads = dict(sorted(by_length.items(), key=lambda item: item[1][0].order))
+        for thread, calls in threads.items():
+            if thread.repeats:
+                self._notes.add(_RETRIES, times=len(calls))
+                threads[thread.repeats] += calls
+                threads[thread.repeats].sort(key=lambda step: (len(step.messages), step.order))
+            elif thread.starts_midway:
+                self._notes.add(_MIDWAY)
+        return [Dialogue(calls) for thread, calls in threads.items() if not thread.repeats]
+
+    def _fill_outputs(self, dialogues: Sequence[Dialogue]) -> None:
+        """A retry is taken to get a reply as long as that of the request that it repeats."""
+        known = [step.output_tokens for d in dialogues for step in d.calls if step.output_tokens is not None]
+        usual = median_low(known or [USUAL_OUTPUT_TOKENS])
+        for calls in (d.calls for d in dialogues if any(step.output_tokens is None for step in d.calls)):
+            outputs = {_request_key(step): step.output_tokens for step in calls if step.output_tokens is not None}
+            for step in (step for step in calls if step.output_tokens is None):
+                step.output_tokens = outputs.get(_request_key(step), usual)
+                self._notes.add(
+                    f"Replies that the log does not show {{}}, such as each task's last, are assumed to have "
+                    f"{usual:,} tokens. Log each `response` to have them counted.",
+                    times=_request_key(step) not in outputs,
+                )
+
+    def _nested(self, dialogues: list[Dialogue]) -> list[Dialogue]:
+        named = {d.calls[0].call.conversation: d for d in dialogues if d.calls[0].call.conversation}
+        depths: dict[Dialogue, int] = {}
+        for child in dialogues:
+            if name := child.calls[0].call.parent:
+                parent = named.get(name)
+                if parent and depths.get(parent, 0) < MOST_NESTING and (index := _waiting_step(parent, child)):
+                    parent.subagents = parent.subagents or {}
+                    parent.subagents.setdefault(index, []).append(child)
+                    depths[child] = depths.get(parent, 0) + 1
+                else:
+                    self._notes.add(_UNAWAITED)
+        return [dialogue for dialogue in dialogues if dialogue not in depths]
+
+    def _shaped(self, dialogue: Dialogue) -> tuple[StepShape, ...]:
+        calls, last = dialogue.calls, dialogue.calls[-1]
+        course = Course(self._conversations, keeps_salt=len(calls) > 1 and calls[0].salt == calls[1].salt)
+        self._conversations += 1
+        if not (last.tools or last.call.usage.prompt_tokens) and any(message.calls for message in last.messages):
+            self._notes.add(_NO_TOOLS, last.call.where)
+        steps = []
+        for index, call in enumerate(calls):
+            children = [(child, self._shaped(child)) for child in dialogue.awaited_by(index)]
+            step = self._shaper.add(course, call)
+            steps.append(self._waiting_for(children, step, calls[index - 1].call) if children else step)
+        return tuple(steps)
+
+    def _waiting_for(
+        self, children: Sequence[tuple[Dialogue, tuple[StepShape, ...]]], step: StepShape, previous: Call
+    ) -> StepShape:
+        """The recorded wait held the sub-agents' time. What is left of it lies before and after them."""
+        since_s = previous.start_s if previous.end_s is None else previous.end_s
+        subagents, busy_s = [], 0.0
+        for child, (first, *rest) in children:
+            start_s, end_s = child.calls[0].call.start_s, _end_s(child)
+            if since_s is not None and start_s is not None and end_s is not None:
+                first, busy_s = (
+                    replace(first, delay_s=round(max(0.0, start_s - since_s), 6)),
+                    max(busy_s, end_s - since_s),
+                )
+            subagents.append((first, *rest))
+        delay_s = round(max(0.0, step.delay_s - busy_s), 6)
+        self.subagent_s += step.delay_s - delay_s - sum(steps[0].delay_s for steps in subagents)
+        return replace(step, delay_s=delay_s, subagents=tuple(subagents))
+
+
+def _threads(steps: Iterable[DigestedCall]) -> dict[Thread, list[DigestedCall]]:
+    joiner, threads = Joiner(), defaultdict[Thread, list[DigestedCall]](list)
+    for step in steps:
+        threads[joiner.add(step)].append(step)
+    return threads
+
+
+def _unjoined(threads: Iterable[Thread]) -> int:
+    return sum(thread.starts_midway for thread in threads)
+
+
+def _waiting_step(parent: Dialogue, child: Dialogue) -> int | None:
+    """The parent's first step after the child began, unless the child was still at work then."""
+    first, last = child.calls[0], child.calls[-1]
+    index = next((index for index, step in enumerate(parent.calls) if step.order > first.order), None)
+    return index if index and parent.calls[index].order > last.order else None
+
+
+def _time(step: DigestedCall) -> float | None:
+    return step.call.end_s if step.call.start_s is None else step.call.start_s
+
+
+def _end_s(dialogue: Dialogue) -> float | None:
+    last = dialogue.calls[-1].call
+    return last.start_s if last.end_s is None else last.end_s
+
+
+def _request_key(step: DigestedCall) -> int:
+    return hash(tuple(message.key for message in step.messages))
