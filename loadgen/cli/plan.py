@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from loadgen.cli import options, workload_options
+from loadgen.cli.fleet_options import Replicas, Routing
 from loadgen.cli.option_groups import group
 from loadgen.core.errors import InputError
 
@@ -52,9 +53,19 @@ def plan(
     draw_map: Annotated[
         bool, _sweep("--map/--no-map", help="Also try MTP with more and less memory, which takes half of the time.")
     ] = True,
+    replicas: Replicas = 1,
+    routing: Routing = "sticky",
     max_task_time: Annotated[float | None, _goal(metavar="SECONDS", help="A limit on a task's time, at p95.")] = None,
     max_ttft: Annotated[
         float | None, _goal(metavar="SECONDS", help="A limit on the time to a first token, at p95.")
+    ] = None,
+    max_tpot: Annotated[
+        float | None, _goal(metavar="SECONDS", help="A limit on the time for each output token, at p95.")
+    ] = None,
+    users: Annotated[int | None, _goal(metavar="N", help="Count the replicas that this many people need.")] = None,
+    think_time: Annotated[
+        float | None,
+        _goal(metavar="SECONDS", help="A person's mean pause between two tasks.", show_default="a log's own"),
     ] = None,
     demand: Annotated[
         float | None,
@@ -93,10 +104,15 @@ def plan(
         acceptance=parse_acceptance(acceptance),
         ngram_acceptance=parse_acceptance(ngram_acceptance),
         map=draw_map,
+        replicas=replicas,
+        routing=routing,
     )
     goals = Goals(
         max_task_time=max_task_time,
         max_ttft=max_ttft,
+        max_tpot=max_tpot,
+        users=users,
+        think_time=think_time,
         demand=demand,
         headroom=headroom,
         card_price=dict(map(_price, card_price or ())),

@@ -36,6 +36,9 @@ def load(
         int | None, Option(metavar="N", help="How many agents work at once.", show_default="4; with --rate, as needed")
     ] = None,
     tasks: Tasks = "default",
+    context: Annotated[
+        int | None, workload(metavar="TOKENS", help="How long a `coding` task may grow.", show_default="100,000")
+    ] = None,
     trace: Annotated[
         Path | None, workload(metavar="FILE", help="Replay your own traffic: a log, a folder of logs or a run.")
     ] = None,

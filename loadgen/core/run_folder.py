@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 import msgspec
 
 from loadgen.core.errors import InputError
-from loadgen.core.files import decode_json, numbered_lines, pretty_json, read_stored, write_atomically
+from loadgen.core.files import JsonLinesFile, decode_json, numbered_lines, pretty_json, read_stored, write_atomically
 from loadgen.core.records import (
     FORMAT,
     TOO_LONG,
@@ -57,16 +57,11 @@ class RunWriter:
 
     def __init__(self, folder: Path, info: RunInfo) -> None:
         self.folder = folder
-        try:
-            self._files = {kind: (folder / name).open("xb") for kind, name in _FILES.items()}
-        except OSError as error:
-            raise InputError(f"Cannot write {error.filename}: {error.strerror}. Give --out another folder.") from error
+        self._files = {kind: JsonLinesFile(folder / name) for kind, name in _FILES.items()}
         self.save_info(info)
 
     def add(self, record: Record) -> None:
-        file = self._files[type(record)]
-        file.write(msgspec.json.encode(line_of(record) if isinstance(record, TaskShape) else record) + b"\n")
-        file.flush()
+        self._files[type(record)].add(line_of(record) if isinstance(record, TaskShape) else record)
 
     def save_info(self, info: RunInfo) -> None:
         write_atomically(self.folder / "run.json", pretty_json(info))

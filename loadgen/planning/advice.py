@@ -3,22 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
-from math import ceil, exp
+from math import ceil
 
-from loadgen.analysis.comparison.noise import simulator_margin
-from loadgen.core.accuracy import Calibration
-from loadgen.planning.goals import Goals
-from loadgen.planning.results import Advice, Rival
+from loadgen.planning.people import SizedFleet
+from loadgen.planning.results import Advice, FleetOption, PeopleAnswer, Rival
 from loadgen.planning.serve_command import serve_command
 from loadgen.planning.setting import CHOSEN_FLAGS, NO_SPECULATION
-from loadgen.planning.table import choice_of
 from loadgen.planning.trials import NEEDS, Trial
 from loadgen.sim.simulation import Simulation
 
 NEARLY_BEST = 0.97  # more agents only make each task slower, where they add less than this leaves
 STILL_RISING = 1.1
-DATA_SHEET_WORST = 0.45  # assumed: a real host reaches at least this share of a rate from the data sheet
-MOST_TOO_LONG = 0.05  # of the tasks; beyond it, no number of cards meets a demand
+HOURS_A_MONTH = 730
 JOULES_PER_KWH = 3.6e6
 
 
@@ -77,55 +73,84 @@ def _fastest(trials: Sequence[Trial]) -> Trial:
 
 def advise(decision: Decision) -> Advice:
     trial, sweep = decision.advised, decision.sweep
-    setting, goals, calibration = trial.setting, trial.goals, trial.pool.calibration
-    assert calibration
-    span = _capacity_range(trial.capacity, calibration)
+    setting, goals = trial.setting, trial.goals
+    slowest, fastest = trial.calibration.rate_factors or (1, 1)
     calm = list(takewhile(lambda each: not each.thrashes, sweep))
-    meets_limits = None if trial.strain is None else trial.strain <= 1
-    serves = meets_limits is not False and trial.too_long_share <= MOST_TOO_LONG
-    demand = goals.demand or trial.rate
-    cards = _cards_needed(demand, span, setting.gpus, goals) if demand and serves else None
     kwh = 1000 * joules / JOULES_PER_KWH if (joules := trial.pool.joules_per_task) else None
     price = goals.card_price.get(setting.site.name)
     power_cost = (kwh or 0) * (goals.kwh_price or 0)
-    at_demand = None
-    if cards and demand and price is not None:
-        at_demand = (1000 * price * cards[0] / demand + power_cost, 1000 * price * cards[1] / demand + power_cost)
-    priced = price is not None or (goals.kwh_price is not None and not goals.card_price)  # all cards on one footing
     has_baseline = decision.speculations[0].setting.speculation == NO_SPECULATION
-    return Advice(
-        **choice_of(setting, trial.agents),
+    advice = Advice(
+        **setting.choice(trial.agents),
         capacity_per_hour=trial.capacity,
-        capacity_range=span,
-        calibration=calibration,
-        too_long_share=trial.too_long_share,
+        capacity_range=(slowest * trial.capacity, fastest * trial.capacity),
+        calibration=trial.calibration,
         agents_before_thrashing=calm[-1].agents if calm else None,
         thrashes_at=sweep[len(calm)].agents if len(calm) < len(sweep) else None,
         agents_within_limits=max((each.agents for each in sweep if 0 < (each.strain or 0) <= 1), default=None),
-        meets_limits=meets_limits,
+        meets_limits=None if trial.strain is None else trial.strain <= 1,
         keeps_up=trial.keeps_up,
         still_rising=decision.still_rising,
         speculations=_rivals(decision.speculations) if has_baseline else [],
         variants=_rivals(decision.variants),
-        cards_needed=cards,
+        cards_per_replica=setting.cards,
         kwh_per_1000_tasks=kwh,
-        cost_per_1000_tasks=1000 * (price or 0) / trial.per_gpu + power_cost if priced else None,
-        cost_per_1000_at_demand=at_demand,
-        command=serve_command(trial.server),
+        cost_per_1000_tasks=1000 * (price or 0) / trial.per_gpu + power_cost if _is_priced(trial) else None,
+        command=serve_command(setting.server),
         chosen_flags={
-            f"--{name}": str(trial.server.flags.text(name)) for name in CHOSEN_FLAGS if not setting.flags.text(name)
+            f"--{name}": str(setting.server.flags.text(name))
+            for name in CHOSEN_FLAGS
+            if not setting.setup.flags.text(name)
         },
     )
+    if (demand := goals.demand or trial.rate) and advice.meets_limits is not False:
+        usable = trial.capacity / trial.point.deployment.replicas * (1 - goals.headroom)
+        count, fewest, most = (ceil(demand / (usable * speed)) for speed in (1, fastest, slowest))
+        _count_replicas(advice, trial, count, (fewest, most), demand)
+        if price is not None:
+            cheapest, dearest = (1000 * price * setting.cards * each / demand + power_cost for each in (fewest, most))
+            advice.cost_per_1000_at_demand = cheapest, dearest
+    return advice
 
 
-def _capacity_range(per_hour: float, calibration: Calibration) -> tuple[float, float]:
-    factor = exp(simulator_margin(calibration))
-    return per_hour * (DATA_SHEET_WORST if calibration.status == "data_sheet" else 1 / factor), per_hour * factor
+def advise_for_people(sized: SizedFleet, decision: Decision, reuse_after_pause: float | None) -> Advice:
+    advice, fleet = advise(decision), sized.fleet
+    _count_replicas(advice, fleet, sized.size.replicas, sized.span, fleet.capacity)
+    advice.meets_limits, advice.still_rising = True, False
+    options = [
+        FleetOption(
+            **option.setting.choice(ceil(fleet.agents / option.replicas)),
+            replicas=option.replicas,
+            cards=option.cards,
+            cost_per_month=_cost_per_month(fleet, option.cards, fleet.capacity),
+        )
+        for option in sized.options
+        if option.setting is not sized.size.setting
+    ]
+    advice.people = PeopleAnswer(
+        bottleneck=sized.bottleneck, reuse_after_pause=reuse_after_pause, fleet=fleet.pool, options=options
+    )
+    return advice
 
 
-def _cards_needed(demand: float, span: tuple[float, float], gpus: int, goals: Goals) -> tuple[int, int]:
-    most, fewest = (gpus * ceil(demand / (per_hour * (1 - goals.headroom))) for per_hour in span)
-    return fewest, most
+def _count_replicas(advice: Advice, trial: Trial, count: int, span: tuple[int, int] | None, per_hour: float) -> None:
+    cards = trial.setting.cards
+    advice.replicas_needed, advice.replicas_range = count, span
+    advice.cards_needed = span and (span[0] * cards, span[1] * cards)
+    advice.cost_per_month = _cost_per_month(trial, count * cards, per_hour)
+
+
+def _cost_per_month(trial: Trial, cards: int, tasks_per_hour: float) -> float | None:
+    """Every hour of the cards, and of the work, is paid for."""
+    goals, kwh = trial.goals, tasks_per_hour * (trial.pool.joules_per_task or 0) / JOULES_PER_KWH
+    per_hour = cards * goals.card_price.get(trial.setting.site.name, 0) + kwh * (goals.kwh_price or 0)
+    return HOURS_A_MONTH * per_hour if _is_priced(trial) else None
+
+
+def _is_priced(trial: Trial) -> bool:
+    """Power alone counts only where no card has a price, so that all stand on one footing."""
+    goals = trial.goals
+    return trial.setting.site.name in goals.card_price or (goals.kwh_price is not None and not goals.card_price)
 
 
 def _rivals(trials: Sequence[Trial]) -> list[Rival]:
@@ -138,10 +163,10 @@ def _rival(trial: Trial, plainest: Trial) -> Rival:
     change, verdict = (None, None) if need else trial.against(plainest)
     setting = trial.setting
     drafts = Simulation(
-        server=trial.server, hardware=setting.site.hardware, agents=trial.agents, acceptance=setting.acceptance
+        server=setting.server, hardware=setting.setup.hardware, agents=trial.agents, acceptance=setting.acceptance
     ).draft_rates
     return Rival(
-        **choice_of(setting, trial.agents),
+        **setting.choice(trial.agents),
         change=change,
         verdict=verdict,
         need=need,

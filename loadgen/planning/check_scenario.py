@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import yaml
 
+from loadgen.core.files import write_atomically
 from loadgen.core.secrets import mask_arguments
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.workload_file import line_of
@@ -26,24 +27,24 @@ _THE_STUDYS_OWN = ("host", "port")
 def write_scenario(folder: Path, decision: Decision, supply: TaskSupply) -> Path:
     """At the advised agent count: no speculation, its strongest rival, and the advised server with more agents."""
     advised = decision.advised
-    site, server = advised.setting.site, advised.server
+    site, server = advised.setting.site, advised.setting.server
     path = _unused_path(folder, server.card.name)
-    arms = dict(_arms(decision))
-    count = supply.count_for(max(arm.get("agents", advised.agents) for arm in arms.values()))
+    arms, agents = dict(_arms(decision)), _busy_agents(advised)
+    count = supply.count_for(max(arm.get("agents", agents) for arm in arms.values()))
     simulation: dict[str, Any] = {"model": _absolute(server.model.name)}
-    if site.hardware.profile:
+    if site.setup.hardware.profile:
         simulation["profile"] = _absolute(site.given)
     scenario = {
         "description": f"Checks the plan for {server.model.name} on {site.name}.",
         "model": _absolute(checkpoint(server) or server.model.name),
         "card": _card(advised),
-        "workload": {"agents": advised.agents, "limit": count, **_workload(path, supply, count)},
+        "workload": {"agents": agents, "limit": count, **_workload(path, supply, count)},
         "arms": arms,
         "lossless": True if server.drafter.tokens else None,
         "simulation": simulation,
     }
     content = {key: value for key, value in scenario.items() if value is not None}
-    path.write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=10_000), encoding="utf-8")
+    write_atomically(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=10_000).encode())
     return path
 
 
@@ -53,8 +54,14 @@ def _arms(decision: Decision) -> Iterator[tuple[str, dict[str, Any]]]:
     if others:
         rival = _strongest(others) if advised is plainest else advised
         yield rival.setting.speculation, _arm(rival)
-    if more := next((trial.agents for trial in decision.sweep if trial.agents > advised.agents), None):
+    if more := next((count for count in map(_busy_agents, decision.sweep) if count > _busy_agents(advised)), None):
         yield f"{more}-agents", _arm(advised) | {"agents": more, "baseline": advised.setting.speculation}
+
+
+def _busy_agents(trial: Trial) -> int:
+    """On one replica. A study's agents never pause, so people count by the share of their time that a task runs."""
+    pausing = trial.capacity * (trial.goals.think_time or 0) / 3600
+    return max(1, round((trial.agents - pausing) / trial.point.deployment.replicas))
 
 
 def _strongest(trials: Sequence[Trial]) -> Trial:
@@ -63,9 +70,11 @@ def _strongest(trials: Sequence[Trial]) -> Trial:
 
 
 def _arm(trial: Trial) -> dict[str, Any]:
-    flags = agent_flags(trial.server).without(*_THE_STUDYS_OWN)
+    flags = agent_flags(trial.setting.server).without(*_THE_STUDYS_OWN)
     each = (Flags({name: value}).arguments() for name, value in flags.values.items())
-    arm: dict[str, Any] = {"flags": [shlex.join(words) for words in each if mask_arguments(words) == words]}
+    lines = [shlex.join(words) for words in each if mask_arguments(words) == words]
+    variables = [shlex.join(f"{name}={value}" for name, value in flags.environment.items())]
+    arm: dict[str, Any] = {"flags": [*filter(None, variables), *lines]}
     if acceptance := trial.setting.acceptance:
         arm["simulation"] = {"acceptance": list(acceptance.rates)}
     return arm
@@ -75,7 +84,7 @@ def _workload(scenario: Path, supply: TaskSupply, count: int) -> dict[str, Any]:
     """Recorded tasks are written out, since the plan may have repeated them or dropped their arrival times."""
     if supply.recorded:
         path = scenario.with_suffix(".jsonl")
-        path.write_bytes(b"".join(msgspec.json.encode(line_of(task)) + b"\n" for task in supply.take(count)))
+        write_atomically(path, b"".join(msgspec.json.encode(line_of(task)) + b"\n" for task in supply.take(count)))
         return {"trace": path.name}
     defaults = asdict(Load())
     keys = {key: value for key, value in asdict(supply.load).items() if value != defaults[key]}
@@ -85,10 +94,10 @@ def _workload(scenario: Path, supply: TaskSupply, count: int) -> dict[str, Any]:
 
 
 def _card(trial: Trial) -> str | None:
-    site, card = trial.setting.site, trial.server.card
+    site, card = trial.setting.site, trial.setting.server.card
     if find_card(card.name) == card:
         return card.name
-    return None if site.hardware.profile else _absolute(site.given)
+    return None if site.setup.hardware.profile else _absolute(site.given)
 
 
 def _absolute(name: str) -> str:

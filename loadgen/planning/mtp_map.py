@@ -11,10 +11,11 @@ from loadgen.analysis.comparison.compare import simulated_change
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.shape import TaskShape
 from loadgen.planning.advice import Decision
+from loadgen.planning.points import Point, PointJob
 from loadgen.planning.results import Cell, MtpMap, Strip
 from loadgen.planning.setting import NO_SPECULATION, Setting, safe_context
 from loadgen.planning.tasks import TaskSupply
-from loadgen.planning.trials import capacity, simulate_once
+from loadgen.planning.trials import capacity
 from loadgen.sim.sizing.server import Server, WouldNotStartError
 
 SIZES = 7
@@ -34,18 +35,18 @@ class WithAndWithoutMtp:
     plain: Setting
     mtp: Setting
 
-    def servers(self, kv_cache_tokens: int) -> tuple[Server, Server]:
+    def sized(self, kv_cache_tokens: int) -> tuple[Setting, Setting]:
         """With the memory that gives the plain one this KV size. Raises `WouldNotStartError`."""
-        server, extra_bytes = self.plain.with_memory(AMPLE_BYTES).start(), float(AMPLE_BYTES)
-        wanted = (server.pool.most_blocks_within(kv_cache_tokens) + 0.5) * server.layout.block_bytes
+        plain, extra_bytes = self.plain.with_memory(AMPLE_BYTES), float(AMPLE_BYTES)
+        wanted = (plain.server.pool.most_blocks_within(kv_cache_tokens) + 0.5) * plain.server.layout.block_bytes
         for _ in range(2):  # the second corrects for a --max-num-seqs that was chosen anew
-            extra_bytes += wanted - server.free_bytes
-            server = self.plain.with_memory(extra_bytes).start()
-        return server, self.mtp.with_memory(extra_bytes).start()
+            extra_bytes += wanted - plain.server.free_bytes
+            plain = self.plain.with_memory(extra_bytes)
+        return plain, self.mtp.with_memory(extra_bytes)
 
     def serves(self, kv_cache_tokens: int) -> bool:
         try:
-            _, mtp = self.servers(kv_cache_tokens)
+            _, mtp = (setting.server for setting in self.sized(kv_cache_tokens))
         except WouldNotStartError:
             return False
         return safe_context(mtp) >= mtp.engine.max_model_len
@@ -59,29 +60,26 @@ def map_jobs(
     ranked = sorted(decision.speculations, key=lambda trial: (trial.standing, trial.capacity), reverse=True)
     others = [*(trial.setting for trial in ranked), *(s for s in settings if s.variant == baseline.setting.variant)]
     mtp = next((setting for setting in others if setting.speculation.startswith("mtp")), None)
-    if mtp is None or baseline.setting.speculation != NO_SPECULATION or not baseline.server.model.mtp_layers:
+    if mtp is None or baseline.setting.speculation != NO_SPECULATION or not baseline.setting.server.model.mtp_layers:
         return None
-    if (baseline.setting.flags.text("max-model-len") or "auto").lower() in ("auto", "-1"):
+    if (baseline.setting.setup.flags.text("max-model-len") or "auto").lower() in ("auto", "-1"):
         mtp = mtp.with_wanted_context()
     pair = WithAndWithoutMtp(mtp.without_drafts(), mtp)
     counts = _agent_counts([trial.agents for trial in decision.sweep], decision.advised.agents)
-    context = pair.plain.draft().engine.max_model_len
-    own = baseline.server.layout.pool(baseline.server.engine.blocks, context).tokens
+    context = pair.plain.setup.draft().engine.max_model_len
+    own = baseline.setting.server.layout.pool(baseline.setting.server.engine.blocks, context).tokens
     if not (sizes := _sizes(pair, context, counts[-1], median_high(supply.contexts))):
         return None
-    tasks = {agents: _tasks(supply, agents, context) for agents in counts}
+    tasks = {agents: _tasks(supply, agents) for agents in counts}
     jobs: list[Callable[[], Strip]] = [
         partial(_strip, pair, sizes, agents, tasks[agents], supply.load.seed) for agents in reversed(counts)
     ]
     return MtpMap(speculation=mtp.speculation, max_model_len=context, kv_cache_tokens=own, sizes=sizes, strips=[]), jobs
 
 
-def _tasks(supply: TaskSupply, agents: int, context: int) -> list[TaskShape]:
-    """Fewer than a row has, since the map has many more simulations, unless some would not even finish."""
-    count = supply.count_for(agents)
-    return supply.take(
-        count if supply.too_long_share(context) else min(count, max(LEAST_TASKS, TASKS_PER_AGENT * agents))
-    )
+def _tasks(supply: TaskSupply, agents: int) -> list[TaskShape]:
+    """Fewer than a row has, since the map has many more simulations."""
+    return supply.take(min(supply.count_for(agents), max(LEAST_TASKS, TASKS_PER_AGENT * agents)))
 
 
 def _agent_counts(swept: Sequence[int], advised: int) -> list[int]:
@@ -96,7 +94,7 @@ def _sizes(pair: WithAndWithoutMtp, context: int, agents: int, typical_context: 
     candidates = (_rounded(context * 1.1**step) for step in range(1, 80))
     if (least := next(filter(pair.serves, candidates), None)) is None:
         return []
-    layout = pair.mtp.draft().layout
+    layout = pair.mtp.setup.draft().layout
     needed = layout.pool(ROOM * agents * layout.blocks_for(min(context, typical_context)), context).tokens
     ratio = max(2.0, 1 + needed / least) * 1.25
     return sorted({_rounded(least * ratio ** (step / (SIZES - 1))) for step in range(SIZES)})
@@ -109,10 +107,10 @@ def _rounded(tokens: float) -> int:
 
 def _strip(pair: WithAndWithoutMtp, sizes: Sequence[int], agents: int, tasks: Sequence[TaskShape], seed: int) -> Strip:
     def simulate(size: int) -> tuple[Cell, list[Summary]]:
-        plain, mtp = pair.servers(size)
-        arms = ((pair.plain, plain), (pair.mtp, mtp))
-        summaries = [simulate_once(setting, server, agents, tasks, "trace", seed) for setting, server in arms]
-        return _cell(plain, mtp, *summaries), summaries
+        plain, mtp = pair.sized(size)
+        jobs = (PointJob(point=Point(each, agents), tasks=tasks, workload="trace", seed=seed) for each in (plain, mtp))
+        summaries = [job().summary for job in jobs]
+        return _cell(plain.server, mtp.server, *summaries), summaries
 
     def until_settled() -> Iterator[Cell]:
         largest, at_largest = simulate(sizes[-1])

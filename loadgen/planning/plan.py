@@ -1,44 +1,47 @@
 """`loadgen plan`: from a model, cards and a workload to advice."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from loadgen.analysis.run.warnings import MIN_TASKS_PER_AGENT
-from loadgen.core.errors import InputError, Interrupted, require_range, suggest
+from loadgen.core.errors import InputError, Interrupted, listed, require_range, suggest
 from loadgen.core.files import pretty_json, write_atomically
 from loadgen.core.records import SolveRate
 from loadgen.core.run_folder import check_unused, new_folder
 from loadgen.core.vllm.flags import Flags
-from loadgen.live.fleet.parallel_jobs import Runner, open_runner
-from loadgen.planning.advice import Decision, advise, decide
+from loadgen.live.fleet.parallel_jobs import open_runner
+from loadgen.planning.advice import Decision, advise, advise_for_people, decide
 from loadgen.planning.check_scenario import write_scenario
 from loadgen.planning.goals import Goals
+from loadgen.planning.lab import Inquiry, Lab, Progress
 from loadgen.planning.mtp_map import map_jobs
-from loadgen.planning.results import PLAN_FILE, Advice, MtpMap, Plan, Strip
+from loadgen.planning.people import PeopleSizer
+from loadgen.planning.points import Point
+from loadgen.planning.results import PLAN_FILE, Advice, Plan, Strip
 from loadgen.planning.serve_command import command_warnings
-from loadgen.planning.setting import POOL_FLAGS, Site
-from loadgen.planning.sweep import Sweep, inherit, joined_flags, open_sites, settings_of
-from loadgen.planning.table import Progress, Table, reported
+from loadgen.planning.setting import POOL_FLAGS, Setting, Site
+from loadgen.planning.sweep import Sweep, open_sites, settings_of
 from loadgen.planning.tasks import TaskSupply
-from loadgen.planning.trials import unless_stuck
+from loadgen.sim.fleet.routing import ONE_SERVER
 from loadgen.sim.recorded_run import open_recorded_run
-from loadgen.sim.resolve import resolve_model
 from loadgen.sim.sizing.cards import find_card
 from loadgen.workload.load import Load
 
 MOST_AGENTS_UNASKED = 256
+USUAL_TTFT_S = 3.0
+Answer = tuple[Decision, Advice]
 
 
 def plan(
     model: Path | str | None = None,
     load: Load | None = None,
     *,
-    cards: Sequence[Path | str] = (),
-    profiles: Sequence[Path | str] = (),
+    cards: Path | str | Sequence[Path | str] = (),
+    profiles: Path | str | Sequence[Path | str] = (),
     like: Path | str | None = None,
-    vllm_flags: Sequence[str] = (),
+    vllm_flags: str | Sequence[str] = (),
     sweep: Sweep | None = None,
     goals: Goals | None = None,
     solve_rate: float | None = None,
@@ -58,53 +61,79 @@ def plan(
     require_range("--solve-rate", solve_rate, 0, 1)
     check_unused(folder := None if out is None else Path(out))
     recording = None if like is None else open_recorded_run(Path(like))
-    sites = open_sites(cards, profiles, recording)
-    goals = _priced_by_site(goals or Goals(), sites)
-    config, doubts = resolve_model(model, Flags.parse(vllm_flags), recording, [site.hardware for site in sites])
-    inherited, sites, warnings = inherit(recording, config, sites) if recording else (Flags(), sites, [])
-    flags, supply = joined_flags(inherited, vllm_flags), TaskSupply(load, recording)
+    card_names: list[Path | str] = listed(cards)
+    profile_files: list[Path | str] = listed(profiles)
+    sites, warnings = open_sites(model, card_names, profile_files, vllm_flags, recording)
+    supply = TaskSupply(load, recording)
+    goals = _for_people(_priced_by_site(goals or Goals(), sites), sweep, supply, warnings)
     solved = recording.solve_rate if recording else None
     if solve_rate is not None:
         solved = SolveRate(value=solve_rate, basis="assumed")
-    table = Table(settings_of(sweep, sites, config, flags, supply, recording, solved), supply, goals)
-
+    settings = settings_of(sweep, sites, supply, recording, users=goals.users)
+    by_card = [[setting for setting in settings if setting.site is site] for site in sites]
     with open_runner(workers, ray) as run:
-        folder = new_folder(folder, "plan")
+        folder, lab = new_folder(folder, "plan"), Lab(supply, goals, solved, run, progress)
         result = Plan(
             status="interrupted",
             folder=str(folder),
-            model=config.name,
+            model=sites[0].setup.model.name,
             workload=supply.name,
-            longest_context=supply.contexts[-1],
+            longest_context=supply.longest_context,
             rate=load.rate,
+            replicas=sweep.replicas,
+            routing=sweep.routing,
             goals=goals,
             advice=[],
             rows=[],
-            warnings=[*doubts, *warnings],
+            warnings=warnings,
         )
         try:
-            decisions = _decisions(table, [site.name for site in sites], sweep, run, progress)
-            result.advice = [advise(decision) for decision in decisions]
-            result.warnings += _warnings(decisions, supply, flags, sweep)
-            for advice, decision in zip(result.advice, decisions, strict=True):
+            ask = _size_for_people if goals.users else _find_capacity
+            answers = list(filter(None, lab.answer("Simulating", [ask(lab, own, sweep) for own in by_card])))
+            decisions, result.advice = [decision for decision, _ in answers], [advice for _, advice in answers]
+            result.warnings += _warnings(decisions, supply, sites[0].setup.flags, sweep)
+            for decision, advice in answers:
                 advice.scenario = str(write_scenario(folder, decision, supply))
-            if sweep.map:
-                _draw_maps(result.advice, decisions, table, supply, run, progress)
+            if sweep.map and not goals.users and sweep.replicas == 1:
+                _draw_maps(answers, settings, lab)
             result.status = "finished"
         except KeyboardInterrupt:
             raise Interrupted(folder) from None
         finally:
-            result.rows = list(table.rows())
+            result.rows = list(lab.rows(settings, ONE_SERVER if goals.users else sweep.deployment))
             write_atomically(folder / PLAN_FILE, pretty_json(result.as_json()))
     return result
+
+
+def _for_people(goals: Goals, sweep: Sweep, supply: TaskSupply, warnings: list[str]) -> Goals:
+    """With the pause and the limit that a count of replicas cannot do without."""
+    if not goals.users:
+        return goals
+    if sweep.agents or sweep.replicas > 1 or supply.load.rate:
+        raise InputError("--users finds the load and the replicas itself. Leave out --agents, --replicas and --rate.")
+    if (supply.load.limit or math.inf) < 3 * goals.users:
+        raise InputError(f"{goals.users:,} people need a --limit of {3 * goals.users:,} tasks or more. Leave it out.")
+    if goals.think_time is None:
+        if (pause_s := supply.usual_pause_s) is None:
+            raise InputError("These tasks hold no person's pauses. Give --think-time, the seconds between two tasks.")
+        goals = replace(goals, think_time=pause_s)
+        warnings.append(f"Between tasks, people pause as they do within them: {pause_s:,.0f} s. --think-time sets it.")
+    if not goals.has_limits:
+        goals = replace(goals, max_ttft=USUAL_TTFT_S)
+        warnings.append(f"No limit was given, so --max-ttft {USUAL_TTFT_S:g} is assumed.")
+    return goals
 
 
 def _priced_by_site(goals: Goals, sites: Sequence[Site]) -> Goals:
     prices: dict[str, float] = {}
     for name, price in goals.card_price.items():
         card = find_card(name)
-        named = [s.name for s in sites if name in (s.name, s.given, s.hardware.card.name) or s.hardware.card == card]
-        if not name and len({site.hardware.card.name for site in sites}) == 1:
+        named = [
+            s.name
+            for s in sites
+            if name in (s.name, s.given, s.setup.hardware.card.name) or s.setup.hardware.card == card
+        ]
+        if not name and len({site.setup.hardware.card.name for site in sites}) == 1:
             named = [site.name for site in sites]
         if not named:
             cure = suggest(name, (site.name for site in sites))
@@ -113,45 +142,40 @@ def _priced_by_site(goals: Goals, sites: Sequence[Site]) -> Goals:
     return replace(goals, card_price=prices)
 
 
-def _decisions(table: Table, cards: Sequence[str], sweep: Sweep, run: Runner, progress: Progress) -> list[Decision]:
+def _find_capacity(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inquiry[Answer | None]:
     """Where the user named no agent counts, they double for as long as that pays."""
-    decisions: dict[str, Decision] = {}
     counts = sweep.agent_counts
-    while cards:
-        table.fill(cards, counts, run, progress)
-        decisions |= {card: decide(trials) for card in cards if (trials := table.trials(card))}
-        counts = [2 * counts[-1]]
-        may_grow = not sweep.agents and counts[0] <= MOST_AGENTS_UNASKED
-        cards = [card for card in cards if may_grow and card in decisions and decisions[card].still_rising]
-    return list(decisions.values())
+    while True:
+        yield [Point(setting, agents, sweep.deployment) for setting in settings for agents in counts]
+        if not (trials := list(filter(None, (lab.trials(setting, sweep.deployment) for setting in settings)))):
+            return None
+        decision, counts = decide(trials), [2 * counts[-1]]
+        if sweep.agents or counts[0] > MOST_AGENTS_UNASKED * sweep.replicas or not decision.still_rising:
+            return decision, advise(decision)
 
 
-def _draw_maps(
-    advice: Sequence[Advice],
-    decisions: Sequence[Decision],
-    table: Table,
-    supply: TaskSupply,
-    run: Runner,
-    progress: Progress,
-) -> None:
-    jobs: list[tuple[MtpMap, Callable[[], Strip]]] = []
-    maps = [map_jobs(decision, table.settings, supply) for decision in decisions]
-    for mtp_map, strips in filter(None, maps):
-        jobs += [(mtp_map, job) for job in strips]
-    for index, strip in reported(
-        "Mapping where MTP wins", [partial(unless_stuck, job) for _, job in jobs], run, progress
-    ):
+def _size_for_people(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inquiry[Answer | None]:
+    sized = yield from PeopleSizer(lab, sweep.routing).size(settings, every_width=bool(sweep.tensor_parallel))
+    if sized is None:
+        return None
+    decision = Decision(sized.replica, lab.trials(sized.size.setting, ONE_SERVER), [sized.replica], [sized.replica])
+    return decision, advise_for_people(sized, decision, lab.results[sized.fleet.point].reuse_after_pause)
+
+
+def _draw_maps(answers: Sequence[Answer], settings: Sequence[Setting], lab: Lab) -> None:
+    maps = [(advice, drawn) for decision, advice in answers if (drawn := map_jobs(decision, settings, lab.supply))]
+    jobs = [(mtp_map, job) for _, (mtp_map, strips) in maps for job in strips]
+    for index, strip in lab.run_jobs("Mapping where MTP wins", [job for _, job in jobs]):
         if isinstance(strip, Strip):
             jobs[index][0].strips.append(strip)
-    for each, drawn in zip(advice, maps, strict=True):
-        if drawn:
-            each.mtp_map = drawn[0]
-            each.mtp_map.strips.sort(key=lambda strip: strip.agents)
+    for advice, (mtp_map, _) in maps:
+        mtp_map.strips.sort(key=lambda strip: strip.agents)
+        advice.mtp_map = mtp_map
 
 
 def _warnings(decisions: Sequence[Decision], supply: TaskSupply, flags: Flags, sweep: Sweep) -> list[str]:
     texts = [*supply.warnings()]
-    if decisions:
+    if decisions and not decisions[0].advised.goals.users:
         most = max(decision.sweep[-1].agents for decision in decisions)
         if supply.count_for(most) < MIN_TASKS_PER_AGENT * most:
             texts.append(
@@ -172,14 +196,14 @@ def _doubts(decision: Decision) -> Iterator[str]:
     """Each row keeps all of its own warnings. These are the ones that bear on the advice."""
     trial = decision.advised
     name = trial.setting.site.name
-    tight = trial.too_long_share or any(each.thrashes for each in decision.sweep)
+    tight = any(each.thrashes for each in decision.sweep)
     for text in trial.pool.warnings:
         if text.startswith(("Extrapolated", "The KV cache's")):
             if text.startswith("Extrapolated") or tight:
                 yield f"{name}: {text}"
-        elif text in trial.server.warnings or "data sheet" in text or text.startswith("The profile"):
+        elif text in trial.setting.server.warnings or "data sheet" in text or text.startswith("The profile"):
             yield text
     compared = (*decision.speculations, *decision.variants)
     if any(each.pool.calibration and each.pool.calibration.acceptance == "assumed" for each in compared):
         yield "Draft acceptance is assumed. --acceptance and --ngram-acceptance set it, and --like takes a run's."
-    yield from command_warnings(trial.server)
+    yield from command_warnings(trial.setting.server)

@@ -17,6 +17,7 @@ from loadgen.planning.goals import Goals
 
 FORMAT = 1
 PLAN_FILE = "plan.json"
+Bottleneck = Literal["kv_memory", "prefill", "decode"]
 
 
 class Choice(Struct, kw_only=True):
@@ -82,11 +83,26 @@ class MtpMap(Struct, kw_only=True):
     strips: list[Strip]
 
 
+class FleetOption(Choice, kw_only=True):
+    """One way to serve the people. `agents` is how many of them a replica has."""
+
+    replicas: int
+    cards: int
+    cost_per_month: float | None
+
+
+class PeopleAnswer(Struct, kw_only=True):
+    bottleneck: Bottleneck | None  # None: one replica serves them all, and no limit was reached
+    reuse_after_pause: float | None  # the share of a person's history that is still cached after a long pause
+    fleet: Summary  # of all the replicas, simulated together
+    options: list[FleetOption]  # the card's others, each by one replica's simulation
+
+
 class Advice(Choice, kw_only=True):
     capacity_per_hour: float
     capacity_range: tuple[float, float]  # what a real server may reach
     calibration: Calibration
-    too_long_share: float  # of the tasks, for its context
+    too_long_share: float = 0  # of the tasks, for its context; only a plan stored by release 0.1 has any
     agents_before_thrashing: int | None  # None: the fewest already thrash
     thrashes_at: int | None
     agents_within_limits: int | None
@@ -95,10 +111,15 @@ class Advice(Choice, kw_only=True):
     still_rising: bool  # more agents than the sweep had may finish more
     speculations: list[Rival]  # against none
     variants: list[Rival]  # other KV types and GPU counts, against the first that fits
-    cards_needed: tuple[int, int] | None
+    replicas_needed: int | None = None  # for --users or --demand
+    replicas_range: tuple[int, int] | None = None  # within the simulator's error
+    cards_needed: tuple[int, int] | None = None  # the same range, in cards
+    cards_per_replica: int | None = None
+    cost_per_month: float | None = None
+    people: PeopleAnswer | None = None
     kwh_per_1000_tasks: float | None
     cost_per_1000_tasks: float | None  # at full load
-    cost_per_1000_at_demand: tuple[float, float] | None  # paying for every hour of the cards needed
+    cost_per_1000_at_demand: tuple[float, float] | None = None  # paying for every hour of the cards needed
     command: str
     chosen_flags: dict[str, str]  # those that the user left unsaid
     scenario: str | None = None
@@ -114,6 +135,8 @@ class Plan(Result, kw_only=True):
     workload: str
     longest_context: int  # of the workload's tasks
     rate: float | None
+    replicas: int = 1  # that each row has
+    routing: str = "sticky"
     goals: Goals
     advice: list[Advice]  # for each card on which something fits
     rows: list[Row]

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from loadgen.core.secrets import mask_arguments, mask_text
@@ -31,7 +32,8 @@ _REASONING_PARSERS = {r"^qwen3(?!.*(instruct|coder))": "qwen3", r"^glm4_moe": "g
 def serve_command(server: Server) -> str:
     name = checkpoint(server)
     model = shlex.quote(mask_text(name)) if name else CHECKPOINT
-    return f"vllm serve {model} {shlex.join(mask_arguments(agent_flags(server).arguments()))}"
+    variables = "".join(f"{name}={shlex.quote(value)} " for name, value in server.flags.environment.items())
+    return f"{variables}vllm serve {model} {shlex.join(mask_arguments(agent_flags(server).arguments()))}"
 
 
 def checkpoint(server: Server) -> str | None:
@@ -56,7 +58,7 @@ def agent_flags(server: Server) -> Flags:
     if model.name in MODELS and model.keys.model_type.startswith("qwen3_5"):
         words.append("--language-model-only")  # its checkpoints have a vision tower, and the preset has none
     unsaid = {name: value for name, value in Flags.parse(words).values.items() if name not in server.flags}
-    return Flags({**server.flags.values, **unsaid})
+    return replace(server.flags, values={**server.flags.values, **unsaid})
 
 
 def command_warnings(server: Server) -> Iterator[str]:
@@ -66,8 +68,8 @@ def command_warnings(server: Server) -> Iterator[str]:
             f"The tool-call parser of {server.model.name} is not known, so the command says {UNKNOWN_PARSER}. "
             "Its model card names one: give --tool-call-parser among the vLLM flags."
         )
-    if mask_arguments(flags.arguments()) != flags.arguments():
-        yield "Keys are masked in the command, and left out of the scenario. Put them back before you use either."
+    if mask_arguments(flags.arguments()) != flags.arguments() or flags.secret_environment:
+        yield "The command and the scenario leave out your keys. Put them back before you use either."
 
 
 def _first_match(parsers: dict[str, str], identity: str) -> str | None:

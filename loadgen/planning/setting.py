@@ -1,20 +1,18 @@
-"""One server of the sweep, with the flags that the user left unsaid chosen to suit the workload."""
+"""One server of a plan, with the flags that the user left unsaid chosen to suit the workload."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil
-from typing import Self
+from typing import Any, Self
 
-from loadgen.core.records import SolveRate
-from loadgen.core.vllm.flags import Flags
+from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.setup import Setup
 from loadgen.sim.simulation import DraftRates
-from loadgen.sim.sizing.model_config import ModelConfig
-from loadgen.sim.sizing.server import Server, WouldNotStartError, draft_server, size_server
-from loadgen.sim.timing.profile import Hardware
+from loadgen.sim.sizing.server import Server, WouldNotStartError
 
 NO_SPECULATION = "none"
 CHOSEN_FLAGS = ("max-model-len", "max-num-seqs")
 POOL_FLAGS = ("num-gpu-blocks-override", "kv-cache-memory-bytes")
-
 CONTEXT_MARGIN = 1.25  # real tasks outgrow a sample of them
 LEAST_CONTEXT = 2048
 USUAL_SEQUENCES = 256  # with as many, vLLM captures its largest CUDA graphs
@@ -24,86 +22,95 @@ SEQUENCES_MAY_COST = 0.02  # of the pool, beyond what the agents need
 
 @dataclass(frozen=True)
 class Site:
-    """A card or a profile, as the user gave it."""
+    """A card or a profile of the plan."""
 
     name: str
-    hardware: Hardware
-    given: str
-    extra_bytes: float | None = None  # more memory than estimated, where a measured run showed it
+    given: str  # as the user typed it
+    setup: Setup
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Setting:
     site: Site
-    model: ModelConfig
+    setup: Setup
     speculation: str
     kv_cache_dtype: str
-    gpus: int
-    flags: Flags
+    tensor_parallel_size: int
     acceptance: DraftRates | None
-    solve_rate: SolveRate | None
-    least_context: int  # what the shortest task needs
-    longest_context: int
-    agents: int  # the most that it should be ready for
+    longest_context: int  # that a task needs
+    most_agents: int  # that it should be ready for
 
     @property
     def variant(self) -> tuple[str, str, int]:
         """What the settings that differ only in speculation have in common."""
-        return self.site.name, self.kv_cache_dtype, self.gpus
+        return self.site.name, self.kv_cache_dtype, self.tensor_parallel_size
 
-    def start(self) -> Server:
-        """Raises `WouldNotStartError`."""
-        if self.speculation.startswith("mtp") and not self.without_drafts().draft().model.mtp_layers:
-            raise WouldNotStartError(f"{self.model.name} has no MTP layer.")
-        context_is_stated = self.flags.text("max-model-len")
-        flags = self.flags if context_is_stated else self.with_wanted_context().flags
-        if not flags.text("max-num-seqs"):
-            flags = flags.override(f"--max-num-seqs {self._sequences(flags)}")
-        draft = self.draft(flags)
-        if not context_is_stated and draft.engine.blocks and (safe := safe_context(draft)) < draft.engine.max_model_len:
-            if safe < self.least_context:
-                raise WouldNotStartError(
-                    f"The KV cache on {self.site.name} holds a context of {safe:,} tokens, and the shortest task "
-                    f"needs {self.least_context:,}."
-                )
-            flags = flags.override(
-                f"--max-model-len {min(safe, 1024 * ceil(CONTEXT_MARGIN * self.longest_context / 1024))}"
+    def choice(self, agents: int) -> dict[str, Any]:
+        """The fields of a `Choice`."""
+        names = ("speculation", "kv_cache_dtype", "tensor_parallel_size")
+        return {"card": self.site.name, **{name: getattr(self, name) for name in names}, "agents": agents}
+
+    @property
+    def cards(self) -> int:
+        """Of one replica."""
+        return self.server.model.gpus
+
+    @cached_property
+    def server(self) -> Server:
+        """Raises `WouldNotStartError`, also where it would start with too short a context for some task."""
+        if self.speculation.startswith("mtp") and not self.without_drafts().setup.draft().model.mtp_layers:
+            raise WouldNotStartError(f"{self.setup.model.name} has no MTP layer.")
+        context_is_stated = self.setup.flags.text("max-model-len")
+        setup = self.setup if context_is_stated else self.with_wanted_context().setup
+        if not setup.flags.text("max-num-seqs"):
+            setup = setup.with_flags(f"--max-num-seqs {self._sequences(setup)}")
+        draft = setup.draft()
+        room = draft.engine.max_model_len
+        if not context_is_stated and draft.engine.blocks and (safe := safe_context(draft)) < room:
+            room = min(safe, 1024 * ceil(CONTEXT_MARGIN * self.longest_context / 1024))
+            setup = setup.with_flags(f"--max-model-len {room}")
+        if room < self.longest_context:
+            raise WouldNotStartError(
+                f"Memory is short: the KV cache on {self.site.name} holds a context of {room:,} tokens, and the "
+                f"longest task needs {self.longest_context:,}."
             )
-        return size_server(self.model, self.site.hardware.card, flags, extra_bytes=self.site.extra_bytes)
+        return setup.start()
 
     def with_wanted_context(self) -> Self:
         wanted = max(LEAST_CONTEXT, _power_of_two(CONTEXT_MARGIN * self.longest_context))
-        context = min(wanted, self.without_drafts().draft().model.longest_context)
-        return replace(self, flags=self.flags.override(f"--max-model-len {context}"))
+        context = min(wanted, self.without_drafts().setup.draft().model.longest_context)
+        return replace(self, setup=self.setup.with_flags(f"--max-model-len {context}"))
 
     def without_drafts(self) -> Self:
-        flags = self.flags.without("speculative-config")
-        return replace(self, speculation=NO_SPECULATION, flags=flags, acceptance=None)
+        setup = replace(self.setup, flags=self.setup.flags.without("speculative-config"))
+        return replace(self, speculation=NO_SPECULATION, setup=setup, acceptance=None)
 
     def with_memory(self, extra_bytes: float) -> Self:
         """On a card with so much more memory, all of which vLLM may use."""
-        return replace(self, site=replace(self.site, extra_bytes=extra_bytes), flags=self.flags.without(*POOL_FLAGS))
+        flags = self.setup.flags.without(*POOL_FLAGS)
+        return replace(self, setup=replace(self.setup, flags=flags, extra_bytes=extra_bytes))
 
-    def draft(self, flags: Flags | None = None) -> Server:
-        return draft_server(self.model, self.site.hardware.card, flags or self.flags, self.site.extra_bytes or 0)
-
-    def _sequences(self, flags: Flags) -> int:
+    def _sequences(self, setup: Setup) -> int:
         """Enough for the agents, and more as long as that takes next to nothing from the KV cache."""
-        default = self.draft(flags)
+        default = setup.draft()
         least = default.model.settings.max_num_active_seqs or 1
-        most = min(max(USUAL_SEQUENCES, _power_of_two(self.agents)), default.engine.token_budget)
+        most = min(max(USUAL_SEQUENCES, _power_of_two(self.most_agents)), default.engine.token_budget)
         blocks: dict[int, int] = {}
         for count in sorted({max(least, min(2**power, most)) for power in range(most.bit_length() + 1)}):
-            engine = self.draft(flags.override(f"--max-num-seqs {count}")).engine
-            if not blocks or not engine.state_groups or count <= BLOCKS_MARGIN * engine.blocks:
+            engine = setup.with_flags(f"--max-num-seqs {count}").draft().engine
+            if not blocks or not _state_groups(engine) or count <= BLOCKS_MARGIN * engine.blocks:
                 blocks[count] = engine.blocks
-        enough = next((count for count in blocks if count >= self.agents), max(blocks))
+        enough = next((count for count in blocks if count >= self.most_agents), max(blocks))
         return max(count for count in blocks if blocks[count] >= (1 - SEQUENCES_MAY_COST) * blocks[enough])
 
 
 def safe_context(server: Server) -> int:
     """A long prefill holds one more state than vLLM checks for at the start, and hangs without room for it."""
-    return server.layout.longest_context(server.engine.blocks - server.layout.state_groups)
+    return server.layout.longest_context(server.engine.blocks - _state_groups(server.engine))
+
+
+def _state_groups(engine: EngineConfig) -> int:
+    return engine.state_groups
 
 
 def _power_of_two(at_least: float) -> int:

@@ -4,30 +4,30 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
-from loadgen.core.errors import InputError, require_range
-from loadgen.core.records import SolveRate
+from loadgen.core.errors import InputError, listed, require_range
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.server_settings import read_settings, speculative_config, with_config_file
 from loadgen.planning.setting import NO_SPECULATION, POOL_FLAGS, Setting, Site
 from loadgen.planning.tasks import TaskSupply
+from loadgen.sim.fleet.routing import Deployment, SimulatedRouting
 from loadgen.sim.recorded_run import RecordedRun
+from loadgen.sim.resolve import resolve_hardware, resolve_model
+from loadgen.sim.setup import Setup
 from loadgen.sim.simulation import DraftRates
-from loadgen.sim.sizing.cards import load_card
 from loadgen.sim.sizing.drafter import check_rates
 from loadgen.sim.sizing.model_config import ModelConfig
-from loadgen.sim.sizing.server import WouldNotStartError, draft_server
-from loadgen.sim.timing.profile import Hardware, load_profile
+from loadgen.sim.timing.profile import Hardware
 
 T = TypeVar("T")
 
 DEFAULT_AGENTS = (1, 2, 4, 8, 16, 32)
 DEFAULT_SPECULATIONS = (NO_SPECULATION, "mtp-1", "mtp-3", "ngram-3")
+USUAL_WIDTHS = (1, 2, 4, 8)  # of tensor parallelism
 MAX_AGENTS = 4096
 MAX_ROWS = 10_000
 
@@ -46,8 +46,12 @@ class Sweep:
     acceptance: Sequence[float] = ()  # of MTP and EAGLE
     ngram_acceptance: Sequence[float] = ()
     map: bool = True
+    replicas: int = 1  # that each row has, which share its agents
+    routing: SimulatedRouting = "sticky"
 
     def __post_init__(self) -> None:
+        for name in ("agents", "speculation", "kv_dtypes", "tensor_parallel", "acceptance", "ngram_acceptance"):
+            object.__setattr__(self, name, listed(getattr(self, name)))
         for count in self.agents:
             require_range("--agents", count, 1, MAX_AGENTS)
         for count in self.tensor_parallel:
@@ -57,76 +61,83 @@ class Sweep:
                 raise InputError(
                     f"--speculation takes none, or a method and a depth like mtp-1 or ngram-3, not {name}."
                 )
+        Deployment(self.replicas, self.routing)
         check_rates(self.acceptance, "--acceptance")
         check_rates(self.ngram_acceptance, "--ngram-acceptance")
 
     @property
     def agent_counts(self) -> list[int]:
-        return sorted(set(self.agents or DEFAULT_AGENTS))
+        return sorted(set(self.agents or (count * self.replicas for count in DEFAULT_AGENTS)))
+
+    @property
+    def deployment(self) -> Deployment:
+        return Deployment(self.replicas, self.routing)
 
 
 def open_sites(
-    cards: Sequence[Path | str], profiles: Sequence[Path | str], recording: RecordedRun | None
-) -> list[Site]:
-    """Each goes by its card's name, and also by its file where two have the same card."""
-    found = [(Hardware(load_card(card)), str(card)) for card in cards]
-    found += [(load_profile(Path(profile)), str(profile)) for profile in profiles]
-    if not found and recording and recording.card:
-        found.append((Hardware(recording.card), recording.card.name))
+    model: Path | str | None,
+    cards: Sequence[Path | str],
+    profiles: Sequence[Path | str],
+    vllm_flags: str | Sequence[str],
+    like: RecordedRun | None,
+) -> tuple[list[Site], list[str]]:
+    """A setup for each card, and what was assumed. Two of one card also go by their files."""
+    found = [(resolve_hardware(card, None), str(card)) for card in cards]
+    found += [(resolve_hardware(None, profile), str(profile)) for profile in profiles]
+    if not found and like and like.card:
+        found.append((Hardware(like.card), like.card.name))
     if not found:
         raise InputError("Name the GPUs: give --card, such as rtx-4090 or h100-sxm, or --profile, once for each.")
     distinct = [pair for index, pair in enumerate(found) if pair[0] not in (other for other, _ in found[:index])]
-    uses = Counter(hardware.card.name for hardware, _ in distinct)
+    config, warnings = resolve_model(model, Flags.parse(vllm_flags), like, [hardware for hardware, _ in distinct])
+    inherited, extra_bytes = _inherited(like, config, distinct[0][0], warnings) if like else (Flags(), None)
+    flags, uses = joined_flags(inherited, vllm_flags), Counter(hardware.card.name for hardware, _ in distinct)
     sites = []
     for hardware, given in distinct:
         name = hardware.card.name
-        sites.append(Site(name if uses[name] == 1 or given == name else f"{name} ({given})", hardware, given))
-    return sites
+        setup = Setup(config, hardware, flags, extra_bytes if like and like.card == hardware.card else None)
+        sites.append(Site(name if uses[name] == 1 or given == name else f"{name} ({given})", given, setup))
+    return sites, warnings
 
 
-def inherit(recording: RecordedRun, model: ModelConfig, sites: Sequence[Site]) -> tuple[Flags, list[Site], list[str]]:
-    """A run's flags, the sites with what it showed of its card's memory, and what to know about both."""
-    card = recording.card or sites[0].hardware.card
-    flags, warnings = Flags.parse(recording.run.info.server.args or ()), []
-    with suppress(WouldNotStartError):  # as with another --model; the rows will say why
-        server = recording.setup(model, Hardware(card)).start()
-        flags, extra_bytes = server.flags, server.free_bytes - draft_server(model, card, server.flags).free_bytes
-        if extra_bytes and recording.card:
-            sites = [replace(site, extra_bytes=extra_bytes) if site.hardware.card == card else site for site in sites]
+def _inherited(
+    like: RecordedRun, model: ModelConfig, fallback: Hardware, warnings: list[str]
+) -> tuple[Flags, float | None]:
+    """A run's flags, and how much more memory than estimated it showed its card to have."""
+    setup = like.setup(model, Hardware(like.card) if like.card else fallback)
+    flags = setup.flags
     if fixed := [name for name in POOL_FLAGS if flags.text(name)]:
         flags = flags.without("gpu-memory-utilization")  # it sized nothing there, so it may be any value
         warnings.append(
-            f"{recording.folder} fixed its KV cache by --{fixed[0]}, and the plan gives each card all of its memory. "
+            f"{like.folder} fixed its KV cache by --{fixed[0]}, and the plan gives each card all of its memory. "
             "To keep the size, repeat it among the vLLM flags."
         )
-    return flags.without(*POOL_FLAGS), list(sites), warnings
+    return flags.without(*POOL_FLAGS), setup.extra_bytes
 
 
-def joined_flags(inherited: Flags, given: Sequence[str]) -> Flags:
+def joined_flags(inherited: Flags, given: str | Sequence[str]) -> Flags:
     stated = with_config_file(Flags.parse(given))
     if any(name in stated for name in _SPECULATION_FLAGS):
         inherited = inherited.without(*_SPECULATION_FLAGS)
-    return Flags({**inherited.values, **stated.values}, stated.model or inherited.model)
+    values, environment = {**inherited.values, **stated.values}, {**inherited.environment, **stated.environment}
+    return replace(stated, values=values, environment=environment, model=stated.model or inherited.model)
 
 
 def settings_of(
-    sweep: Sweep,
-    sites: Sequence[Site],
-    model: ModelConfig,
-    flags: Flags,
-    supply: TaskSupply,
-    recording: RecordedRun | None,
-    solve_rate: SolveRate | None,
+    sweep: Sweep, sites: Sequence[Site], supply: TaskSupply, recording: RecordedRun | None, *, users: int | None
 ) -> list[Setting]:
     """Plainer ones first."""
+    flags = sites[0].setup.flags
     stated = read_settings(flags)
-    speculations = list(_speculations(sweep, model, sites[0], flags, recording))
+    speculations = list(_speculations(sweep, sites[0].setup, recording))
     dtypes = _once(sweep.kv_dtypes or [stated.kv_cache_dtype])
-    gpu_counts = sorted(set(sweep.tensor_parallel or [stated.tensor_parallel_size]))
+    open_width = users and "tensor-parallel-size" not in flags
+    gpu_counts = sorted(set(sweep.tensor_parallel or (USUAL_WIDTHS if open_width else [stated.tensor_parallel_size])))
     points = list(product(sites, gpu_counts, dtypes, speculations))
     if (rows := len(points) * len(sweep.agent_counts)) > MAX_ROWS:
         raise InputError(f"The sweep has {rows:,} rows, and a plan holds at most {MAX_ROWS:,}. Shorten its lists.")
     supply.take(supply.count_for(sweep.agent_counts[-1]))
+    _require_context(sites[0].setup, supply)
     settings = []
     for site, gpus, dtype, (name, drafting, acceptance) in points:
         words = [
@@ -137,26 +148,37 @@ def settings_of(
         settings.append(
             Setting(
                 site=site,
-                model=model,
+                setup=replace(site.setup, flags=flags.without(*_SPECULATION_FLAGS).override(words)),
                 speculation=name,
                 kv_cache_dtype=dtype,
-                gpus=gpus,
-                flags=flags.without(*_SPECULATION_FLAGS).override(words),
+                tensor_parallel_size=gpus,
                 acceptance=acceptance,
-                solve_rate=solve_rate,
-                least_context=supply.contexts[0],
-                longest_context=supply.contexts[-1],
-                agents=sweep.agent_counts[-1],
+                longest_context=supply.longest_context,
+                most_agents=min(users or sweep.agent_counts[-1] // sweep.replicas, MAX_AGENTS),
             )
         )
     return settings
 
 
+def _require_context(setup: Setup, supply: TaskSupply) -> None:
+    """No rate may rest on tasks that were cut short. Too little memory is a row's matter, since another card may do."""
+    model, needed = setup.draft().model, supply.longest_context
+    stated = model.settings.max_model_len or 0
+    limit, whose = (stated, "--max-model-len") if stated > 0 else (model.longest_context, f"the limit of {model.name}")
+    if limit < needed:
+        cures = [f"set --max-model-len to {needed} or more"] if needed <= model.longest_context else []
+        cures += [f"shorten the tasks with --context {limit}"] if supply.load.tasks == "coding" else []
+        raise InputError(
+            f"The longest task needs a context of {needed:,} tokens, and {whose} is {limit:,}. To plan for it, "
+            f"{', or '.join(cures) or 'choose a model with a longer context, or extend it with --hf-overrides'}."
+        )
+
+
 def _speculations(
-    sweep: Sweep, model: ModelConfig, site: Site, flags: Flags, recording: RecordedRun | None
+    sweep: Sweep, setup: Setup, recording: RecordedRun | None
 ) -> Iterator[tuple[str, dict[str, Any], DraftRates | None]]:
     """Each one's name, --speculative-config and acceptance. The flags' own config holds for all of its method."""
-    own = draft_server(model, site.hardware.card, flags)
+    own, flags = setup.draft(), setup.flags
     drafter = own.drafter
     keys = {
         key: value for key, value in (speculative_config(flags) or {}).items() if "synthetic" not in f"{key}{value}"

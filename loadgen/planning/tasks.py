@@ -3,21 +3,27 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace as replace_fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from statistics import median
 
 from msgspec.structs import replace
 
 from loadgen.core.errors import InputError
-from loadgen.core.shape import Segment, TaskShape
+from loadgen.core.shape import Segment, StepShape, TaskShape
+from loadgen.planning.goals import Goals
+from loadgen.planning.points import LONG_PAUSE_S
+from loadgen.sim.fleet.agents import People
 from loadgen.sim.recorded_run import RecordedRun
 from loadgen.workload.load import Load
+from loadgen.workload.long_shapes import coding_context, continued
 from loadgen.workload.replay import paced
 from loadgen.workload.sources import make_workload
 from loadgen.workload.traces.trace import stream_shapes
 
 TASKS_PER_AGENT = 6
 MAX_TRACE_TASKS = 1000  # unless --limit says otherwise
+SETTLED_TASKS = 96  # with fewer, a p95 is mostly luck
 MIN_ARRIVALS = 192  # with fewer, an overload of a quarter cannot be told from chance
 
 
@@ -53,14 +59,30 @@ class TaskSupply:
         tasks = self.take(self.load.limit or max(MIN_ARRIVALS, self.count_for(agents)))
         return [replace(task, arrival_s=self.load.arrival_s(task.task)) for task in tasks]
 
+    def for_people(self, count: int, goals: Goals, speed: float) -> tuple[list[TaskShape], People]:
+        """One round of tasks fills the servers, and the last drains them. `speed` stretches every pause."""
+        tasks = self.take(self.load.limit or 2 * count + max(count, SETTLED_TASKS))
+        if speed != 1:
+            tasks = [paced(task, Load(time_scale=speed)) for task in tasks]
+        think_s = speed * (goals.think_time or 0)
+        follow_up = partial(continued, context=coding_context(self.load)) if self.load.tasks == "coding" else None
+        return tasks, People(think_s, follow_up)
+
+    @property
+    def usual_pause_s(self) -> float | None:
+        """The median of the waits in the tasks themselves that are long enough to be a person's."""
+        waits = [step.delay_s for task in self.take(self._own_count) for step in task.steps]
+        return median(long) if (long := [wait for wait in waits if wait >= LONG_PAUSE_S]) else None
+
     @cached_property
     def contexts(self) -> list[int]:
         """What each task needs, from the least to the most."""
         tasks = self.take(max(len(self._made), self._own_count))
-        return sorted(max(step.prompt_tokens + max(1, step.output.tokens) for step in task.steps) for task in tasks)
+        return sorted(max(step.prompt_tokens + max(1, step.output.tokens) for step in task.all_steps) for task in tasks)
 
-    def too_long_share(self, context: int) -> float:
-        return sum(needed > context for needed in self.contexts) / len(self.contexts)
+    @property
+    def longest_context(self) -> int:
+        return coding_context(self.load) if self.load.tasks == "coding" else self.contexts[-1]
 
     def warnings(self) -> Iterator[str]:
         yield from self._notes
@@ -99,17 +121,18 @@ class _Repeats:
     def shape(self, number: int) -> TaskShape:
         turn, index = divmod(number, len(self._originals))
         task = replace(self._originals[index], task=number)
-        if not turn:
-            return task
-        steps = (
+        return replace(task, steps=self._renewed_steps(task.steps, turn)) if turn else task
+
+    def _renewed_steps(self, steps: Sequence[StepShape], turn: int) -> tuple[StepShape, ...]:
+        return tuple(
             replace(
                 step,
                 prompt=tuple(part for segment in step.prompt for part in self._renewed(segment, turn)),
                 output=Segment(f"{step.output.id}#{turn}", step.output.tokens),
+                subagents=tuple(self._renewed_steps(own, turn) for own in step.subagents),
             )
-            for step in task.steps
+            for step in steps
         )
-        return replace(task, steps=tuple(steps))
 
     def _renewed(self, segment: Segment, turn: int) -> Iterator[Segment]:
         if kept := min(segment.tokens, self._shared.get(segment.id, 0)):
@@ -122,6 +145,6 @@ class _Repeats:
         """For each text, how much of it two tasks or more hold."""
         lengths = defaultdict[str, dict[int, int]](dict)
         for index, task in enumerate(self._originals):
-            for segment in {segment for step in task.steps for segment in step.prompt}:
+            for segment in {segment for step in task.all_steps for segment in step.prompt}:
                 lengths[segment.id][index] = max(segment.tokens, lengths[segment.id].get(index, 0))
         return {name: sorted(by_task.values())[-2] for name, by_task in lengths.items() if len(by_task) > 1}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loadgen.analysis.run.summarize import summarize
 from loadgen.analysis.run.summary import Summary
-from loadgen.core.errors import InputError, require_range
+from loadgen.core.errors import InputError, listed, require_range
 from loadgen.core.records import SolveRate
 from loadgen.core.run_folder import check_unused, new_folder, write_run
 from loadgen.core.shape import TaskShape
@@ -34,10 +34,10 @@ def simulate(
     card: Path | str | None = None,
     profile: Path | str | None = None,
     like: Path | str | None = None,
-    vllm_flags: Sequence[str] = (),
+    vllm_flags: str | Sequence[str] = (),
     replicas: int = 1,
     routing: SimulatedRouting = "sticky",
-    acceptance: Sequence[float] = (),
+    acceptance: float | Sequence[float] = (),
     solve_rate: float | None = None,
     seeds: int | None = None,
     out: Path | str | None = None,
@@ -50,7 +50,7 @@ def simulate(
     deployment = Deployment(replicas, routing)
     recorded = None if like is None else open_recorded_run(Path(like))
     setup = resolve_setup(model, card, profile, vllm_flags, recorded)
-    drafts = given_rates(acceptance, setup.draft())
+    drafts = given_rates(listed(acceptance), setup.draft())
     if recorded and not drafts:
         drafts = recorded.acceptance(setup.draft(), Flags.parse(vllm_flags))
     return simulate_setup(

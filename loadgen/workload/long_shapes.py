@@ -8,6 +8,8 @@ from math import log
 from random import Random
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from loadgen.core.shape import StepSize, TaskShape, growing_task
 from loadgen.workload.conversation import Conversation
 from loadgen.workload.load import Load
@@ -45,38 +47,53 @@ _PERSONS_PAUSE_S = _LogNormal(15, 0.7, 120)
 _SUPPORT_TOOL_S = _LogNormal(0.2, 0.5, 3)
 
 
-def _coding(rng: Random) -> list[StepSize]:
-    """Works until its context reaches a size drawn from the range."""
-    goal = rng.uniform(*CODING_CONTEXT)
-    steps = [StepSize(CODING_PREFIX + _CODING_REQUEST.count(rng), _CODING_REPLY.count(rng))]
+def coding_context(load: Load) -> int:
+    return load.context or CODING_CONTEXT[1]
+
+
+def _coding(rng: Random, load: Load) -> tuple[int, list[StepSize]]:
+    """Works until its context reaches a size drawn from the range. --context stretches what follows the prefix."""
+    longest = coding_context(load)
+    prefix = min(CODING_PREFIX, longest // 2)
+    room = longest - prefix
+    goal = prefix + (rng.uniform(*CODING_CONTEXT) - CODING_PREFIX) * room / (CODING_CONTEXT[1] - CODING_PREFIX)
+    steps = [StepSize(prefix + min(_CODING_REQUEST.count(rng), room // 2), min(_CODING_REPLY.count(rng), room // 2))]
     while (context := steps[-1].prompt_tokens + steps[-1].output_tokens) < goal:
         result, reply = _CODING_RESULT.count(rng), _CODING_REPLY.count(rng)
-        if context + result + reply > CODING_CONTEXT[1]:
+        if context + result + reply > longest:
             break
         steps.append(StepSize(context + result, reply, _CODING_TOOL_S.draw(rng)))
-    return steps
+    return prefix, steps
 
 
-def _support(rng: Random) -> list[StepSize]:
+def continued(last: TaskShape, task: TaskShape, context: int) -> TaskShape | None:
+    """`task` as the next request in `last`'s conversation, if both fit in the context."""
+    history = (*last.steps[-1].prompt, last.steps[-1].output)
+    final = replace(task.steps[-1], prompt=history + task.steps[-1].prompt[1:])
+    if final.prompt_tokens + final.output.tokens > context:
+        return None
+    return replace(task, steps=tuple(replace(step, prompt=history + step.prompt[1:]) for step in task.steps))
+
+
+def _support(rng: Random, load: Load) -> tuple[int, list[StepSize]]:
     steps = [StepSize(SUPPORT_PREFIX + _PERSONS_WORDS.count(rng), _SUPPORT_REPLY.count(rng))]
     for _ in range(_SUPPORT_STEPS.count(rng) - 1):
         by_person = rng.random() < _PERSONS_SHARE
         added, wait = (_PERSONS_WORDS, _PERSONS_PAUSE_S) if by_person else (_SUPPORT_RESULT, _SUPPORT_TOOL_S)
         context = steps[-1].prompt_tokens + steps[-1].output_tokens
         steps.append(StepSize(context + added.count(rng), _SUPPORT_REPLY.count(rng), wait.draw(rng)))
-    return steps
+    return SUPPORT_PREFIX, steps
 
 
 class _Kind(NamedTuple):
-    prefix_tokens: int
-    steps: Callable[[Random], list[StepSize]]
+    draw: Callable[[Random, Load], tuple[int, list[StepSize]]]  # the shared prefix's tokens, and the steps
     default_tasks: int
     assumed: str
 
 
 LONG_SHAPES = {
-    "coding": _Kind(CODING_PREFIX, _coding, 48, "Its agents never wait for a person and never cut their context."),
-    "support": _Kind(SUPPORT_PREFIX, _support, 96, "A person's reply is assumed to take about 15 s."),
+    "coding": _Kind(_coding, 48, "Within a task, its agents never wait for a person or cut their context."),
+    "support": _Kind(_support, 96, "A person's reply is assumed to take about 15 s."),
 }
 
 
@@ -89,7 +106,7 @@ class LongShapeWorkload:
         self._kind = LONG_SHAPES[load.tasks]
         self.count = load.task_count(default=self._kind.default_tasks)
         self.warnings = [
-            f"`{load.tasks}` is a shape without text, sized after public traces. {self._kind.assumed} "
+            f"`{load.tasks}` is a made-up workload without text, sized after public traces. {self._kind.assumed} "
             "--trace takes your own traffic."
         ]
 
@@ -101,5 +118,5 @@ class LongShapeWorkload:
 
     def shape(self, number: int) -> TaskShape:
         load = self._load
-        steps = self._kind.steps(Random(f"{load.seed}/{load.tasks}/{number}"))
-        return paced(growing_task(number, load.tasks, self._kind.prefix_tokens, steps, scripted=load.scripted), load)
+        prefix, steps = self._kind.draw(Random(f"{load.seed}/{load.tasks}/{number}"), load)
+        return paced(growing_task(number, load.tasks, prefix, steps, scripted=load.scripted), load)

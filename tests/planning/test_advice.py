@@ -1,10 +1,12 @@
 """What a plan concludes from its rows."""
 
 import json
+import re
 from math import ceil
 
 import pytest
 
+from loadgen.core.errors import InputError
 from loadgen.planning.goals import Goals
 from loadgen.report.plan import text as plan_text
 from loadgen.study.study import run_study
@@ -45,7 +47,7 @@ def test_a_gain_within_the_error_is_no_win(small_plan, write_trace, acceptance, 
     (rival,) = advice.speculations
     assert rival.change > 0
     assert (advice.speculation, rival.verdict) == (advised, verdict)
-    assert ("--speculative-config" in advice.command) == ("Turn MTP 1 on" in said(result)) == (advised != "none")
+    assert ("--speculative-config" in advice.command) == ("Turn on MTP 1" in said(result)) == (advised != "none")
     assert "assumed draft" not in said(result)
 
 
@@ -70,13 +72,17 @@ def test_cards_and_costs(small_plan):
     result = small_plan(sweep=PLAIN, goals=goals)
     (advice,) = result.advice
     summary, (low, high) = result.row(advice).summary, advice.capacity_range
-    assert low == 0.45 * summary.steady_tasks_per_hour < advice.capacity_per_hour < high
+    assert low <= summary.steady_tasks_per_hour == advice.capacity_per_hour <= high
+    assert advice.replicas_needed == ceil(40_000 / advice.capacity_per_hour)
+    assert advice.cost_per_month == pytest.approx(
+        730 * (2 * advice.replicas_needed + 20_000 * summary.joules_per_task / 3.6e6 / 4)
+    )
     assert advice.cards_needed == (ceil(40_000 / high), ceil(40_000 / low))
     kwh = summary.joules_per_task / 3600
     assert advice.kwh_per_1000_tasks == pytest.approx(kwh)
     assert advice.cost_per_1000_tasks == pytest.approx(2000 / advice.capacity_per_hour + kwh / 4)
     assert advice.cost_per_1000_at_demand == pytest.approx([cards / 10 + kwh / 4 for cards in advice.cards_needed])
-    assert "50% of each is kept spare" in said(result)
+    assert "50% of each replica spare" in said(result)
 
 
 def test_prices_decide_between_cards(small_plan):
@@ -84,7 +90,9 @@ def test_prices_decide_between_cards(small_plan):
     assert plan_text.headline(small_plan(cards=cards, sweep=PLAIN)).startswith("h100-sxm")
     priced = small_plan(cards=cards, sweep=PLAIN, goals=Goals(card_price={"h100-sxm": 4.0, "rtx-4090": 1.0}))
     assert plan_text.headline(priced).startswith("rtx-4090")
-    assert "within the error" in next(plan_text.across_cards(priced))
+    assert re.search(
+        r"times as many tasks for the money as h100-sxm \(\d\.\d to \d\.\d\)", next(plan_text.lead(priced))
+    )
 
 
 def test_a_card_without_a_price_does_not_look_cheap(small_plan):
@@ -93,10 +101,16 @@ def test_a_card_without_a_price_does_not_look_cheap(small_plan):
     assert [advice.cost_per_1000_tasks is None for advice in result.advice] == [False, True]
 
 
-def test_no_cards_are_counted_for_tasks_that_they_cannot_hold(small_plan):
-    result = small_plan(flags="--max-model-len 3000", sweep=PLAIN | {"agents": [1]}, goals=Goals(demand=100))
-    assert (result.advice[0].too_long_share, result.advice[0].cards_needed) == (3 / 8, None)
-    assert "38% of the tasks are too long" in plan_text.headline(result)
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"flags": "--max-model-len 3000"}, "needs a context of 3,257 tokens.* set --max-model-len to 3257"),
+        ({"model": "qwen3-8b", "load": {"tasks": "coding"}}, "100,000 tokens.* 40,960.* --context 40960"),
+    ],
+)
+def test_a_context_that_is_too_short_is_refused_before_any_work(small_plan, arguments, message):
+    with pytest.raises(InputError, match=message):
+        small_plan(**arguments, progress=lambda *_: pytest.fail("simulated"))
 
 
 @pytest.mark.parametrize(("rate", "keeps_up"), [(300, True), (3000, False)])

@@ -41,7 +41,7 @@ def test_text_answers_every_question(command, write_trace):
     goals = ["--max-ttft", 5, "--demand", 4000, "--card-price", "rtx-4090=0.5", "--kwh-price", 0.3]
     ended = command(*PLAN, "--trace", write_trace(), "--agents", "1,2", "--speculation", "none,MTP-1", *goals)
     topics = {line[:16].strip() for line in ended.out.splitlines()}
-    assert topics >= {"What fits", "Agents", "Speculation", "Cards", "Cost", "Trust", "Serve", "Check"}
+    assert topics >= {"What fits", "Agents", "Speculation", "Cards", "Cost", "Accuracy", "Serve", "Check"}
     assert "data sheet" in ended.err
 
 

@@ -57,7 +57,10 @@ def test_a_server_that_would_hang_does_not_fit(small_plan, write_trace):
 
 @pytest.mark.parametrize(
     ("model", "load", "reason"),
-    [("qwen3.5-27b", {}, "GiB a GPU for weights"), ("qwen3.5-27b-int4", {"tasks": "coding"}, "shortest task needs")],
+    [
+        ("qwen3.5-27b", {}, "GiB a GPU for weights"),
+        ("qwen3.5-27b-int4", {"tasks": "coding"}, "longest task needs 100,000"),
+    ],
 )
 def test_nothing_fits(small_plan, model, load, reason):
     result = small_plan(model, load=load, flags="--gpu-memory-utilization 0.9")
@@ -65,14 +68,12 @@ def test_nothing_fits(small_plan, model, load, reason):
     assert all(reason in row.reason for row in result.rows)
 
 
-def test_a_context_that_holds_only_some_tasks_is_counted_and_loses_to_one_that_holds_all(small_plan, write_trace):
+def test_a_setting_whose_cache_cannot_hold_the_longest_task_gets_no_rate(small_plan, write_trace):
     trace = write_trace(4, lambda task: 5000 if task == 0 else 300, output_tokens=300)
     result = small_plan(load={"trace": trace}, sweep={"agents": [1], "acceptance": [1.0]})
     plain, mtp = result.rows
-    assert (plain.summary.too_long, mtp.summary.too_long) == (0, 2)
-    assert mtp.capacity_per_hour > plain.capacity_per_hour
-    assert mtp.change is None
-    assert (result.advice[0].speculation, result.advice[0].speculations[0].need) == ("none", "context")
+    assert (plain.summary.too_long, mtp.fits, mtp.capacity_per_hour) == (0, False, None)
+    assert "the longest task needs 16,400" in mtp.reason
 
 
 def test_a_model_without_mtp(small_plan):

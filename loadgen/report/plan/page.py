@@ -10,8 +10,9 @@ from loadgen.report.html.lines import Line, Plot, lines
 from loadgen.report.html.page import render
 from loadgen.report.html.palette import SERIES
 from loadgen.report.plan import text as plan_text
-from loadgen.report.plan.phrases import setting_label, signed, speculation_label
-from loadgen.report.plan.tables import Table, by_setting, details, overview
+from loadgen.report.plan.latency_chart import LatencyChart, latency_charts
+from loadgen.report.plan.phrases import Table, setting_label, signed, speculation_label
+from loadgen.report.plan.tables import by_setting, details, overview
 from loadgen.report.units import UNKNOWN, counted, number, whole
 
 FULL_COLOUR_AT = 0.5  # the change that gets the strongest colour
@@ -40,6 +41,7 @@ class CardView:
     verdict: str | None
     answers: dict[str, str]
     plot: Plot | None
+    latencies: list[LatencyChart]
     legend: dict[str, str]
     mtp_map: MapView | None
     commands: dict[str, str]
@@ -53,11 +55,12 @@ def plan_page(plan: Plan) -> str:
         title=f"Plan for {plan.model}",
         simulated=True,
         headline=plan_text.headline(plan),
-        lead=" ".join(plan_text.across_cards(plan)),
+        lead=" ".join(plan_text.lead(plan)),
         subtitle=plan_text.subtitle(plan),
         overview=overview(plan),
         cards=[_card(plan, card) for card in plan.cards if plan.advice or plan.status == "finished"],
         hints=" ".join(plan_text.hints(plan)),
+        load_title="People on one replica" if plan.goals.users else "Agents",
         warnings=plan.warnings,
     )
 
@@ -73,7 +76,8 @@ def _card(plan: Plan, card: str) -> CardView:
         name=card,
         verdict=_verdict(plan, advice) if advice else None,
         answers={topic: _with_code(text) for topic, text in plan_text.answers(plan, card).items()},
-        plot=lines(counts, series) if advice else None,
+        plot=lines(counts, series) if advice and not advice.people else None,
+        latencies=latency_charts(plan.goals, fitting, colours),
         legend={label: colours[label] for label in fitting},
         mtp_map=_map(advice.mtp_map) if advice and advice.mtp_map else None,
         commands={"Serve": advice.command, "Check it on the card": plan_text.check_command(advice)} if advice else {},
@@ -88,6 +92,8 @@ def _with_code(text: str) -> str:
 
 
 def _verdict(plan: Plan, advice: Advice) -> str:
+    if advice.people:
+        return f"{counted(advice.replicas_needed or 0, 'replica')} with {setting_label(plan, advice)}"
     rate = f"{number(advice.capacity_per_hour)} tasks an hour"
     return f"{rate} with {counted(advice.agents, 'agent')} and {setting_label(plan, advice)}"
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+from loadgen.planning.goals import Goals
 from loadgen.planning.results import Choice, Plan, Rival
-from loadgen.report.units import UNKNOWN, counted, percent
+from loadgen.report.units import UNKNOWN, counted, number, percent, seconds
+
+Table = tuple[list[str], list[list[str]]]
 
 TRUST = {"calibrated": "calibrated", "extrapolated": "extrapolated", "data_sheet": "data sheet"}
 
-_METHODS = {"mtp": "MTP", "ngram": "n-gram", "ngram_gpu": "GPU n-gram", "eagle": "EAGLE", "eagle3": "EAGLE3"}
+_METHODS = {"mtp": "MTP", "ngram": "n-gram", "ngram_gpu": "GPU n-gram", "eagle": "EAGLE", "eagle3": "EAGLE-3"}
 _NEEDS = {
     "context": ("holds tasks that are otherwise too long", "leaves too little context for some tasks"),
     "limits": ("meets the limits, which are otherwise missed", "misses the limits"),
@@ -24,7 +27,11 @@ def variant_label(plan: Plan, choice: Choice) -> str:
     """What sets it apart within the sweep, besides speculation."""
     dtypes = {row.kv_cache_dtype for row in plan.rows}
     gpus = {row.tensor_parallel_size for row in plan.rows}
-    dtype = f"{choice.kv_cache_dtype} KV" if len(dtypes) > 1 else None
+    dtype = (
+        f"{'default' if choice.kv_cache_dtype == 'auto' else choice.kv_cache_dtype} KV cache"
+        if len(dtypes) > 1
+        else None
+    )
     return ", ".join(filter(None, (dtype, counted(choice.tensor_parallel_size, "GPU") if gpus != {1} else None)))
 
 
@@ -53,6 +60,16 @@ def money(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:,.2f}" if value >= 0.1 or not value else f"{value:.2g}"
 
 
-def listed(items: Sequence[object], last: str = "and") -> str:
+def amount(value: float | None) -> str:
+    """Money to three figures, since a month's bill is not known better."""
+    return UNKNOWN if value is None else number(float(f"{value:.3g}"))
+
+
+def limits_phrase(goals: Goals) -> str:
+    limits = {"to the first token": goals.max_ttft, "for each token": goals.max_tpot, "for a task": goals.max_task_time}
+    return "at most " + joined([f"{seconds(limit)} {what}" for what, limit in limits.items() if limit])
+
+
+def joined(items: Sequence[object], last: str = "and") -> str:
     *first, final = [str(item) for item in items] or [""]
     return f"{', '.join(first)} {last} {final}" if first else final

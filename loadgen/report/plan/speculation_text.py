@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from loadgen.planning.results import Advice, MtpMap, Plan, Rival, Strip
-from loadgen.report.plan.phrases import ending, gain, listed, signed, speculation_label
+from loadgen.report.plan.phrases import ending, gain, joined, signed, speculation_label
 from loadgen.report.units import counted, whole
 
 LARGE_BLOCK = 256  # only hybrid models have such blocks
@@ -31,28 +31,28 @@ def speculation_answer(plan: Plan, advice: Advice) -> Iterator[str]:
     if first and not advised:
         yield from _dropped_block(plan, first)
     if others := [_briefly(rival) for rival in rivals if rival is not first]:
-        yield f"At their best: {'; '.join(others)}."
+        yield f"The others change the rate by: {'; '.join(others)}."
     if first and first.acceptance and first.acceptance_basis:
         flag = "--ngram-acceptance" if first.speculation.startswith("ngram") else "--acceptance"
         basis = _BASES[first.acceptance_basis].format(rates=",".join(f"{r:.2g}" for r in first.acceptance), flag=flag)
         yield f"This rests on {basis}."
     if first and first.acceptance_basis != "assumed":
         if assumed := [speculation_label(r.speculation) for r in rivals if r.acceptance_basis == "assumed"]:
-            yield f"That of {listed(assumed)} is assumed."
+            yield f"The draft acceptance of {joined(assumed)} is assumed."
     elif not first and advice.calibration.acceptance == "assumed":
         yield "Draft acceptance is assumed: give --acceptance, or --like a run that measured it."
 
 
 def _verdict(rival: Rival, *, on: bool) -> str:
     name = speculation_label(rival.speculation)
-    advice = f"Turn {name} on" if on else f"Leave {name} off"
+    advice = f"Turn on {name}" if on else f"Do not turn on {name}"
     if rival.change is None:
         return f"{advice}: it {ending(rival)}."
-    speed = f"at its best, with {counted(rival.agents, 'agent')}, it finishes {gain(rival.change)} tasks an hour"
+    speed = f"at its best agent count ({rival.agents}), it finishes {gain(rival.change)} tasks an hour"
     if rival.verdict != "inconclusive":
         return f"{advice}: {speed}."
     advice = f"Measure {name} before you turn it on" if rival.change > 0 else advice
-    return f"{advice}: {speed}, which is within the simulator's error."
+    return f"{advice}: {speed}, and the simulator's error is larger than that."
 
 
 def _by_agents(plan: Plan, rival: Rival) -> Iterator[str]:
@@ -63,12 +63,12 @@ def _by_agents(plan: Plan, rival: Rival) -> Iterator[str]:
     wins = [row.agents for row in rows if row.verdict == "faster"]
     ahead = [row.agents for row in rows if (row.change or 0) > 0]
     if not ahead:
-        yield "It is ahead at no agent count."
+        yield "It is slower at every agent count."
     elif wins == ahead:
-        yield f"It wins {_at(wins, counts)}."
+        yield f"It is faster {_at(wins, counts)}."
     else:
         beyond = f"by more than the error {_at(wins, counts)}" if wins else "never by more than the error"
-        yield f"It is ahead {_at(ahead, counts)}, {'and' if wins else 'though'} {beyond}."
+        yield f"It is faster {_at(ahead, counts)}, {'and' if wins else 'though'} {beyond}."
 
 
 def _at(some: list[int], counts: list[int]) -> str:
@@ -76,7 +76,7 @@ def _at(some: list[int], counts: list[int]) -> str:
         return "at every agent count"
     if some == counts[: len(some)]:
         return f"with up to {some[-1]} agents" if len(some) > 1 else f"with {counted(some[0], 'agent')}"
-    return f"with {listed(some)} agents"
+    return f"with {joined(some)} agents"
 
 
 def _by_size(mtp_map: MtpMap, agents: int) -> Iterator[str]:
@@ -91,17 +91,17 @@ def _break_even(mtp_map: MtpMap, strip: Strip) -> Iterator[str]:
     lead = f"With {counted(strip.agents, 'agent')}, {speculation_label(mtp_map.speculation)}"
     roomy = f"with memory to spare it finishes {gain(strip.cells[-1].change)}"
     if strip.break_even_kv_tokens is None:
-        yield f"{lead} pays at no KV size: even {roomy}."
+        yield f"{lead} is slower with a KV cache of any size: even {roomy}."
         return
     if strip.break_even_kv_tokens == strip.cells[0].kv_cache_tokens and strip.cells[0].change > 0:
-        yield f"{lead} is ahead at every KV size with which it starts; {roomy}."
+        yield f"{lead} is faster with any KV cache that it can start with; {roomy}."
     else:
         yield (
-            f"{lead} breaks even at about {whole(strip.break_even_kv_tokens)} KV tokens, counted without it, and this "
-            f"card has {whole(mtp_map.kv_cache_tokens)}; {roomy}."
+            f"{lead} breaks even at about {whole(strip.break_even_kv_tokens)} KV tokens before it is turned on, and "
+            f"this card has {whole(mtp_map.kv_cache_tokens)}; {roomy}."
         )
     if strip.wins_from_kv_tokens and strip.wins_from_kv_tokens > strip.break_even_kv_tokens:
-        yield f"From {whole(strip.wins_from_kv_tokens)} KV tokens its gain is beyond the error."
+        yield f"From {whole(strip.wins_from_kv_tokens)} KV tokens its gain is larger than the simulator's error."
 
 
 def _dropped_block(plan: Plan, rival: Rival) -> Iterator[str]:

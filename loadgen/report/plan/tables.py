@@ -6,11 +6,10 @@ from itertools import groupby
 from msgspec.structs import asdict
 
 from loadgen.planning.results import Advice, Plan, Row
-from loadgen.report.plan.phrases import TRUST, money, setting_label, signed
+from loadgen.report.plan import people_text
+from loadgen.report.plan.phrases import TRUST, Table, amount, money, setting_label, signed
 from loadgen.report.spreadsheet import Cell, csv_text
 from loadgen.report.units import UNKNOWN, number, percent, seconds, whole
-
-Table = tuple[list[str], list[list[str]]]
 
 _MARKS: dict[str, tuple[str, Callable[[Row], object]]] = {
     "*": ("the cache thrashes", lambda row: row.thrashes),
@@ -23,7 +22,7 @@ _SUMMARY_COLUMNS = """
     calibration.status calibration.error calibration.acceptance kv_cache_tokens block_size tasks too_long
     tasks_per_hour solved_per_hour output_tokens_per_s ttft_s.p50 ttft_s.p95 ttft_s.p99 task_s.p50 task_s.p95 task_s.p99
     offered_per_hour wait_s.p95 overloaded cached_fraction reuse.full reuse.one_block_short reuse.partial reuse.none
-    preemptions acceptance_rate joules_per_task joules_per_solved_task mean_watts
+    preemptions acceptance_rate joules_per_task joules_per_solved_task mean_watts tpot_s.p95
 """
 
 
@@ -41,15 +40,18 @@ def by_setting(plan: Plan, card: str) -> dict[str, list[Row]]:
 
 def overview(plan: Plan) -> Table:
     """Each card's advice. A column that no card has a figure for is left out."""
+    if plan.goals.users and plan.advice:
+        return people_text.table(plan)
     columns: dict[str, Callable[[Advice], str]] = {
         "Card": lambda advice: advice.card,
         "Setting": lambda advice: setting_label(plan, advice),
         "Agents": lambda advice: whole(advice.agents),
         "Tasks/h": lambda advice: number(advice.capacity_per_hour),
+        "Within the error": lambda advice: " to ".join(map(number, advice.capacity_range)),
         "Cards": lambda advice: " to ".join(dict.fromkeys(map(whole, advice.cards_needed or [None]))),
-        "kWh/1,000": lambda advice: money(advice.kwh_per_1000_tasks),
-        "Cost/1,000": lambda advice: money(advice.cost_per_1000_tasks),
-        "Trust": lambda advice: trust(plan.row(advice)),
+        "kWh/1,000 tasks": lambda advice: money(advice.kwh_per_1000_tasks),
+        "Cost/1,000 tasks": lambda advice: money(advice.cost_per_1000_tasks),
+        "Cost a month": lambda advice: amount(advice.cost_per_month),
     }
     known = {title: cell for title, cell in columns.items() if any(cell(each) != UNKNOWN for each in plan.advice)}
     return list(known), [[cell(advice) for cell in known.values()] for advice in plan.advice]
@@ -80,7 +82,16 @@ def _marks(row: Row) -> str:
 
 def details(plan: Plan, card: str) -> Table:
     """Every row that fits."""
-    header = ["Setting", "Agents", "Tasks/h", "Change", "Task p95", "First token p95", "Cached", "J/task"]
+    header = [
+        "Setting",
+        "People" if plan.goals.users else "Agents",
+        "Tasks/h",
+        "Change",
+        "Task p95",
+        "First token p95",
+        "Cached",
+        "J/task",
+    ]
     header += [*(["Wait p95"] if plan.rate else []), "Trust", "Notes"]
     body = []
     for row in plan.rows:

@@ -1,6 +1,6 @@
 """The terminal's view of a plan."""
 
-from textwrap import wrap
+from textwrap import fill, wrap
 from time import monotonic
 
 from rich.text import Text
@@ -27,11 +27,14 @@ class PlanProgress(ProgressDisplay):
 
 def print_plan(plan: Plan) -> None:
     out = console()
-    out.print(printable(" ".join([plan_text.headline(plan), *plan_text.across_cards(plan)])), style="bold")
+    width = min(WIDEST, out.width)
+    out.print(fill(printable(plan_text.headline(plan)), width, break_on_hyphens=False), style="bold")
+    if lead := " ".join(plan_text.lead(plan)):
+        out.print(fill(printable(lead), width, break_on_hyphens=False))
     out.print(printable(plan_text.subtitle(plan)), style="dim")
-    if len(plan.advice) > 1:
+    if len((table := overview(plan))[1]) > 1:
         out.print()
-        print_table(*overview(plan))
+        print_table(*table)
     for card in plan.cards if plan.advice or plan.status == "finished" else ():
         _print_card(plan, card)
     out.print()
@@ -42,9 +45,10 @@ def print_plan(plan: Plan) -> None:
 def _print_card(plan: Plan, card: str) -> None:
     out = console()
     out.print(printable(f"\n{card}"), style="bold")
-    table, legend = grid(plan, card)
-    print_table(*table)
-    out.print(f"{legend}\n" if legend else "", style="dim")
+    if not plan.goals.users:
+        table, legend = grid(plan, card)
+        print_table(*table)
+        out.print(f"{legend}\n" if legend else "", style="dim")
     for topic, text in plan_text.answers(plan, card).items():
         _print_topic(topic, text)
     for advice in plan.advice:

@@ -2,16 +2,20 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from math import exp, hypot, log
 
 from loadgen.planning.results import Advice, Plan, Row
 from loadgen.planning.serve_command import CHECKPOINT
+from loadgen.report.plan import people_text
 from loadgen.report.plan.phrases import (
-    TRUST,
+    amount,
     ending,
     gain,
-    listed,
+    joined,
+    limits_phrase,
     money,
     setting_label,
+    signed,
     speculation_label,
     variant_label,
 )
@@ -23,18 +27,31 @@ def headline(plan: Plan) -> str:
     if not plan.advice and plan.status == "interrupted":
         return f"This plan was interrupted after {counted(len(plan.rows), 'row')}, and has no advice yet."
     if not plan.advice:
-        starts = any(row.fits for row in plan.rows)
-        return (
-            "No setting finishes a task of this workload." if starts else f"{plan.model} fits on none of these cards."
-        )
+        return _why_no_advice(plan)
+    if plan.goals.users:
+        return people_text.headline(plan)
     best = _ranked(plan)[0]
     how = f"{counted(best.agents, 'agent')} and {setting_label(plan, best)}"
-    text = f"{best.card} finishes a simulated {number(best.capacity_per_hour)} tasks an hour, with {how}"
+    who = f"{plan.replicas:,} replicas on {best.card} finish" if plan.replicas > 1 else f"{best.card} finishes"
+    text = f"{who} a simulated {_rate(best)}, with {how}"
     if best.meets_limits is False:
         return f"No setting stays within the limits. At the nearest, {text}."
     if best.too_long_share:
         return f"{text}, but {percent(best.too_long_share)} of the tasks are too long for it."
     return f"{text}."
+
+
+def _why_no_advice(plan: Plan) -> str:
+    if any(row.within_limits is False for row in plan.rows):
+        return f"No number of replicas keeps the p95 to {limits_phrase(plan.goals)}: even one person on each misses it."
+    if any(row.fits for row in plan.rows):
+        return "No setting finishes a task of this workload."
+    context = f"the context of {whole(plan.longest_context)} tokens that the longest task needs"
+    return f"No setting serves {plan.model} on {joined(plan.cards, 'or')} with {context}."
+
+
+def _rate(advice: Advice) -> str:
+    return f"{number(advice.capacity_per_hour)} tasks an hour ({' to '.join(map(number, advice.capacity_range))})"
 
 
 def subtitle(plan: Plan) -> str:
@@ -44,8 +61,15 @@ def subtitle(plan: Plan) -> str:
     return " · ".join(filter(None, parts))
 
 
-def across_cards(plan: Plan) -> Iterator[str]:
-    """Cards are set against each other by their whole ranges, since their errors have nothing in common."""
+def lead(plan: Plan) -> Iterator[str]:
+    if plan.advice:
+        yield from people_text.lead(plan) if plan.goals.users else _across_cards(plan)
+    if plan.advice and (unfit := [card for card in plan.cards if card not in (advice.card for advice in plan.advice)]):
+        yield f"No setting serves this workload on {joined(unfit, 'or')}."
+
+
+def _across_cards(plan: Plan) -> Iterator[str]:
+    """The errors of two cards are taken to be independent."""
     ranked = _ranked(plan)
     if len(ranked) > 1:
         best, second = ranked[:2]
@@ -55,14 +79,14 @@ def across_cards(plan: Plan) -> Iterator[str]:
         else:
             ratio = _worth(plan, best) / _worth(plan, second)
             measure = "for the money" if _all_priced(plan) else "an hour on each GPU"
-            sure = ratio * best.capacity_range[0] / best.capacity_per_hour
-            clear = sure > second.capacity_range[1] / second.capacity_per_hour
-            yield (
-                f"It finishes {number(ratio)} times as many tasks {measure} as {second.card}"
-                f"{'' if clear else ', which is within the error of these figures'}."
-            )
-    if ranked and (unfit := [card for card in plan.cards if card not in (advice.card for advice in ranked)]):
-        yield f"Nothing serves this workload on {listed(unfit, 'or')}."
+            (low, high), (their_low, their_high) = (_log_errors(advice) for advice in (best, second))
+            span = f"{ratio * exp(-hypot(low, their_high)):.1f} to {ratio * exp(hypot(high, their_low)):.1f}"
+            yield f"That is {ratio:.2f} times as many tasks {measure} as {second.card} ({span})."
+
+
+def _log_errors(advice: Advice) -> tuple[float, float]:
+    low, high = advice.capacity_range
+    return log(advice.capacity_per_hour / low), log(high / advice.capacity_per_hour)
 
 
 def _ranked(plan: Plan) -> list[Advice]:
@@ -80,14 +104,16 @@ def _all_priced(plan: Plan) -> bool:
 def _worth(plan: Plan, advice: Advice) -> float:
     if _all_priced(plan) and advice.cost_per_1000_tasks:
         return 1 / advice.cost_per_1000_tasks
-    return advice.capacity_per_hour / advice.tensor_parallel_size
+    return advice.capacity_per_hour / (advice.cards_per_replica or advice.tensor_parallel_size)
 
 
 def answers(plan: Plan, card: str) -> dict[str, str]:
     """By topic."""
     advice = next((advice for advice in plan.advice if advice.card == card), None)
     topics = {"What fits": _fit(plan, [row for row in plan.rows if row.card == card], advice)}
-    if advice:
+    if advice and advice.people:
+        topics |= {"The fleet": people_text.fleet_answer(advice), "Cost": _cost(plan, advice)}
+    elif advice:
         topics |= {
             "Agents": _agents(plan, advice),
             "Arrivals": _arrivals(plan, advice),
@@ -95,8 +121,9 @@ def answers(plan: Plan, card: str) -> dict[str, str]:
             "Other settings": _variants(plan, advice),
             "Cards": _cards(plan, advice),
             "Cost": _cost(plan, advice),
-            "Trust": _trust(advice),
         }
+    if advice:
+        topics["Accuracy"] = _accuracy(advice)
     return {topic: text for topic, sentences in topics.items() if (text := " ".join(sentences))}
 
 
@@ -108,48 +135,37 @@ def _fit(plan: Plan, rows: Sequence[Row], advice: Advice | None) -> Iterator[str
             refused.setdefault(row.reason, []).append(label)
     if sizes := sorted(row.summary.kv_cache_tokens or 0 for row in settings.values() if row.summary):
         span = whole(sizes[0]) + (f" to {whole(sizes[-1])}" if sizes[-1] > sizes[0] else "")
-        count = f"Of {len(settings)} settings, {len(sizes)} would run" if refused else "Every setting fits"
-        yield f"{count}, with {span} KV tokens."
+        count = f"{len(sizes)} of the {len(settings)} settings would start" if refused else "Every setting starts"
+        yield f"{count}, with a KV cache of {span} tokens."
     if len(refused) == 1 and not sizes:
         yield next(iter(refused))
     else:
-        yield from (f"With {listed(labels, 'or')}: {reason}" for reason, labels in refused.items())
-    for label, row in settings.items():
-        if row.max_model_len and row.max_model_len < plan.longest_context:
-            yield f"With {label} the context is {whole(row.max_model_len)} tokens, which some tasks outgrow."
-    if advice and advice.too_long_share:
-        yield f"{percent(advice.too_long_share)} of the tasks are too long, and the figures count only the others."
-    if sizes and not advice:
-        yield f"No task finishes: the longest needs a --max-model-len of {whole(plan.longest_context)}."
+        yield from (f"With {joined(labels, 'or')}: {reason}" for reason, labels in refused.items())
 
 
 def _agents(plan: Plan, advice: Advice) -> Iterator[str]:
     rows, summary = plan.rows_of(advice), plan.row(advice).summary
     rate = f"{number(advice.capacity_per_hour)} tasks an hour"
-    times = ""
+    yield f"Run {counted(advice.agents, 'agent')} at once. They finish {rate}."
     if summary and summary.task_s and summary.ttft_s and not plan.rate:
-        times = (
-            f", with a p95 of {seconds(summary.task_s.p95)} a task and {seconds(summary.ttft_s.p95)} to a first token"
-        )
-    yield f"Run {counted(advice.agents, 'agent')}: {rate}{times}."
+        yield f"At p95 the first token takes {seconds(summary.ttft_s.p95)} and a task {seconds(summary.task_s.p95)}."
     if advice.thrashes_at is None:
-        yield f"The cache still keeps up at {rows[-1].agents}, the most that was tried."
+        yield f"The KV cache still holds the contexts of {counted(rows[-1].agents, 'agent')}, the most that was tried."
     elif advice.agents_before_thrashing is None:
-        yield f"The cache thrashes even at {advice.thrashes_at}, the fewest that was tried."
+        yield f"The KV cache thrashes even with {counted(advice.thrashes_at, 'agent')}, the fewest that was tried."
     else:
-        yield f"The cache carries {advice.agents_before_thrashing}, and thrashes at {advice.thrashes_at}."
+        held = counted(advice.agents_before_thrashing, "agent")
+        yield f"The KV cache holds the contexts of {held}. With {advice.thrashes_at} they evict each other's."
     if summary and summary.reuse is None:
         yield "These tasks have no history to lose, so only preemptions count as thrashing."
     if advice.still_rising and len(rows) > 1:
-        yield "The rate was still rising there, so try more --agents."
-    goals = plan.goals
-    limits = {"a task": goals.max_task_time, "to a first token": goals.max_ttft}
-    wanted = listed([f"{seconds(limit)} {what}" for what, limit in limits.items() if limit])
+        yield "The rate was still rising at the last count, so try more --agents."
     if advice.agents_within_limits:
-        tried = ", the most that was tried" if advice.agents_within_limits == rows[-1].agents else " at the most"
-        yield f"The p95 stays within {wanted} with {counted(advice.agents_within_limits, 'agent')}{tried}."
-    elif wanted:
-        yield f"No setting keeps the p95 within {wanted}: this one comes nearest."
+        tried = ", the most that was tried" if advice.agents_within_limits == rows[-1].agents else ""
+        most = counted(advice.agents_within_limits, "agent")
+        yield f"With up to {most}{tried}, the p95 is {limits_phrase(plan.goals)}."
+    elif plan.goals.has_limits:
+        yield f"No setting keeps the p95 to {limits_phrase(plan.goals)}. This one comes nearest."
 
 
 def _arrivals(plan: Plan, advice: Advice) -> Iterator[str]:
@@ -186,45 +202,44 @@ def _variants(plan: Plan, advice: Advice) -> Iterator[str]:
 def _cards(plan: Plan, advice: Advice) -> Iterator[str]:
     if advice.cards_needed:
         fewest, most = advice.cards_needed
-        count = counted(most, "card") if fewest == most else f"{fewest:,} to {most:,} cards"
+        count = f"{fewest:,} to {most:,} cards" if fewest != most else counted(most, "card")
+        if advice.replicas_needed:
+            cards = counted(advice.replicas_needed * (advice.cards_per_replica or 1), "card")
+            error = f"; {count} within the error" if fewest != most else ""
+            count = f"{counted(advice.replicas_needed, 'replica')} ({cards}{error})"
         yield (
-            f"{number(plan.goals.demand or plan.rate)} tasks an hour need {count}, if {percent(plan.goals.headroom)} "
-            "of each is kept spare, the load is spread evenly, and each task stays on one server."
+            f"{number(plan.goals.demand or plan.rate)} tasks an hour need {count}. That keeps "
+            f"{percent(plan.goals.headroom)} of each replica spare, and assumes {plan.routing} routing."
         )
     elif advice.meets_limits is False:
         yield "No number of these cards meets the limits."
-    elif plan.goals.demand or plan.rate:
-        yield "No number of these cards meets the demand, since too many of its tasks are too long."
 
 
 def _cost(plan: Plan, advice: Advice) -> Iterator[str]:
-    text = f"At full load, 1,000 tasks take {money(advice.kwh_per_1000_tasks)} kWh at the GPU"
+    text = f"At this load, 1,000 tasks take {money(advice.kwh_per_1000_tasks)} kWh at the GPU"
     if advice.cost_per_1000_tasks is not None:
         parts = {"the card's time": advice.card in plan.goals.card_price, "power": plan.goals.kwh_price is not None}
-        text += f", and cost {money(advice.cost_per_1000_tasks)} for {listed([p for p in parts if parts[p]])}"
+        text += f", and cost {money(advice.cost_per_1000_tasks)} for {joined([p for p in parts if parts[p]])}"
     yield f"{text}."
     if advice.cost_per_1000_at_demand:
         span = " to ".join(dict.fromkeys(map(money, advice.cost_per_1000_at_demand)))
-        yield f"Paying for every hour of the cards that the demand needs, they cost {span}."
+        yield f"If you pay for every hour of the cards that the demand needs, 1,000 tasks cost {span}."
+    if advice.cost_per_month is not None:
+        yield f"Running around the clock, the whole fleet costs about {amount(advice.cost_per_month)} a month."
 
 
-def _trust(advice: Advice) -> Iterator[str]:
-    calibration = advice.calibration
-    span = " to ".join(map(number, advice.capacity_range))
-    if calibration.error is not None:
-        yield f"Calibrated: on held-out runs, {calibration.profile} missed by at most {calibration.error:.1%}."
-        yield f"Expect {span} tasks an hour on a host like that one."
-    else:
-        status = TRUST[calibration.status].capitalize()
-        yield f"{status}, with no measured error. A real server is assumed to reach {span} tasks an hour."
+def _accuracy(advice: Advice) -> Iterator[str]:
+    basis = f"the profile {advice.calibration.profile}" if advice.calibration.profile else "the card's data sheet"
+    low, high = (signed(end / advice.capacity_per_hour - 1) for end in advice.capacity_range)
+    yield f"Times are simulated from {basis}. Expect a real server's speed to differ by {low} to {high}."
 
 
 def hints(plan: Plan) -> Iterator[str]:
     """The questions that the plan could not answer, and the flags that ask them."""
     goals = plan.goals
     unasked = {
-        "--max-task-time or --max-ttft limits the p95": not (goals.max_task_time or goals.max_ttft),
-        "--demand gives the cards needed": not (goals.demand or plan.rate),
+        "--max-ttft, --max-tpot or --max-task-time sets a latency limit": not goals.has_limits,
+        "--users or --demand counts the replicas needed": not (goals.users or goals.demand or plan.rate),
         "--card-price and --kwh-price give the cost": not goals.card_price and goals.kwh_price is None,
     }
     if plan.advice and any(unasked.values()):
@@ -234,7 +249,7 @@ def hints(plan: Plan) -> Iterator[str]:
 def command_note(plan: Plan, advice: Advice) -> str:
     sentences = []
     if chosen := [f"{flag} {value}" for flag, value in advice.chosen_flags.items()]:
-        sentences.append(f"The plan chose {listed(chosen)} to suit the workload and the card.")
+        sentences.append(f"The plan chose {joined(chosen)} to suit the workload and the card.")
     if CHECKPOINT in advice.command:
         sentences.append(f"Set MODEL to your checkpoint of {plan.model}.")
     return " ".join(sentences)

@@ -30,10 +30,8 @@ class People:
     """Each agent works for a person, who pauses between tasks."""
 
     think_s: float  # the mean; pauses are drawn from an exponential distribution
-    first_tasks_within_s: float  # people do not all begin at once
-    follow_up: Callable[
-        [TaskShape, TaskShape], TaskShape | None
-    ]  # the next task, as part of the last one's conversation
+    # From a person's last task and the next: the next as part of the same conversation, where it can be.
+    follow_up: Callable[[TaskShape, TaskShape], TaskShape | None] | None = None
 
 
 def run_agents(
@@ -120,12 +118,15 @@ class _Team:
 
     def work(self, agents: int) -> None:
         self._working = agents
-        within_s = self._people.first_tasks_within_s if self._people else 0.0
         for agent in range(agents):
-            self._events.at(within_s * agent / agents, partial(self._take_task, agent, None))
+            self._pause_and_take_task(agent, None)
         while self._working:
             self._events.run_next()
         self.first_request_s = min(self.first_request_s, self.last_reply_s)
+
+    def _pause_and_take_task(self, agent: int, last: _TaskUnderWay | None) -> None:
+        pause_s = self._people.think_s * self._rng.expovariate(1) if self._people else 0.0
+        self._events.at(self._events.now_s + pause_s, partial(self._take_task, agent, last))
 
     def _take_task(self, agent: int, last: _TaskUnderWay | None) -> None:
         now_s = self._events.now_s
@@ -134,7 +135,12 @@ class _Team:
             self._working -= 1
             return
         home = None
-        if self._people and last and (continued := self._people.follow_up(last.shape, shape)):
+        if (
+            self._people
+            and self._people.follow_up
+            and last
+            and (continued := self._people.follow_up(last.shape, shape))
+        ):
             shape, home = continued, last.home
         self._events.at(start_s, partial(self._begin_task, shape, agent, home))
 
@@ -224,8 +230,7 @@ class _Team:
                 reason=TOO_LONG if task.outcome == "too_long" else None,
             )
         )
-        pause_s = self._people.think_s * self._rng.expovariate(1) if self._people else 0.0
-        self._events.at(now_s + pause_s, partial(self._take_task, task.agent, task))
+        self._pause_and_take_task(task.agent, task)
 
 
 def _shared_if_rewritten(previous: StepShape, step: StepShape) -> int | None:

@@ -96,7 +96,7 @@ def test_a_sub_agent_that_outgrows_the_context_ends_its_task():
 
 
 def test_people_finish_as_many_tasks_as_littles_law_says():
-    people = People(think_s=9.9, first_tasks_within_s=10, follow_up=lambda *_: None)
+    people = People(think_s=9.9)
     run, _ = simulate((task(number, 20) for number in range(10**6)), agents=20, people=people, duration_s=500)
     assert len(run.tasks) == pytest.approx(20 * 500 / 10, rel=0.07)
 

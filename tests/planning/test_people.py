@@ -1,0 +1,124 @@
+"""Counting replicas for people."""
+
+from math import ceil
+
+import pytest
+
+from loadgen.core.errors import InputError
+from loadgen.planning.goals import Goals
+from loadgen.planning.results import read_plan
+from loadgen.report.files import write_usual_reports
+from loadgen.report.plan import text as plan_text
+from loadgen.workload.load import Load
+from loadgen.workload.long_shapes import LongShapeWorkload, continued
+from tests.report.browser import chromium, open_page  # noqa: F401
+
+ONE_SETTING = {"agents": [], "speculation": ["none"], "tensor_parallel": [1]}
+
+
+@pytest.fixture(scope="module")
+def size(small_plan):
+    def size(users=60, think_time=10, *, flags="", load=None, sweep=None, cards=("l40s",), **goals):
+        goals = Goals(users=users, think_time=think_time, **goals)
+        return small_plan(
+            "qwen3-8b", flags=flags, load=load, sweep=ONE_SETTING | (sweep or {}), cards=cards, goals=goals
+        )
+
+    return size
+
+
+@pytest.fixture(scope="module")
+def sixty(size):
+    return size(max_ttft=0.6, card_price={"l40s": 2.0})
+
+
+def test_the_count_is_the_fewest_whose_fleet_meets_the_limit(sixty):
+    (advice,) = sixty.advice
+    count, fleet = advice.replicas_needed, advice.people.fleet
+    assert (fleet.replicas, fleet.agents, advice.agents) == (count, 60, ceil(60 / count))
+    assert 1 < advice.replicas_range[0] <= count <= advice.replicas_range[1]
+    assert fleet.ttft_s.p95 <= 0.6 < max(row.summary.ttft_s.p95 for row in sixty.rows)
+    assert fleet.steady_tasks_per_hour == pytest.approx(3600 * 60 / (10 + fleet.task_s.p50), rel=0.15)  # Little's law
+    assert advice.cost_per_month == 730 * 2 * count
+    assert plan_text.headline(sixty).startswith(f"{count} replicas of 1 × l40s ({count} cards), about ")
+    assert read_plan(sixty.folder).as_json() == sixty.as_json()
+
+
+def test_the_page_leads_with_the_count_and_charts_the_limit(sixty, open_page):  # noqa: F811
+    page = open_page(write_usual_reports(sixty))
+    assert page.locator("h1").inner_text() == plan_text.headline(sixty)
+    assert "limit of 600 ms" in page.locator("figure", has_text="first token at p95").inner_text()
+
+
+def test_longer_pauses_need_fewer_replicas(size, sixty):
+    assert size(think_time=120, max_ttft=0.6).advice[0].replicas_needed < sixty.advice[0].replicas_needed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "bottleneck"),
+    [
+        ({"flags": "--num-gpu-blocks-override 600", "max_ttft": 1.5}, "kv_memory"),
+        ({"max_ttft": 0.6}, "prefill"),
+        ({"max_task_time": 9}, "decode"),
+    ],
+)
+def test_what_sets_the_count_is_named(size, arguments, bottleneck):
+    assert size(30, **arguments).advice[0].people.bottleneck == bottleneck
+
+
+def test_idle_contexts_age_out_of_a_small_cache(size):
+    def kept(blocks):
+        result = size(8, None, flags=f"--num-gpu-blocks-override {blocks}", load={"tasks": "support"}, max_ttft=30)
+        assert result.goals.think_time == pytest.approx(19, abs=3)  # the median of the workload's pauses over 10 s
+        return result.advice[0].people.reuse_after_pause
+
+    assert kept(1100) < 0.8 < 0.95 < kept(9000)
+
+
+def test_a_limit_that_one_person_misses_gives_no_count(size):
+    result = size(4, max_ttft=0.002)
+    assert (result.advice, plan_text.headline(result)[:21]) == ([], "No number of replicas")
+
+
+def test_gpus_double_only_while_that_saves_cards(size):
+    result = size(6, sweep={"tensor_parallel": []})
+    assert {row.tensor_parallel_size for row in result.rows} == {1, 2}
+    assert (result.advice[0].cards_needed, result.goals.max_ttft) == ((1, 1), 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"think_time": None}, "Give --think-time"),
+        ({"users": None}, "Give --users"),
+        ({"users": 10**6}, "5,000"),
+        ({"demand": 5}, "Give one of them"),
+        ({"sweep": {"agents": [4]}}, "Leave out --agents"),
+        ({"load": {"limit": 10}}, "180 tasks"),
+    ],
+)
+def test_a_question_that_cannot_be_answered_is_refused(size, arguments, message):
+    with pytest.raises(InputError, match=message):
+        size(**arguments)
+
+
+@pytest.mark.parametrize("context", [2000, 16_384, 200_000])
+def test_coding_tasks_grow_up_to_the_context_and_a_follow_up_stays_within_it(context):
+    tasks = list(map(LongShapeWorkload(Load(tasks="coding", context=context)).shape, range(40)))
+    follow_ups = list(filter(None, map(continued, tasks, tasks[1:], [context] * 40)))
+    for some in (tasks, follow_ups):
+        assert (
+            0.8 * context < max(task.steps[-1].prompt_tokens + task.steps[-1].output.tokens for task in some) <= context
+        )
+
+
+def test_a_plan_on_replicas_counts_each_of_them(small_plan):
+    one, three = (
+        small_plan(
+            sweep={"agents": [2 * count], "speculation": ["none"], "replicas": count}, goals=Goals(demand=50_000)
+        )
+        for count in (1, 3)
+    )
+    assert three.rows[0].summary.replicas == 3
+    assert three.advice[0].capacity_per_hour == pytest.approx(3 * one.advice[0].capacity_per_hour, rel=0.1)
+    assert three.advice[0].replicas_needed == pytest.approx(one.advice[0].replicas_needed, rel=0.1)
