@@ -37,7 +37,7 @@ def simulate(
     """Simulate agents on a vLLM server, without a GPU, and report the same figures as `run`."""
     from loadgen.cli.output import show
     from loadgen.cli.parsing import parse_acceptance
-    from loadgen.report.run.simulation import print_simulation
+    from loadgen.report.run.terminal import print_summary
     from loadgen.sim import simulate as simulator
 
     summary = simulator.simulate(
@@ -54,5 +54,5 @@ def simulate(
         seeds=seeds,
         out=out,
     )
-    show(summary, print_simulation, as_json=as_json)
+    show(summary, print_summary, as_json=as_json)
     raise typer.Exit(not summary.tasks)

@@ -46,6 +46,12 @@ def load(
     time_scale: Annotated[
         float, workload(metavar="FACTOR", help="Multiply a trace's waits and arrival times. 0 turns them off.")
     ] = 1.0,
+    mend: Annotated[
+        str | None,
+        workload(
+            metavar="CAUSE", help="Replay a trace as if these causes from `inspect` were mended, or `all` of them."
+        ),
+    ] = None,
     natural: Annotated[
         bool, workload("--natural", help="Let the model answer a trace at its own length, for real draft acceptance.")
     ] = False,

@@ -23,10 +23,30 @@ _TOOL_PARSERS = {
     r"^glm4_moe.*4\.7": "glm47",
     r"^glm4_moe": "glm45",
     r"^gpt_oss": "openai",
-    r"kimi-k2": "kimi_k2",
+    r"^llama4": "llama4_pythonic",
+    r"^gemma4": "gemma4",
+    r"^glm_moe_dsa": "glm47",
+    r"^nemotron_h .*nemotron-3": "qwen3_coder",
+    r"^kimi_k2|kimi-k2": "kimi_k2",
+    r"kimi-k3": "kimi_k3",
+    r"^deepseek_v4": "deepseek_v4",
+    r"^deepseek_v32": "deepseek_v32",
+    r"^deepseek_v3 .*v3\.1": "deepseek_v31",
+    r"^deepseek_v3": "deepseek_v3",
     r"^minimax_m2": "minimax_m2",
 }
-_REASONING_PARSERS = {r"^qwen3(?!.*(instruct|coder))": "qwen3", r"^glm4_moe": "glm45"}
+_REASONING_PARSERS = {
+    r"^qwen3(?!.*(instruct|coder))": "qwen3",
+    r"^glm4_moe|^glm_moe_dsa": "glm45",
+    r"^gemma4": "gemma4",
+    r"^nemotron_h .*nemotron-3": "nemotron_v3",
+    r"kimi-k2\.5": "kimi_k2",
+    r"kimi-k3": "kimi_k3",
+    r"^deepseek_v4": "deepseek_v4",
+    r"deepseek-r1": "deepseek_r1",
+    r"^minimax_m2": "minimax_m2",
+}
+_WITH_VISION = re.compile(r"qwen3\.5|gemma-[34]|llama-4|kimi-k(2\.5|3)")
 
 
 def serve_command(server: Server) -> str:
@@ -55,7 +75,7 @@ def agent_flags(server: Server) -> Flags:
     words += ["--tool-call-parser", _first_match(_TOOL_PARSERS, identity) or UNKNOWN_PARSER]
     if reasoning := _first_match(_REASONING_PARSERS, identity):
         words += ["--reasoning-parser", reasoning]
-    if model.name in MODELS and model.keys.model_type.startswith("qwen3_5"):
+    if model.name in MODELS and _WITH_VISION.match(model.name) and "vision_config" not in MODELS[model.name]:
         words.append("--language-model-only")  # its checkpoints have a vision tower, and the preset has none
     unsaid = {name: value for name, value in Flags.parse(words).values.items() if name not in server.flags}
     return replace(server.flags, values={**server.flags.values, **unsaid})

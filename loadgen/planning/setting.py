@@ -5,7 +5,6 @@ from functools import cached_property
 from math import ceil
 from typing import Any, Self
 
-from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.setup import Setup
 from loadgen.sim.simulation import DraftRates
 from loadgen.sim.sizing.server import Server, WouldNotStartError
@@ -53,7 +52,7 @@ class Setting:
     @property
     def cards(self) -> int:
         """Of one replica."""
-        return self.server.model.gpus
+        return self.server.model.gpus * self.server.engines
 
     @cached_property
     def server(self) -> Server:
@@ -97,20 +96,16 @@ class Setting:
         most = min(max(USUAL_SEQUENCES, _power_of_two(self.most_agents)), default.engine.token_budget)
         blocks: dict[int, int] = {}
         for count in sorted({max(least, min(2**power, most)) for power in range(most.bit_length() + 1)}):
-            engine = setup.with_flags(f"--max-num-seqs {count}").draft().engine
-            if not blocks or not _state_groups(engine) or count <= BLOCKS_MARGIN * engine.blocks:
-                blocks[count] = engine.blocks
+            draft = setup.with_flags(f"--max-num-seqs {count}").draft()
+            if not blocks or not draft.layout.state_groups or count <= BLOCKS_MARGIN * draft.engine.blocks:
+                blocks[count] = draft.engine.blocks
         enough = next((count for count in blocks if count >= self.most_agents), max(blocks))
         return max(count for count in blocks if blocks[count] >= (1 - SEQUENCES_MAY_COST) * blocks[enough])
 
 
 def safe_context(server: Server) -> int:
     """A long prefill holds one more state than vLLM checks for at the start, and hangs without room for it."""
-    return server.layout.longest_context(server.engine.blocks - _state_groups(server.engine))
-
-
-def _state_groups(engine: EngineConfig) -> int:
-    return engine.state_groups
+    return server.layout.longest_context(server.engine.blocks - server.layout.state_groups)
 
 
 def _power_of_two(at_least: float) -> int:

@@ -157,6 +157,8 @@ def settings_of(
                 most_agents=min(users or sweep.agent_counts[-1] // sweep.replicas, MAX_AGENTS),
             )
         )
+    for setting in settings:
+        setting.without_drafts().setup.draft()  # refuses what is not modelled, before any work
     return settings
 
 

@@ -62,7 +62,7 @@ class Simulation:
         run = Run(info=info)
         info.wall_s, info.joules, info.counters = self.drive(tasks, cost, run, seed)
         info.server, info.energy_source = self.server.info(), "simulated"
-        self.deployment.describe(info, 1)
+        self.deployment.describe(info, self.server.engines)
         info.calibration, doubts = self._calibration(Coverage.of(self.server, cost, run))
         info.warnings = [*doubts, *self._acceptance_warnings(), *self.server.warnings]
         if drafts:
@@ -90,6 +90,7 @@ class Simulation:
             sink,
             agents=self.agents,
             deployment=self.deployment,
+            data_parallel=self.server.engines,
             people=self.people,
             duration_s=self.duration_s,
             acceptance=drafts.rates if (drafts := self.draft_rates) else (),

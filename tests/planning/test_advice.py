@@ -1,6 +1,5 @@
 """What a plan concludes from its rows."""
 
-import json
 import re
 from math import ceil
 
@@ -140,11 +139,11 @@ def test_the_map_finds_the_size_at_which_mtp_breaks_even(small_plan, write_trace
     assert strip.cells[-1].change == pytest.approx(roomy.rows[-1].change, abs=0.04)
 
 
-def test_extrapolating_does_not_narrow_a_profiles_error(small_plan, tmp_path):
-    (profile := tmp_path / "rough.json").write_text(json.dumps(json.loads(PROFILE.read_text()) | {"error": 0.6}))
-    (advice,) = small_plan("qwen3-8b", cards=[], profiles=[profile], sweep=PLAIN | {"agents": [1]}).advice
-    assert (advice.calibration.status, advice.calibration.error) == ("extrapolated", None)
-    assert advice.capacity_range == pytest.approx((advice.capacity_per_hour / 1.6, advice.capacity_per_hour * 1.6))
+def test_the_range_is_the_simulators_own(small_plan):
+    result = small_plan(sweep=PLAIN | {"agents": [1]})
+    (advice,), (row,) = result.advice, result.rows
+    factors = [end / row.summary.tasks_per_hour for end in row.summary.tasks_per_hour_range]
+    assert advice.capacity_range == pytest.approx([advice.capacity_per_hour * factor for factor in factors])
 
 
 def test_a_card_and_its_profile_are_told_apart(small_plan):

@@ -18,7 +18,7 @@ ONE_SETTING = {"agents": [], "speculation": ["none"], "tensor_parallel": [1]}
 
 @pytest.fixture(scope="module")
 def size(small_plan):
-    def size(users=60, think_time=10, *, flags="", load=None, sweep=None, cards=("l40s",), **goals):
+    def size(users=60, think_time=2, *, flags="", load=None, sweep=None, cards=("l40s",), **goals):
         goals = Goals(users=users, think_time=think_time, **goals)
         return small_plan(
             "qwen3-8b", flags=flags, load=load, sweep=ONE_SETTING | (sweep or {}), cards=cards, goals=goals
@@ -38,7 +38,7 @@ def test_the_count_is_the_fewest_whose_fleet_meets_the_limit(sixty):
     assert (fleet.replicas, fleet.agents, advice.agents) == (count, 60, ceil(60 / count))
     assert 1 < advice.replicas_range[0] <= count <= advice.replicas_range[1]
     assert fleet.ttft_s.p95 <= 0.6 < max(row.summary.ttft_s.p95 for row in sixty.rows)
-    assert fleet.steady_tasks_per_hour == pytest.approx(3600 * 60 / (10 + fleet.task_s.p50), rel=0.15)  # Little's law
+    assert fleet.steady_tasks_per_hour == pytest.approx(3600 * 60 / (2 + fleet.task_s.p50), rel=0.15)  # Little's law
     assert advice.cost_per_month == 730 * 2 * count
     assert plan_text.headline(sixty).startswith(f"{count} replicas of 1 × l40s ({count} cards), about ")
     assert read_plan(sixty.folder).as_json() == sixty.as_json()
@@ -59,11 +59,11 @@ def test_longer_pauses_need_fewer_replicas(size, sixty):
     [
         ({"flags": "--num-gpu-blocks-override 600", "max_ttft": 1.5}, "kv_memory"),
         ({"max_ttft": 0.6}, "prefill"),
-        ({"max_task_time": 9}, "decode"),
+        ({"max_task_time": 7}, "decode"),
     ],
 )
 def test_what_sets_the_count_is_named(size, arguments, bottleneck):
-    assert size(30, **arguments).advice[0].people.bottleneck == bottleneck
+    assert size(**arguments).advice[0].people.bottleneck == bottleneck
 
 
 def test_idle_contexts_age_out_of_a_small_cache(size):
@@ -102,7 +102,7 @@ def test_a_question_that_cannot_be_answered_is_refused(size, arguments, message)
         size(**arguments)
 
 
-@pytest.mark.parametrize("context", [2000, 16_384, 200_000])
+@pytest.mark.parametrize("context", [8192, 16_384, 200_000])
 def test_coding_tasks_grow_up_to_the_context_and_a_follow_up_stays_within_it(context):
     tasks = list(map(LongShapeWorkload(Load(tasks="coding", context=context)).shape, range(40)))
     follow_ups = list(filter(None, map(continued, tasks, tasks[1:], [context] * 40)))

@@ -8,8 +8,6 @@ from loadgen.report.units import UNKNOWN, counted, number, percent, seconds
 
 Table = tuple[list[str], list[list[str]]]
 
-TRUST = {"calibrated": "calibrated", "extrapolated": "extrapolated", "data_sheet": "data sheet"}
-
 _METHODS = {"mtp": "MTP", "ngram": "n-gram", "ngram_gpu": "GPU n-gram", "eagle": "EAGLE", "eagle3": "EAGLE-3"}
 _NEEDS = {
     "context": ("holds tasks that are otherwise too long", "leaves too little context for some tasks"),

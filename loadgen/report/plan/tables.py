@@ -5,9 +5,10 @@ from itertools import groupby
 
 from msgspec.structs import asdict
 
+from loadgen.core.accuracy import STATUS_WORDS
 from loadgen.planning.results import Advice, Plan, Row
 from loadgen.report.plan import people_text
-from loadgen.report.plan.phrases import TRUST, Table, amount, money, setting_label, signed
+from loadgen.report.plan.phrases import Table, amount, money, setting_label, signed
 from loadgen.report.spreadsheet import Cell, csv_text
 from loadgen.report.units import UNKNOWN, number, percent, seconds, whole
 
@@ -15,7 +16,10 @@ _MARKS: dict[str, tuple[str, Callable[[Row], object]]] = {
     "*": ("the cache thrashes", lambda row: row.thrashes),
     "!": ("over a limit", lambda row: row.within_limits is False),
     "^": ("overloaded", lambda row: row.summary and row.summary.overloaded),
-    "~": ("extrapolated", lambda row: trust(row) == "extrapolated"),
+    "~": (
+        "extrapolated",
+        lambda row: row.summary and row.summary.calibration and row.summary.calibration.status == "extrapolated",
+    ),
     "<": ("some tasks too long", lambda row: row.summary and row.summary.too_long),
 }
 _SUMMARY_COLUMNS = """
@@ -30,7 +34,7 @@ def trust(row: Row) -> str:
     calibration = row.summary.calibration if row.summary else None
     if calibration is None:
         return UNKNOWN
-    return TRUST[calibration.status] + ("" if calibration.error is None else f", ±{calibration.error:.0%}")
+    return STATUS_WORDS[calibration.status] + ("" if calibration.error is None else f", ±{calibration.error:.0%}")
 
 
 def by_setting(plan: Plan, card: str) -> dict[str, list[Row]]:
@@ -92,7 +96,7 @@ def details(plan: Plan, card: str) -> Table:
         "Cached",
         "J/task",
     ]
-    header += [*(["Wait p95"] if plan.rate else []), "Trust", "Notes"]
+    header += [*(["Wait p95"] if plan.rate else []), "Times", "Notes"]
     body = []
     for row in plan.rows:
         if row.card == card and (summary := row.summary):

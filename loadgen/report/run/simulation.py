@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 
 from loadgen.analysis.run.summary import Summary
-from loadgen.report.run.terminal import print_summary
-from loadgen.report.terminal import console
 from loadgen.report.units import number, percent
 
 _LEAST_SHARE = 0.005
@@ -14,12 +12,6 @@ _RANGE_BASIS = {
     "extrapolated": "judging by the errors on similar servers",
     "data_sheet": "judging by the errors on similar servers. `loadgen calibrate` narrows that",
 }
-
-
-def print_simulation(summary: Summary) -> None:
-    print_summary(summary)
-    for sentence in simulation_sentences(summary):
-        console().print(sentence)
 
 
 def simulation_sentences(summary: Summary) -> Iterator[str]:

@@ -44,6 +44,7 @@ def run_agents(
     deployment: Deployment = ONE_SERVER,
     data_parallel: int = 1,
     people: People | None = None,
+    frontend: Callable[[Cost, int], Frontend] = Frontend,
     duration_s: float | None = None,
     acceptance: Sequence[float] = (),
     seed: int = 0,
@@ -58,7 +59,7 @@ def run_agents(
     engines = []
     for own_seed in range(seed * count, (seed + 1) * count):
         engine = Engine(config, cost, RandomAcceptance(acceptance[: config.draft_tokens], own_seed))
-        engines.append(ServedEngine(engine, cost, Frontend(cost, own_seed), events, jump=jump, alone=count == 1))
+        engines.append(ServedEngine(engine, cost, frontend(cost, own_seed), events, jump=jump, alone=count == 1))
     groups = [DataParallelGroup(engines[first : first + data_parallel]) for first in range(0, count, data_parallel)]
     team = _Team(groups, deployment.router(), events, sink, tasks, people, duration_s or math.inf, seed)
     Sampler(engines, events, sink)
