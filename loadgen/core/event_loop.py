@@ -1,20 +1,24 @@
 """Running a coroutine from plain code, also where an event loop is already running, as in Jupyter."""
 
 import asyncio
+import os
 import signal
 import threading
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
-
-import uvloop
+from functools import cache
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
+
+_STARTING = threading.Lock()
 
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     """Ctrl-C cancels `work`, lets it clean up, and then raises `KeyboardInterrupt`."""
+    import uvloop
+
     if asyncio._get_running_loop() is None:
         return uvloop.run(work)
     loop = uvloop.new_event_loop()
@@ -31,6 +35,28 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
             with suppress(RuntimeError):  # the work has just ended, and its loop is closed
                 loop.call_soon_threadsafe(task.cancel)
             raise
+
+
+def awaited(result: T | Coroutine[Any, Any, T]) -> T:
+    """The result of a user's function, async or not. All share one loop, since their connections are tied to it."""
+    if not asyncio.iscoroutine(result):
+        return cast(T, result)
+    with _STARTING:
+        loop = _users_loop(os.getpid())
+    return cast(T, asyncio.run_coroutine_threadsafe(result, loop).result())
+
+
+@cache
+def _users_loop(_process: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+
+    def keep_running() -> None:
+        while True:
+            with suppress(SystemExit):  # it is also the result of the function that raised it
+                loop.run_forever()
+
+    threading.Thread(target=keep_running, daemon=True).start()
+    return loop
 
 
 @contextmanager

@@ -87,7 +87,7 @@ class Load:
         """
         if self.plain or self.rate or not self.agents or self.agents <= DEFAULT_AGENTS:
             return 0
-        count = self.agents * (96 if self.tasks == "support" else 48 if self.tool_delay else 24)
+        count = (self.agents + DEFAULT_AGENTS) * (150 if self.tasks == "support" else 48 if self.tool_delay else 24)
         if count > MAX_DEFAULT_TASKS:
             raise InputError(
                 f"{self.agents:,} agents need {count:,} tasks for a true rate, which would take very long. "

@@ -1,5 +1,6 @@
 """A suite: task families, found by name or by path, and the endless seeded sequence of their tasks."""
 
+import inspect
 import json
 import sys
 import traceback
@@ -13,9 +14,10 @@ from random import Random
 from typing import cast
 
 from loadgen.core.errors import InputError, suggest
+from loadgen.core.event_loop import awaited
 from loadgen.workload.messages import Message, ToolCall, assistant_message, call_id, tool_message
 from loadgen.workload.suite.family import Family, Task
-from loadgen.workload.suite.toolbox import Toolbox
+from loadgen.workload.suite.toolbox import Toolbox, as_builtins
 
 BUILT_IN = ("database", "codebase", "support_desk", "incident")
 DEFAULT_SUITE = "default"
@@ -33,6 +35,8 @@ class LoadedFamily:
         self.code = cast(Family, module)
         if not isinstance(self.code.system_prompt, str):
             raise InputError(f"The task family {name} has a system_prompt that is not a string. Make it one.")
+        if inspect.isasyncgenfunction(self.code.reference) or inspect.iscoroutinefunction(self.code.reference):
+            raise InputError(f"The task family {name} has an async reference. It only yields calls: use a plain def.")
         with _blaming(name):
             self.toolbox = Toolbox(self.code.tools)
 
@@ -43,7 +47,7 @@ class SuiteTask:
     def __init__(self, family: LoadedFamily, rng: Random) -> None:
         self.family = family
         with _blaming(family.name):
-            self.task = family.code.generate(rng)
+            self.task = awaited(family.code.generate(rng))
             if not isinstance(self.task, Task) or not isinstance(self.task.prompt, str):
                 raise TypeError("generate must return Task(prompt, state), with a string as the prompt")
             self.opening: list[Message] = [
@@ -57,7 +61,7 @@ class SuiteTask:
 
     def grade(self, answer: str) -> bool:
         with _blaming(self.family.name):
-            return bool(self.family.code.grade(self.task, answer))
+            return bool(awaited(self.family.code.grade(self.task, answer)))
 
     def reference_conversation(self) -> list[Message]:
         """Play the reference solution against the real tools. The last message is its answer."""
@@ -72,7 +76,7 @@ class SuiteTask:
                     if not action.calls:
                         raise ValueError("an Action needs a Call, since a reply without one ends the task")
                     calls = [
-                        ToolCall(call_id(step, index), call.tool, json.dumps(call.arguments, ensure_ascii=False))
+                        ToolCall(call_id(step, index), call.tool, _as_json(call.arguments))
                         for index, call in enumerate(action.calls)
                     ]
                     results = [self.run_tool(call.name, call.arguments) for call in calls]
@@ -99,6 +103,10 @@ class Suite:
         turn, index = divmod(number, len(self.families))
         family = self.families[index]
         return SuiteTask(family, Random(f"{self.seed}/{family.name}/{turn}"))
+
+
+def _as_json(arguments: dict[str, object]) -> str:
+    return json.dumps(arguments, ensure_ascii=False, default=as_builtins)
 
 
 def _load(name: str) -> list[LoadedFamily]:

@@ -23,5 +23,5 @@ def test_agents_that_mostly_wait_read_within_2_percent_of_the_rate_while_all_wor
 
 
 def test_a_default_that_would_take_days_is_refused():
-    with pytest.raises(InputError, match="Give --limit 240000 to go ahead"):
+    with pytest.raises(InputError, match="Give --limit 240096 to go ahead"):
         make_workload(Load(agents=10_000))
