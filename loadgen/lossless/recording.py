@@ -94,6 +94,7 @@ class RecordingInfo(Struct, kw_only=True):
     digest: str  # of everything that is asked: recordings match only if theirs are equal
     parts: list[Part]
     warnings: list[str] = []
+    id: str | None = None  # random, so that a copy of the folder is known as one
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,9 @@ def _print_parts(comparison: LosslessComparison) -> None:
         ),
     )
     floor = "" if comparison.floor_swing is None else f" The baseline's own largest is {comparison.floor_swing:.2f}."
-    console().print(f"Swings are in nats, and one over {comparison.swing_limit:.2f} is a fault.{floor}", style="dim")
+    console().print(
+        f"A swing is the gap in logprobs, in nats. Over {comparison.swing_limit:.2f} is a fault.{floor}", style="dim"
+    )
 
 
 def _change(before: str, after: str) -> str:

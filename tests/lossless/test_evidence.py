@@ -51,8 +51,15 @@ def test_other_prompts_do_not_match(record, small_baseline, tmp_path):
 
 def test_a_template_that_holds_the_date_is_blamed_before_speculation(record, baseline):
     today, tomorrow = (compare_lossless(baseline, record("stale_counts", date=date)) for date in (1, 2))
-    assert (today.warnings, bool(today.findings[0].way_out)) == ([], True)
-    assert ("today's date" in tomorrow.warnings[0], tomorrow.findings[0].way_out) == (True, None)
+    assert today.verdict == "not_equivalent"
+    assert (tomorrow.verdict, "today's date" in tomorrow.sentence) == ("inconclusive", True)
+
+
+def test_a_recording_does_not_vouch_for_itself(record, baseline, tmp_path):
+    copy, candidate = shutil.copytree(baseline, tmp_path / "copy"), record()
+    for folders in ((baseline, baseline), (baseline, copy), (baseline, candidate, candidate)):
+        comparison = compare_lossless(*folders)
+        assert (comparison.verdict, "the same recording" in comparison.sentence) == ("inconclusive", True)
 
 
 def test_too_few_prompts_can_show_a_fault_but_not_its_absence(record):

@@ -74,8 +74,8 @@ def test_near_ties_that_all_go_wrong_are_still_no_finding(record):
     comparison = compare_lossless(record(ties=1, tie_side=1), record(ties=1, tie_side=-1))
     alone = comparison.parts[0]
     assert alone.candidate.accuracy < 0.3 < 0.8 < alone.baseline.accuracy
-    assert comparison.findings == []
-    assert any("near-ties" in warning for warning in comparison.warnings)
+    assert (comparison.findings, comparison.verdict) == ([], "inconclusive")
+    assert any("right answers at near-ties" in doubt for doubt in comparison.doubts)
 
 
 def test_another_model_is_not_equivalent(record, baseline):
@@ -87,7 +87,9 @@ def test_another_model_is_not_equivalent(record, baseline):
 def test_the_floor_forgives_a_noisy_machine_but_not_a_fault_on_it(record):
     noisy = {"ties": 0.5, "noise_nats": 1.8}
     first, second, third = (record(noise_seed=seed, **noisy) for seed in range(3))
-    assert compare_lossless(first, third).verdict == "not_equivalent"
+    unsure = compare_lossless(first, third)
+    assert (unsure.verdict, "--floor" in unsure.sentence) == ("inconclusive", True)
+    assert compare_lossless(first, record("wrong_state", **noisy)).verdict == "not_equivalent"
     forgiven = compare_lossless(first, third, floor=second)
     assert forgiven.verdict == "equivalent"
     assert 1 < forgiven.floor_swing < forgiven.swing_limit

@@ -1,11 +1,22 @@
 """From two recordings, and perhaps a noise floor, to a verdict."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 
 from loadgen.lossless.check.evidence import Evidence
-from loadgen.lossless.check.findings import answers_lost, reply_findings
-from loadgen.lossless.check.pairs import FAULT_NATS, ReplyPair, against_floor, judged, largest_swing, pair_up
+from loadgen.lossless.check.findings import reply_findings
+from loadgen.lossless.check.pairs import (
+    FAULT_NATS,
+    FLOOR_MARGIN,
+    ReplyPair,
+    against_floor,
+    alone_against_loaded,
+    judged,
+    largest_swing,
+    pair_up,
+)
 from loadgen.lossless.check.scores import score_differences, score_findings, score_rows
 from loadgen.lossless.overview import part_figures, recording_warnings
 from loadgen.lossless.recording import Part, Recording, read_recording
@@ -24,14 +35,24 @@ def compare_lossless(
     if mismatches := [text for other in (theirs, again) if other and (text := _mismatch(ours, other))]:
         return LosslessComparison(verdict="inconclusive", sentence=mismatches[0], doubts=mismatches)
 
-    noise = pair_up(ours, again) if again else []
-    pairs, swing_limit = against_floor(pair_up(ours, theirs), noise)
+    noise = [pair for pair in pair_up(ours, again) if not pair.prompts_differ] if again else []
+    every_pair = pair_up(ours, theirs)
+    pairs, swing_limit = against_floor([pair for pair in every_pair if not pair.prompts_differ], noise)
+    doubts = list(_doubts_on_retokenized(len(every_pair) - len(pairs)))
+    if not again and (own_noise := _noise_that_explains(pairs, ours)):
+        swing_limit = FLOOR_MARGIN * own_noise
+        pairs = [replace(pair, swing_limit=swing_limit) for pair in pairs]
+        doubts.append(
+            f"Replies differ by up to {largest_swing(pairs):.1f} nats, and the baseline differs from itself by up to "
+            f"{own_noise:.1f} under load. To tell a fault from noise, record the baseline again and give it as --floor."
+        )
     findings = [*reply_findings(pairs, ours, theirs), *score_findings(ours, theirs, again)]
-    if _other_model(ours, theirs) or any(pair.prompts_differ for pair in pairs):
+    if _other_model(ours, theirs):
         for finding in findings:
             finding.way_out = None  # the known cures are for speculation
     evidence = Evidence(ours, theirs, pairs)
-    doubts, claims = [*evidence.doubts(), *_doubts_on_floor(ours, again, noise)], evidence.claims()
+    doubts += [*evidence.doubts(), *_doubts_on_floor(ours, again, noise), *_doubts_on_copies(ours, theirs, again)]
+    claims = evidence.claims()
     verdict, sentence = _verdict(findings, doubts, pairs, speculated=evidence.speculation()[0])
     return LosslessComparison(
         verdict=verdict,
@@ -46,7 +67,7 @@ def compare_lossless(
             _compare_part(ours, theirs, both, pairs) for both in zip(ours.info.parts, theirs.info.parts, strict=False)
         ],
         scores=score_rows(ours, theirs),
-        warnings=list(_warnings(ours, theirs, again, pairs)),
+        warnings=list(_warnings(ours, theirs, again)),
     )
 
 
@@ -66,9 +87,31 @@ def _mismatch(baseline: Recording, other: Recording) -> str | None:
     )
 
 
+def _doubts_on_retokenized(count: int) -> Iterator[str]:
+    if count:
+        yield (
+            f"The servers turned {count:,} prompts into different tokens, so their replies cannot be compared. "
+            "Give both the same chat template and tokenizer. Some templates hold today's date."
+        )
+
+
+def _noise_that_explains(pairs: Sequence[ReplyPair], baseline: Recording) -> float | None:
+    """The baseline's largest swing against itself, where a floor as noisy as that would forgive every fault."""
+    own, worst = largest_swing(alone_against_loaded(baseline)) or 0, largest_swing(judged(pairs, "fault"))
+    return own if worst and worst <= FLOOR_MARGIN * own and own <= NOISIEST_FLOOR_NATS else None
+
+
+def _doubts_on_copies(*recordings: Recording | None) -> Iterator[str]:
+    for first, second in combinations(filter(None, recordings), 2):
+        if first.folder.samefile(second.folder) or (first.info.id and first.info.id == second.info.id):
+            yield f"Both {first.folder} and {second.folder} are the same recording. Record each server on its own."
+
+
 def _doubts_on_floor(baseline: Recording, floor: Recording | None, noise: Sequence[ReplyPair]) -> Iterator[str]:
     if (swing := largest_swing(noise) or 0) > NOISIEST_FLOOR_NATS:
         yield f"The baseline disagrees with itself by up to {swing:.1f} nats, which is enough to hide a fault."
+    if floor and _other_model(baseline, floor):
+        yield f"The floor is a recording of {floor.info.server.model}. It must be the baseline, recorded again."
     if floor and max(score_differences(baseline, floor).values(), default=0) > NOISIEST_FLOOR_SCORE:
         yield "The baseline disagrees with itself on prompt scores, by enough to hide a fault."
 
@@ -118,26 +161,10 @@ def _other_model(baseline: Recording, candidate: Recording) -> bool:
     return baseline.info.server.model != candidate.info.server.model
 
 
-def _warnings(
-    baseline: Recording, candidate: Recording, floor: Recording | None, pairs: Sequence[ReplyPair]
-) -> Iterator[str]:
+def _warnings(baseline: Recording, candidate: Recording, floor: Recording | None) -> Iterator[str]:
     for role, recording in (("Baseline", baseline), ("Candidate", candidate), ("Floor", floor)):
-        if recording is None:
-            continue
-        yield from (f"{role}: {warning}" for warning in recording_warnings(recording))
-        if recording is not baseline and recording.folder.samefile(baseline.folder):
-            yield f"{role}: this is the baseline's own folder, which shows nothing. Make a second recording."
-        if _other_model(baseline, recording):
-            yield f"{role}: the model is {recording.info.server.model}, not {baseline.info.server.model}."
+        yield from (f"{role}: {warning}" for warning in (recording_warnings(recording) if recording else ()))
+    if _other_model(baseline, candidate):
+        yield f"The candidate serves {candidate.info.server.model}, and the baseline {baseline.info.server.model}."
     if any(part.draft_tokens for part in baseline.info.parts):
         yield "The baseline speculates too, so a fault that both servers share would not show."
-    if retokenized := sum(pair.prompts_differ for pair in pairs):
-        yield (
-            f"The servers turned {retokenized:,} prompts into different tokens, which alone can change the replies. "
-            "Give both the same chat template and tokenizer. Some templates hold today's date."
-        )
-    if lost := answers_lost(judged(pairs, "near_tie"))[0]:
-        yield f"The candidate loses {len(lost):,} right answers at near-ties, and wins far fewer. They are no finding."
-    faults = judged(pairs, "fault")
-    if floor is None and faults and (largest_swing(faults) or 0) <= NOISIEST_FLOOR_NATS:
-        yield "The swings are small, and some servers differ as much from themselves. Measure that with --floor."

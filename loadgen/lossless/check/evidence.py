@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from loadgen.core.records import TOO_LONG
-from loadgen.lossless.check.findings import degenerate
+from loadgen.lossless.check.findings import answers_lost, degenerate
 from loadgen.lossless.check.pairs import ReplyPair, judged
 from loadgen.lossless.check.scores import is_nan, score_differences
 from loadgen.lossless.recording import NAN, Material, Part, Recording
@@ -38,6 +38,8 @@ class Evidence:
             yield f"{len(undecided):,} replies changed where the logprobs cannot tell a near-tie from a fault."
         if broken := degenerate(judged(self.pairs, "near_tie"))[0]:
             yield f"{len(broken):,} of the candidate's replies break down after a near-tie, too many for chance."
+        if lost := answers_lost(judged(self.pairs, "near_tie"))[0]:
+            yield f"The candidate loses {len(lost):,} right answers at near-ties, too many for chance."
         yield from self._doubts_on_scores()
         if any(reply.failure and reply.failure.kind == NAN for reply in self.baseline.replies.values()):
             yield "The baseline's own logprobs hold NaN."
@@ -92,6 +94,8 @@ class Evidence:
 
     def _prompts_alone(self) -> Claim:
         pairs = self._of("prompts", alone=True)
+        if pairs and (pairs[0].part.most_running or 0) > 1:
+            return False, "prompts alone: other clients were using the candidate"
         return (True, f"{len(pairs):,} prompts alone") if pairs else (False, "prompts alone")
 
     def _under_load(self, material: Material) -> Claim:

@@ -62,6 +62,23 @@ def pair_up(baseline: Recording, candidate: Recording) -> list[ReplyPair]:
     ]
 
 
+def alone_against_loaded(recording: Recording) -> list[ReplyPair]:
+    """One server's replies to the same prompts, alone and under load: its noise within one start."""
+    alone = {
+        (part.material, reply.probe): reply
+        for part in recording.info.parts
+        if part.alone
+        for reply in recording.replies_in(part)
+    }
+    return [
+        ReplyPair(part, ours, theirs, first_divergence(ours, theirs))
+        for part in recording.info.parts
+        if not part.alone
+        for theirs in recording.replies_in(part)
+        if (ours := alone.get((part.material, theirs.probe))) and not ours.failure and not theirs.failure
+    ]
+
+
 def against_floor(pairs: Sequence[ReplyPair], floor: Sequence[ReplyPair]) -> tuple[list[ReplyPair], float]:
     """Forgive swings like the baseline's own, unless the candidate has clearly more of them. Returns the limit too."""
     limit = max(FAULT_NATS, FLOOR_MARGIN * (largest_swing(floor) or 0))

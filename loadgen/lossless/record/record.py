@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import accumulate
 from pathlib import Path
+from uuid import uuid4
 
 from loadgen.core.errors import Interrupted, ServerError
 from loadgen.core.event_loop import run_to_end
@@ -88,6 +89,7 @@ class Recorder:
         self._client, self._asker = client, Asker(client, found)
         self._info = info = RecordingInfo(
             started_at=datetime.now(UTC).isoformat(timespec="seconds"),
+            id=uuid4().hex,
             server=found.server,
             seed=self._script.seed,
             limit=self._script.limit,

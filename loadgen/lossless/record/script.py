@@ -40,6 +40,7 @@ class RecordingScript:
 
 def make_script(limit: int | None, seed: int, prompts: Path | None) -> RecordingScript:
     require_range("--limit", limit, 1, MAX_LIMIT)
+    require_range("--seed", seed, -(2**63), 2**63 - 1)
     questions = own_prompts(prompts, limit or MAX_LIMIT + 1) if prompts else _short_questions(seed, limit)
     if len(questions) > MAX_LIMIT:
         raise InputError(f"{prompts} holds more than {MAX_LIMIT:,} prompts. Take the first of them with --limit.")
