@@ -7,7 +7,7 @@ from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat,
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as styles
 from grafana_foundation_sdk.models import dashboard as models
-from promql import arm_rate, ours, ratio, server_rate, server_ratio, vllms, with_source
+from promql import arm_rate, ours, ratio, server_rate, server_ratio, vllms, while_running, with_source
 
 OUTPUT = Path(__file__).parent / "dashboards" / "loadgen.json"
 SOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")
@@ -88,11 +88,11 @@ def totals() -> list[Panel]:
         total("Solved an hour", "Only graded runs have it.", "locale", "3600 * " + ratio(solved, wall)),
         total(
             "Steps with full reuse",
-            "Of the steps that had something to reuse.",
+            "The share of steps that found all their history in the cache.",
             SHARE,
             ratio(full, f"sum without (reuse) ({reuse})", "ignoring (reuse)"),
         ),
-        total("Joules per solved task", "It counts what unsolved tasks burnt.", "locale", ratio(joules, solved)),
+        total("Joules per solved task", "It includes the energy of unsolved tasks.", "locale", ratio(joules, solved)),
     ]
 
 
@@ -103,8 +103,8 @@ def work() -> list[Panel]:
             "Tasks an hour, over the window.",
             "short",
             {
-                f"{ARM} completed": "3600 * " + arm_rate("tasks_total", COMPLETED),
-                f"{ARM} solved": "3600 * " + arm_rate("tasks_solved_total"),
+                f"{ARM} completed": "3600 * " + while_running("tasks_total", COMPLETED),
+                f"{ARM} solved": "3600 * " + while_running("tasks_solved_total"),
             },
         ),
         chart("Active agents", "Those with a task, in a request or a tool.", "short", {ARM: ours("active_agents")}),
@@ -123,7 +123,9 @@ def work() -> list[Panel]:
             "short",
             {ARM + " {{outcome}}": ours("tasks_total") + " > 0"},
         ),
-        chart("Output tokens a second", "Counted as replies end.", "short", {ARM: arm_rate("output_tokens_total")}),
+        chart(
+            "Output tokens a second", "Counted as replies end.", "short", {ARM: while_running("output_tokens_total")}
+        ),
         chart(
             "vLLM: draft acceptance",
             "Accepted over drafted tokens. Empty without speculation.",
@@ -194,12 +196,13 @@ def latency() -> list[Panel]:
 
 def energy() -> list[Panel]:
     watts = f"({arm_rate('energy_joules_total')} > 0)"
+    power = f"({while_running('energy_joules_total')} > 0)"
     per_task = {
         f"{ARM} completed": ratio(watts, arm_rate("tasks_total", COMPLETED)),
         f"{ARM} solved": ratio(watts, arm_rate("tasks_solved_total")),
     }
     return [
-        chart("Power", "The server's cards, while the arm runs. Empty without a meter.", "watt", {ARM: watts}, span=12),
+        chart("Power", "The server's cards, while the arm runs. Empty without a meter.", "watt", {ARM: power}, span=12),
         chart("Energy per task", "Idle draw included. Empty without a meter.", "joule", per_task, span=12),
     ]
 

@@ -13,6 +13,11 @@ def arm_rate(name: str, *matchers: str, by: str = "") -> str:
     return f"sum by (arm, source{by and ', ' + by}) (rate({ours(name, *matchers)}[$window]))"
 
 
+def while_running(name: str, *matchers: str) -> str:
+    """A rate over the part of the window in which the arm ran, which a plain rate dilutes at a run's start and end."""
+    return ratio(arm_rate(name, *matchers), arm_rate("wall_seconds_total"))
+
+
 def server_rate(name: str) -> str:
     return f"sum by (instance) (rate({vllms(name)}[$window]))"
 
