@@ -20,8 +20,8 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-test-vllm: .venv/installed-dev .venv-vllm/serve
-	$(BIN)/pytest -m vllm $(ARGS)
+test-vllm: .venv-vllm/installed
+	.venv-vllm/bin/pytest -m vllm $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -38,3 +38,9 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet uv
 	rm -rf .venv-vllm
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash benchmarks/rig/cpu_vllm.sh .venv-vllm
+
+# Beside vLLM, where most users put loadgen. It fails if that would change the version of any package that is there.
+.venv-vllm/installed: pyproject.toml .venv-vllm/serve
+	$(BIN)/uv pip freeze --quiet --python .venv-vllm --exclude-editable > .venv-vllm/before.txt
+	$(BIN)/uv pip install --quiet --python .venv-vllm --constraints .venv-vllm/before.txt --editable '.[dev]'
+	@touch $@

@@ -40,7 +40,7 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
 def awaited(result: T | Coroutine[Any, Any, T]) -> T:
     """The result of a user's function, async or not. All share one loop, since their connections are tied to it."""
     if not asyncio.iscoroutine(result):
-        return cast(T, result)
+        return result
     with _STARTING:
         loop = _users_loop(os.getpid())
     return cast(T, asyncio.run_coroutine_threadsafe(result, loop).result())

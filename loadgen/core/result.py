@@ -12,8 +12,7 @@ Row = Mapping[str, object]
 class Result(msgspec.Struct, kw_only=True):
     def as_json(self) -> dict[str, Any]:
         """What the command prints with --json."""
-        content: dict[str, Any] = msgspec.to_builtins(self, enc_hook=str, str_keys=True)
-        return content
+        return msgspec.json.decode(msgspec.json.encode(self, enc_hook=str), type=dict[str, Any])
 
     def table(self) -> list[Row]:
         """The rows that a notebook shows: by default, one for each figure that is known."""
@@ -40,6 +39,8 @@ def _flattened(content: Mapping[str, object], prefix: str = "") -> Iterator[tupl
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    if type(value) is int:
+        return f"{value:,}"
     if isinstance(value, list | tuple):
-        return ", ".join(map(_cell, value))
+        return "; ".join(map(_cell, value))
     return "–" if value is None else escape(str(value))

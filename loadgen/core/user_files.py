@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar, cast, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
-from pydantic_core import ErrorDetails
+
 
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.files import read_text
@@ -61,7 +61,7 @@ def read_user_file(path: Path, model: type[M]) -> M:
         raise InputError(f"{path}: {_explain(first, model)}") from error
 
 
-def _explain(fault: ErrorDetails, model: type[BaseModel]) -> str:
+def _explain(fault: Mapping[str, Any], model: type[BaseModel]) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
         return f"unknown key {key}. {suggest(str(fault['loc'][-1]), _keys_beside(fault['loc'], model))}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadgen.core.errors import MAX_SECONDS, InputError, require_range
+from loadgen.core.errors import MAX_SECONDS, InputError, listed, require_range
 from loadgen.workload.arrivals import HOUR_S, arrivals_before, poisson_arrival_s
 from loadgen.workload.suite.families import DEFAULT_SUITE
 
@@ -26,6 +26,7 @@ _RANGES = {
     "output_tokens": (1, MAX_PLAIN_TOKENS),
     "context": (2000, 2_000_000),
 }
+_FRACTIONAL = ("rate", "duration", "tool_delay", "time_scale")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +54,20 @@ class Load:
     mend: str | None = None
 
     def __post_init__(self) -> None:
+        self._settle_types()
+        self._check_combination()
+
+    def _settle_types(self) -> None:
         for name, (least, most) in _RANGES.items():
-            require_range(f"--{name.replace('_', '-')}", getattr(self, name), least, most)
+            flag, value = f"--{name.replace('_', '-')}", getattr(self, name)
+            require_range(flag, value, least, most)
+            if value is not None and name not in _FRACTIONAL and value % 1:
+                raise InputError(f"{flag} takes a whole number, not {value}.")
+            if value is not None:  # numpy's numbers cannot be saved
+                object.__setattr__(self, name, float(value) if name in _FRACTIONAL else int(value))
+        object.__setattr__(self, "tasks", ",".join(map(str, listed(self.tasks))))
+
+    def _check_combination(self) -> None:
         if self.rate and not self.limit and self.rate * (self.duration or 0) / HOUR_S > MAX_TASKS:
             raise InputError(f"--rate and --duration give more than {MAX_TASKS:,} tasks. Lower one of them.")
         if self.context and self.tasks != "coding":
