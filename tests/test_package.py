@@ -38,6 +38,7 @@ def test_what_is_imported_is_declared_and_the_other_way_round():
 
 
 def test_the_wheel_holds_every_file(tmp_path):
+    pytest.importorskip("setuptools", minversion="77")
     for folder in SHIPPED:
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     for name in ("pyproject.toml", "README.md"):

@@ -14,7 +14,7 @@ import pytest
 
 import loadgen
 from loadgen import Load
-from tests.lossless.planted import PlantedServer, serving
+from tests.lossless.planted import PlantedServer, over_http
 from tests.mock_vllm import for_ever
 from tests.places import ROOT
 from tests.warehouse import FAMILY, solver
@@ -29,7 +29,8 @@ workload: {{tasks: {FAMILY}, limit: 8}}
 plain_benchmark: false
 arms: {{base: "", fp8: --kv-cache-dtype fp8}}
 """
-RELEASED_NAMES = """Action Call Comparison Endpoint Goals InputError Interrupted Load LoadgenError Metering Plan Sampling
+RELEASED_NAMES = """
+Action Call Comparison Endpoint Goals InputError Interrupted Load LoadgenError Metering Plan Sampling
 ServerError Study Summary Sweep Task ToolError calibrate compare compare_lossless inspect_trace plan read_study
 read_summary record_lossless run run_study serve simulate"""
 
@@ -82,12 +83,14 @@ def test_plan_with_one_item_where_a_list_is_expected(command):
         workers=1,
         out="out",
     )
-    assert plan.advice[0].cards_needed >= 1 and plan.rows[0].summary.tasks_per_hour > 0
+    assert min(plan.advice[0].cards_needed) >= 1 and plan.rows[0].summary.tasks_per_hour > 0
     assert Path("out/report.html").exists()
     assert "<td>l40s</td>" in plan._repr_html_()
     assert plan.as_json() == loadgen.read_plan("out").as_json() == command("report", "out", "--json").json
     options = "--agents 2 --speculation none --kv-dtypes auto --no-map --limit 8 --demand 20000 --workers 1"
-    printed = printed_instead(command, "plan", *SERVER, "--tasks", FAMILY, *options.split(), "--", "--max-model-len 8192")
+    printed = printed_instead(
+        command, "plan", *SERVER, "--tasks", FAMILY, *options.split(), "--", "--max-model-len 8192"
+    )
     assert plan.as_json() == printed
 
 
@@ -113,7 +116,7 @@ def test_calibrate_one_run_with_one_string_of_flags(command, server):
 
 
 def test_lossless(command):
-    with serving(PlantedServer()) as url:
+    with over_http(PlantedServer()) as url:
         recording = loadgen.record_lossless(url, "a", limit=1)
         printed = command("lossless", "record", "--url", url, "--limit", 1, "--out", "b", "--json").json
     assert recording.as_json().keys() == printed.keys()
@@ -122,7 +125,9 @@ def test_lossless(command):
 
 def test_a_run_its_steps_and_its_page(command, server):
     server.script = solver
-    summary = loadgen.run(server.url, Load(tasks=FAMILY, limit=3), out="out", vllm_flags="VLLM_A=1 --max-num-seqs 8")
+    summary = loadgen.run(
+        server.url, Load(tasks=FAMILY, limit=3), out="out", warm_up=False, vllm_flags="VLLM_A=1 --max-num-seqs 8"
+    )
     assert json.loads(Path("out/run.json").read_text())["server"]["args"] == ["VLLM_A=1", "--max-num-seqs", "8"]
     assert summary.as_json() == command("report", "out", "--json", "--html", "theirs.html").json
     assert loadgen.write_report("out", "ours.html") == loadgen.read_summary("out") == summary
@@ -189,7 +194,7 @@ def test_a_run_inside_a_running_loop_ends_or_is_interrupted_with_its_results(ser
 def test_ctrl_c_during_an_import_is_quiet(module):
     program = (
         "import signal, sys, runpy\n"
-        f"sys.addaudithook(lambda event, what: event == 'import' and what[0] == {module!r} and signal.raise_signal(2))\n"
+        f"sys.addaudithook(lambda kind, of: kind == 'import' and of[0] == {module!r} and signal.raise_signal(2))\n"
         "runpy.run_module('loadgen', run_name='__main__')"
     )
     ended = subprocess.run([sys.executable, "-c", program, "simulate", *SERVER], capture_output=True, text=True)

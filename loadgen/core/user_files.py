@@ -9,7 +9,6 @@ from typing import Any, NoReturn, TypeVar, cast, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.files import read_text
 
