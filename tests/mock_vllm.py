@@ -20,7 +20,7 @@ from ssl import SSLContext
 from aiohttp import web
 
 from loadgen.core.vllm import counters
-from loadgen.live.preflight.checks import PROBE_TOKENS
+from loadgen.live.preflight.negotiation import PROBE_TOKENS
 
 
 @dataclass
@@ -63,6 +63,7 @@ class MockVllm:
     gate: Callable = lambda request, body: None  # sees every request first, and may answer it, as a gateway would
     models: Sequence[str] = ("mock",)
     owner: str = "vllm"
+    root: str | None = None
     max_model_len: int = 32768
     block_size: int = 16
     api_key: str | None = None
@@ -137,7 +138,7 @@ class MockVllm:
             return refusal(401, f"Incorrect API key provided: {given.removeprefix('Bearer ')}")
         match request.path:
             case "/v1/models":
-                facts = {"owned_by": self.owner, "max_model_len": self.max_model_len}
+                facts = {"owned_by": self.owner, "root": self.root, "max_model_len": self.max_model_len}
                 return web.json_response({"data": [{"id": name, **facts} for name in self.models]})
             case "/version":
                 return web.json_response({"version": "0.32.0"})
@@ -156,7 +157,7 @@ class MockVllm:
         self.bodies.append(body)
         is_step = body.get("max_tokens") != PROBE_TOKENS
         self.steps += [body] * is_step
-        prompt = _tokens(body)
+        prompt = tokens_of(body)
         if problem := self._fault(body, prompt):
             return refusal(*problem)
         answer = await _result(self.script(body)) if is_step else Say()
@@ -217,7 +218,7 @@ class MockVllm:
         return {"prompt_tokens": len(prompt), "completion_tokens": output_tokens, "prompt_tokens_details": details}
 
 
-def _tokens(body):
+def tokens_of(body):
     if "prompt" in body:
         return body["prompt"]
     text = "".join(map(json.dumps, [*body.get("tools", ()), *body["messages"]]))

@@ -55,7 +55,7 @@ def run(
     stall_timeout: Annotated[
         float, connection(metavar="SECONDS", help="End the run after this long without any sign of work.")
     ] = 120.0,
-    gpu: Annotated[list[str] | None, energy(metavar="0,1", help="The server's cards, by index or UUID.")] = None,
+    gpu: Annotated[list[str] | None, energy(metavar="0,1", help="The server's cards: indices, UUIDs or all.")] = None,
     dcgm_url: Annotated[
         list[str] | None, energy(metavar="URL", help="A DCGM exporter on the server's machine. One for each machine.")
     ] = None,
@@ -71,9 +71,8 @@ def run(
     """Load a server with tool-calling agents, and report tasks an hour, cache reuse and energy."""
     from loadgen.analysis.run.summarize import read_summary
     from loadgen.cli.output import show
-    from loadgen.cli.parsing import parse_headers, parse_json_object, split_commas
+    from loadgen.cli.parsing import parse_headers, parse_json_object
     from loadgen.core.errors import InputError, Interrupted
-    from loadgen.core.vllm.flags import Flags
     from loadgen.live import run as live
     from loadgen.live.probe import run_probe
     from loadgen.live.settings import Endpoint, Metering, Sampling
@@ -116,11 +115,11 @@ def run(
                 endpoints,
                 load,
                 sampling=sampling,
-                metering=Metering(gpus=split_commas(gpu), dcgm_url=dcgm_url),
+                metering=Metering(gpus=tuple(gpu or ()), dcgm_url=dcgm_url),
                 out=folder,
                 warm_up=warm_up,
                 card=card,
-                vllm_flags=Flags.parse(vllm_flags or ()).arguments(),
+                vllm_flags=vllm_flags or (),
                 observer=exporter.observer(folder.name if folder else "run", progress),
                 workers=workers,
                 ray=ray,

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from loadgen.core.errors import LoadgenError, ServerError
@@ -15,12 +14,10 @@ from loadgen.live.fleet.replicas import naming
 from loadgen.live.fleet.workers import WorkerLost, Workers
 from loadgen.live.task_queue import TaskQueue
 from loadgen.live.telemetry.energy import Meter
-from loadgen.live.telemetry.lag import overload_warnings, short_pauses
+from loadgen.live.telemetry.lag import noticeable_wait, short_pauses, worst
 from loadgen.live.telemetry.monitor import Monitor
 from loadgen.live.watchdog import Watchdog
 from loadgen.workload.conversation import Workload
-
-LAST_READINGS_S = 2.0  # how long a run that did not finish waits for them
 
 
 @dataclass(kw_only=True)
@@ -45,7 +42,7 @@ class Measurement:
         self.observer.begin(self.workload.count, self.duration_s)
         queue = TaskQueue(self.workload, self.duration_s, clock, len(self.servers), self.observer.take)
         team = Team(queue, self.workload, self.servers, self.round_robin, clock, sinks)
-        server_alive, waited_before_s = True, self._waited_s
+        waited_before_s = self._waited_s
         try:
             with short_pauses():
                 work = self.workers.work(team) if self.workers else team.work(range(info.agents))
@@ -58,17 +55,18 @@ class Measurement:
             raise
         except LoadgenError as error:
             info.status, info.stop_reason = "failed", str(error)
-            server_alive = not isinstance(error, ServerError)
             if not isinstance(error, ServerError | WorkerLost):
                 raise
         finally:
-            info.wall_s = round(sinks.window[1] - sinks.window[0], 6) if sinks.window else None
-            info.loop_lag_s = self.workers.lag_s if self.workers else None
-            info.warnings += overload_warnings(self._waited_s - waited_before_s, sinks.served_s, sinks.steps)
+            window = sinks.window
+            if window and info.status != "finished":  # requests were still out, as in a stall
+                window = window[0], max(window[1], clock.now())
+            info.wall_s = round(window[1] - window[0], 6) if window else None
+            if lag := worst([monitor.lag.so_far(), self.workers.lag if self.workers else None]):
+                info.median_loop_lag_s, info.loop_lag_s = lag
+            info.client_wait_fraction = noticeable_wait(self._waited_s - waited_before_s, sinks.served_s, sinks.steps)
             writer.save_info(info)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(None if info.status == "finished" else LAST_READINGS_S):
-                    await monitor.end(info, sinks.window, server_alive=server_alive)
+            await monitor.end(info, window)
 
     @property
     def _waited_s(self) -> float:
@@ -77,8 +75,8 @@ class Measurement:
 
 def _backlog(tasks: int) -> list[str]:
     text = (
-        f"When --duration ended, {tasks:,} of the tasks that had arrived had not started. Their waits are in no "
-        "figure, so the times read low. Raise --agents, or let fewer arrive."
+        f"When --duration ended, {tasks:,} of the tasks that had arrived had not started. The figures are those of "
+        "the tasks before them. Raise --agents, or let fewer arrive."
     )
     return [text] if tasks else []
 

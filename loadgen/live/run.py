@@ -10,19 +10,20 @@ from typing import Any, TypeVar
 
 from loadgen.analysis.run.summarize import read_summary
 from loadgen.analysis.run.summary import Summary
-from loadgen.core.errors import InputError, Interrupted
+from loadgen.core.errors import InputError, Interrupted, listed
 from loadgen.core.event_loop import run_to_end
 from loadgen.core.observer import Observer
 from loadgen.core.records import Replica, RunInfo
 from loadgen.core.run_folder import RunWriter, check_unused, new_folder
 from loadgen.core.secrets import MASK, mask_arguments, mask_values
+from loadgen.core.vllm.flags import Flags
 from loadgen.live.agent import Target
 from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.replicas import as_one_server, name_of, naming, require_alike, require_distinct
 from loadgen.live.fleet.worker_links import Link, worker_links
 from loadgen.live.fleet.workers import Workers
 from loadgen.live.http.client import Client, allow_open_files
-from loadgen.live.http.discovery import Discovery, discover
+from loadgen.live.http.discovery import Discovery, discover, require_own_flags
 from loadgen.live.measurement import Measurement
 from loadgen.live.preflight.checks import Preflight
 from loadgen.live.preflight.warm_up import MAX_STREAMS
@@ -46,7 +47,7 @@ def run(
     out: Path | str | None = None,
     warm_up: bool = True,
     card: str | None = None,
-    vllm_flags: Sequence[str] = (),
+    vllm_flags: str | Sequence[str] = (),
     observer: Observer | None = None,
     workers: int = 1,
     ray: str | None = None,
@@ -58,7 +59,7 @@ def run(
     midway, or a lost worker, gives a summary whose status is `failed`. Ctrl-C raises `Interrupted`, which names the
     folder.
     """
-    given = [endpoint] if isinstance(endpoint, Endpoint | str) else endpoint
+    given: list[Endpoint | str] = listed(endpoint)
     live = _LiveRun(
         endpoints=[Endpoint(each) if isinstance(each, str) else each for each in given],
         load=load or Load(),
@@ -68,7 +69,7 @@ def run(
         out=None if out is None else Path(out),
         warm_up=warm_up,
         card=card,
-        vllm_flags=vllm_flags,
+        flags=Flags.parse(vllm_flags),
         observer=observer or Observer(),
     )
     try:
@@ -89,12 +90,14 @@ class _LiveRun:
     out: Path | None
     warm_up: bool
     card: str | None
-    vllm_flags: Sequence[str]
+    flags: Flags
     observer: Observer
     folder: Path | None = None
 
     def __post_init__(self) -> None:
         check_unused(self.out)
+        if slips := self.flags.misspelt():
+            raise InputError(" ".join(slips))
         require_distinct(self.endpoints)
         self.replicas = len(self.endpoints)
         if self.replicas == 1 and self.fleet.routing != Fleet.routing:
@@ -113,6 +116,7 @@ class _LiveRun:
             self.observer.stage("Checking the server")
             found = await together(map(discover, clients))
             require_alike(self.endpoints, found)
+            require_own_flags(found[0], self.flags)
             info = self._describe(found)
             meters = [] if found[0].stand_in else await self._meters(clients, info)
             workers = await stack.enter_async_context(Workers(links, self.agents, clients)) if links else None
@@ -159,17 +163,19 @@ class _LiveRun:
 
     async def _meters(self, clients: Sequence[Client], info: RunInfo) -> list[Meter]:
         try:
-            meters, warnings = await open_meters(clients, self.metering)
+            meters = await open_meters(clients, self.metering)
         except NoEnergy as reason:
             info.why_no_energy = str(reason)
+            if self.metering != Metering():
+                self.observer.warn(f"Energy will not be measured. {reason}")
             return []
         info.card = info.card or _names(meter.card for meter in meters)
-        info.warnings += warnings
         return meters
 
     def _describe(self, found: Sequence[Discovery]) -> RunInfo:
+        given = mask_arguments(self.flags.with_environment())
         for each in found:
-            each.server.args = mask_arguments(self.vllm_flags) or (each.stand_in.args if each.stand_in else None)
+            each.server.args = given or (each.stand_in.args if each.stand_in else None)
         stand_in, servers = found[0].stand_in, [each.server for each in found]
         server, differences = as_one_server(self.endpoints, servers)
         replicas = [Replica(url=name_of(at), server=own) for at, own in zip(self.endpoints, servers, strict=True)]

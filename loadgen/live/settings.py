@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import unquote, urlsplit
 
-from loadgen.core.errors import InputError, require_range, suggest
+from loadgen.core.errors import MAX_SECONDS, InputError, listed, require_range, suggest
 from loadgen.core.secrets import mask_text
 
 KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
@@ -40,8 +40,8 @@ class Endpoint:
             if url is not None:
                 checked_url(flag, url)
         require_range("--block-size", self.block_size, 1)
-        require_range("--timeout", self.timeout, 0.001)
-        require_range("--stall-timeout", self.stall_timeout, 0.001)
+        require_range("--timeout", self.timeout, 0.001, MAX_SECONDS)
+        require_range("--stall-timeout", self.stall_timeout, 0.001, MAX_SECONDS)
         for name, value in self.headers.items():
             if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
                 raise InputError("--header takes `Name: value` on one line, with no spaces in the name.")
@@ -99,7 +99,7 @@ class Sampling:
     extra_body: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require_range("--temperature", self.temperature, 0)
+        require_range("--temperature", self.temperature, 0, 100)
         require_range("--max-tokens", self.max_tokens, 1)
         if taken := [name for name in _OWN_FIELDS if name in self.extra_body]:
             raise InputError(f"--extra-body may not set {', '.join(taken)}: the measurement depends on it.")
@@ -109,7 +109,7 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class Metering:
-    gpus: Sequence[str] = ()
+    gpus: str | int | Sequence[str | int] = ()
     dcgm_url: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
@@ -118,7 +118,12 @@ class Metering:
 
     @property
     def exporters(self) -> Sequence[str]:
-        return [self.dcgm_url] if isinstance(self.dcgm_url, str) else self.dcgm_url or ()
+        return listed(self.dcgm_url)
+
+    @property
+    def cards(self) -> list[str]:
+        given: list[str | int] = listed(self.gpus)
+        return ",".join(map(str, given)).replace(",", " ").split()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -94,3 +94,19 @@ def test_one_error_costs_one_task_and_is_not_retried(measure, server):
     summary = measure(limit=3)
     assert (summary.status, summary.solved, summary.errored, summary.errors) == ("finished", 2, 1, {"http_5xx": 1})
     assert (len(server.steps), summary.steps) == (6, 5)
+
+
+def test_a_stall_is_part_of_the_time_and_the_counters_are_kept(measure, server):
+    server.script = lambda _: Say() if len(server.steps) == 1 else for_ever()
+    summary = measure(Endpoint(server.url, stall_timeout=1), limit=5)
+    assert summary.wall_s > 1
+    assert summary.tasks_per_hour < 3600
+    assert (summary.preemptions, summary.prefix_cache_hit_rate) == (0, 0)
+    assert "metrics" not in " ".join(summary.warnings)
+
+
+def test_a_run_that_503s_ended_keeps_its_counters(measure, server):
+    server.script = lambda _: Say() if len(server.steps) == 1 else refusal(503, "Busy")
+    summary = measure(limit=1000, agents=4)
+    assert (summary.status, summary.preemptions, summary.other_traffic) == ("failed", 0, False)
+    assert "metrics" not in " ".join(summary.warnings)

@@ -18,6 +18,7 @@ from loadgen.analysis.run.reuse import (
     with_previous,
 )
 from loadgen.analysis.run.server_counters import acceptance_by_position, counter_ratio, host_cached_tokens, moved
+from loadgen.analysis.run.spoilt_figures import has_other_traffic, spoilt_figures
 from loadgen.analysis.run.steady_window import busy_window, tasks_done_by
 from loadgen.analysis.run.summary import Gauge, Percentiles, ReplicaLoad, Status, Summary
 from loadgen.analysis.run.warnings import warnings_for
@@ -40,7 +41,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
     completed = [task for task in run.tasks if task.outcome == "completed"]
     outcomes = Counter(task.outcome for task in run.tasks)
     status = _status(run)
-    wall_s = info.wall_s or _span_s(run.steps)
+    wall_s = info.wall_s or _span_s(run)
     hours = _ratio(wall_s, HOUR_S)
     solved = _solved(run, completed)
     steady_s, steady_tasks = _while_all_busy(run)
@@ -128,6 +129,10 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         _add_arrivals(summary, run)
     if any(step.replica is not None for step in steps):
         _add_replicas(summary, run, reuse)
+    summary.other_traffic = has_other_traffic(run, summary)
+    for spoilt in spoilt_figures(run, summary):
+        for figure in spoilt.figures:
+            setattr(summary, figure, None)
     summary.warnings = warnings_for(run, summary)
     return summary
 
@@ -176,8 +181,12 @@ def _status(run: Run) -> Status:
     return "finished" if run.info.status == "finished" and all_ended else "incomplete"
 
 
-def _span_s(steps: Sequence[StepRecord]) -> float | None:
-    return max(step.end_s for step in steps) - min(step.start_s for step in steps) if steps else None
+def _span_s(run: Run) -> float | None:
+    """A client that was killed saved no time of its own, but its samples show how long it waited."""
+    if not run.steps:
+        return None
+    waited_s = [sample.time_s for sample in run.samples if run.info.status == "running"]
+    return max([*(step.end_s for step in run.steps), *waited_s]) - min(step.start_s for step in run.steps)
 
 
 def _solved(run: Run, completed: Sequence[TaskRecord]) -> float | None:

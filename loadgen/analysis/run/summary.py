@@ -39,6 +39,7 @@ class Summary(Result, kw_only=True):
     source: Source
     status: Status
     partial: bool
+    other_traffic: bool = False  # the server also worked for someone else
     folder: str | None = None
     workload: str | None
     model: str | None

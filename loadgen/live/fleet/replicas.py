@@ -59,7 +59,7 @@ def as_one_server(endpoints: Sequence[Endpoint], servers: Sequence[ServerInfo]) 
     )
     settings: dict[str, set[Any]] = {"block size": block_sizes, "context length": contexts, "version": versions}
     differing = " and ".join(name for name, values in settings.items() if len(values - {None}) > 1)
-    warning = f"The replicas differ in {differing}, so the figures are a blend. Start them with the same flags."
+    warning = f"The replicas differ in {differing}, so the totals blend unlike servers. Read each replica's own row."
     return whole, [warning] if differing else []
 
 

@@ -154,7 +154,7 @@ async def _keep_telling(main: _Main, clients: list[Client], lag: LoopLag) -> Non
 
 def _tell(main: _Main, clients: list[Client], lag: LoopLag) -> None:
     in_flight, heard_output = [client.in_flight for client in clients], [client.pulse.beat for client in clients]
-    main.add(News(in_flight, heard_output, lag.p99_s, main.waited_s + sum(client.waited_s for client in clients)))
+    main.add(News(in_flight, heard_output, lag.so_far(), main.waited_s + sum(client.waited_s for client in clients)))
     for client in clients:
         client.pulse.beat = False
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from loadgen.live.agent import Assignment
 from loadgen.live.http.dialect import Dialect
 from loadgen.live.settings import Endpoint
+from loadgen.live.telemetry.lag import Lag
 from loadgen.workload.conversation import Workload
 from loadgen.workload.load import Load
 
@@ -81,7 +82,7 @@ class News:
 
     in_flight: list[int]
     heard_output: list[bool]
-    lag_s: float | None
+    lag: Lag | None
     waited_s: float  # by its agents so far, for their turns and for the queue's answers
 
 

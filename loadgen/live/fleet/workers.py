@@ -31,6 +31,7 @@ from loadgen.live.fleet.worker_protocol import (
     fingerprint,
 )
 from loadgen.live.http.client import Client
+from loadgen.live.telemetry.lag import Lag, worst
 from loadgen.workload.conversation import Workload
 from loadgen.workload.load import Load
 
@@ -85,10 +86,8 @@ class Workers:
             raise WorkerLost(f"{' '.join(filter(None, losses))} Run again: fewer agents did the rest of the work.")
 
     @property
-    def lag_s(self) -> float | None:
-        """That of the worker whose event loop lagged most."""
-        lags = [worker.news.lag_s for worker in self._all if worker.news and worker.news.lag_s is not None]
-        return max(lags, default=None)
+    def lag(self) -> Lag | None:
+        return worst(worker.news.lag for worker in self._all if worker.news)
 
     @property
     def waited_s(self) -> float:

@@ -1,6 +1,7 @@
 """The HTTP client: one timed, streamed request at a time for each agent, never retried."""
 
 import asyncio
+import json
 import os
 import resource
 import ssl
@@ -16,7 +17,15 @@ from aiohttp.abc import AbstractStreamWriter
 from aiohttp.http import StreamWriter
 
 from loadgen.core.errors import InputError
-from loadgen.live.http.failure import BAD_STREAM, CONNECTION, CUT_STREAM, TIMEOUT, RequestFailure, http_failure
+from loadgen.live.http.failure import (
+    BAD_STREAM,
+    CONNECTION,
+    CUT_STREAM,
+    TIMEOUT,
+    RequestFailure,
+    http_failure,
+    one_line,
+)
 from loadgen.live.http.read_timing import Pulse, ReadTimer
 from loadgen.live.http.stream import ReplyParser
 from loadgen.live.http.take_turns import Turns
@@ -104,7 +113,7 @@ class Client:
         await self._turns.to_send()
         exchange = Exchange(perf_counter())
         self.waited_s += exchange.sent_at - asked_at
-        data = _Body(msgspec.json.encode(body), exchange, self.pulse, self._turns)
+        data = _Body(_encoded(body), exchange, self.pulse, self._turns)
         self.in_flight += 1
         try:
             async with (
@@ -138,7 +147,7 @@ class Client:
         try:
             async with (
                 asyncio.timeout(self.endpoint.timeout),
-                self._pages.post(url, data=msgspec.json.encode(body), headers=headers, allow_redirects=False) as reply,
+                self._pages.post(url, data=_encoded(body), headers=headers, allow_redirects=False) as reply,
             ):
                 await _require_ok(reply)
                 return await _text(reply)
@@ -177,8 +186,15 @@ class Client:
             failure = RequestFailure(CONNECTION, _why_not_connected(error))
         else:
             failure = RequestFailure(CONNECTION, str(error) or type(error).__name__)
-        message = " ".join(self.endpoint.mask(failure.message).split())[:MAX_SHOWN_CHARS]
+        message = one_line(self.endpoint.mask(failure.message))[:MAX_SHOWN_CHARS]
         return RequestFailure(failure.kind, message, failure.status, failure.retry_after_s)
+
+
+def _encoded(body: Mapping[str, Any]) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except UnicodeEncodeError:  # a lone surrogate, as when a tool repeats an argument that the model escaped
+        return json.dumps(body, ensure_ascii=False).encode(errors="replace")
 
 
 def allow_open_files(agents: int, replicas: int = 1) -> None:

@@ -30,6 +30,7 @@ class Dialect:
     refused: frozenset[str] = frozenset()
     salt: str = field(default_factory=new_salt)
     salt_in_prompt: bool = False
+    forced_tool_choice: str = "none"  # with which vLLM keeps the tools in the prompt, and needs no tool parser
     omits_zero_cached: bool = False  # shown to report cached tokens on a hit, and nothing on a miss
 
     def body(self, request: Request) -> dict[str, Any]:
@@ -82,7 +83,7 @@ class Dialect:
         fields: dict[str, Any] = {"max_tokens": request.forced_tokens, "min_tokens": request.forced_tokens}
         fields["ignore_eos"] = True
         if request.tools:
-            fields["tool_choice"] = "none"  # the tools stay in the prompt, and the server needs no tool parser
+            fields["tool_choice"] = self.forced_tool_choice
         if self.is_vllm:
             fields["return_token_ids"] = True  # else a first token that vLLM's parsers swallow would come unseen
         return fields

@@ -1,13 +1,17 @@
 """What a server says about itself: its model, its version and its cache."""
 
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 import msgspec
 from msgspec import Struct
 
+from loadgen.analysis.run.cache_layout import derived_kv_tokens
+from loadgen.analysis.run.cures import cures_for
 from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError, ServerError, suggest
 from loadgen.core.records import Positive, ServerInfo
+from loadgen.core.vllm.flags import Flags
 from loadgen.live.http.client import Client
 from loadgen.live.http.failure import RequestFailure
 from loadgen.live.settings import KEY_VARIABLES, Endpoint
@@ -49,6 +53,7 @@ class Discovery:
     is_vllm: bool
     stand_in: StandInInfo | None
     listed_models: list[str]
+    weights: str | None = None  # the path or the hub name that the model was loaded from
     warnings: list[str] = field(default_factory=list)
 
 
@@ -56,15 +61,18 @@ async def discover(client: Client) -> Discovery:
     endpoint = client.endpoint
     models = await _list_models(client)
     model = _choose(models, endpoint.model)
-    server = ServerInfo(model=model.id, version=await _version(client), max_model_len=model.max_model_len)
+    version = await _version(client)
+    server = ServerInfo(model=model.id, version=version, owned_by=model.owned_by, max_model_len=model.max_model_len)
     stand_in = (model.loadgen or StandInInfo()) if model.owned_by == STAND_IN_OWNER else None
-    found = Discovery(model.id, server, model.owned_by == "vllm", stand_in, [entry.id for entry in models])
+    found = Discovery(model.id, server, model.owned_by == "vllm", stand_in, [entry.id for entry in models], model.root)
     if page := await scrape(client):
         page.describe_cache(server)
+        if server.blocks and not server.kv_cache_tokens:
+            _derive_kv_size(found)
     else:
         found.warnings.append(
-            f"No vLLM metrics at {endpoint.mask(endpoint.metrics_page)}, so KV size, preemptions and draft acceptance "
-            "are unknown. Give --metrics-url, and start vLLM without --disable-log-stats."
+            f"No vLLM metrics at {endpoint.mask(endpoint.metrics_page)}, so KV size, preemptions and draft "
+            f"acceptance are unknown. {cures_for(server).metrics}."
         )
     if server.block_size and endpoint.block_size not in (None, server.block_size):
         found.warnings.append(f"The server's block size is {server.block_size}, so --block-size is not used.")
@@ -72,6 +80,27 @@ async def discover(client: Client) -> Discovery:
     if stand_in and stand_in.speed != 1:
         found.warnings.append(f"The stand-in server runs at {stand_in.speed:g} times real time, and so do these rates.")
     return found
+
+
+def _derive_kv_size(found: Discovery) -> None:
+    found.server.kv_cache_tokens = derived_kv_tokens(found.server, found.weights)
+    if found.server.kv_cache_tokens is None:
+        found.warnings.append(
+            "The KV size is unknown. This vLLM does not export it, and this model's layers may not all share a block, "
+            "so its blocks do not settle it. vLLM 0.24 and later export it."
+        )
+
+
+def require_own_flags(found: Discovery, flags: Flags) -> None:
+    """A pasted command for another model would be recorded as this server's. A gateway may rename models."""
+    if not (flags.model and found.is_vllm and found.weights):
+        return
+    given, served = (PurePath(name).name.lower() for name in (flags.model, found.weights))
+    if given != served and flags.model not in found.listed_models:
+        raise InputError(
+            f"The flags after `--` start {flags.model}, but this server runs {found.weights}. Give this server's own "
+            "flags, or leave them out."
+        )
 
 
 def explain(failure: RequestFailure, endpoint: Endpoint) -> ServerError:

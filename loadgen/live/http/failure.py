@@ -1,8 +1,7 @@
 """Why a request failed, by kind."""
 
+import json
 import re
-
-import msgspec
 
 from loadgen.core.records import TOO_LONG
 
@@ -32,19 +31,19 @@ class RequestFailure(Exception):
 
 def http_failure(status: int, body: str, retry_after: str = "") -> RequestFailure:
     try:
-        message = _message_of(msgspec.json.decode(body))
-    except (msgspec.DecodeError, RecursionError):
+        message = _message_of(json.loads(body))
+    except (ValueError, RecursionError):
         message = body
     kind = {401: "refused", 403: "refused", 429: RATE_LIMITED}.get(status, f"http_{status // 100}xx")
     if kind != RATE_LIMITED and _OVERFLOW.search(body):
         kind = TOO_LONG
     retry_after_s = float(retry_after) if retry_after.isdecimal() else None
-    return RequestFailure(kind, f"HTTP {status}: {_one_line(message)}", status, retry_after_s)
+    return RequestFailure(kind, f"HTTP {status}: {one_line(message)}", status, retry_after_s)
 
 
 def stream_failure(error: object) -> RequestFailure:
     """An error that came inside a stream, after its status 200."""
-    message = _one_line(_message_of(error))
+    message = one_line(_message_of(error))
     return RequestFailure(TOO_LONG if _OVERFLOW.search(message) else STREAM_ERROR, message)
 
 
@@ -54,6 +53,6 @@ def _message_of(error: object) -> str:
     return str(error)
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     printable = "".join(char if char.isprintable() else " " for char in text[:MAX_MESSAGE_CHARS])
     return " ".join(printable.split())

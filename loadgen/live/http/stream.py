@@ -1,5 +1,6 @@
 """From the bytes of a server-sent event stream to a reply. Reads may end at any byte."""
 
+import json
 from collections import defaultdict
 
 import msgspec
@@ -62,6 +63,14 @@ class _CallParts(Struct):
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
+
+
+def _decode_broken_text(data: bytes) -> _Event:
+    """A token may end in the middle of a character, and some servers send that half as a lone surrogate."""
+    try:
+        return _decode_event(json.dumps(json.loads(data), ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError) as error:
+        raise RequestFailure(BAD_STREAM, f"An event of the stream cannot be read: {error}") from error
 
 
 class ReplyParser:
@@ -134,11 +143,11 @@ class ReplyParser:
         for data in events:
             try:
                 event = _decode_event(data)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            except (ValueError, RecursionError):
                 self.done |= data.strip() == DONE
                 if data.strip() in (DONE, b""):
                     continue
-                raise RequestFailure(BAD_STREAM, f"An event of the stream cannot be read: {error}") from error
+                event = _decode_broken_text(data)
             self.events += 1
             if event.error:
                 raise stream_failure(event.error)

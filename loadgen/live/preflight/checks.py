@@ -1,34 +1,30 @@
 """Trying the server before the load. What would spoil the run is an error; what only costs a figure is a warning."""
 
-import asyncio
-import re
 from dataclasses import replace
 from random import Random
 
-import msgspec
-
-from loadgen.analysis.run.warnings import NO_CACHED_COUNT
+from loadgen.analysis.run.cache_layout import stated_match_unit
+from loadgen.analysis.run.cures import cures_for, no_cached_count
 from loadgen.core.errors import InputError, ServerError, suggest
 from loadgen.core.records import TOO_LONG
-from loadgen.live.http.client import Client, Exchange
-from loadgen.live.http.dialect import EXTENSIONS, Dialect, new_salt
+from loadgen.core.shape import Segment
+from loadgen.live.http.client import Client
+from loadgen.live.http.dialect import Dialect, new_salt
 from loadgen.live.http.discovery import Discovery, explain
-from loadgen.live.http.failure import RATE_LIMITED, RequestFailure
+from loadgen.live.http.failure import RequestFailure
+from loadgen.live.preflight.negotiation import TOOL_CALLING_OFF, Negotiator
 from loadgen.live.preflight.template_check import template_warnings
 from loadgen.live.preflight.warm_up import warm_up
 from loadgen.live.settings import Sampling
 from loadgen.workload.conversation import Reply, Request, Workload
 from loadgen.workload.plain import filler
+from loadgen.workload.replay import seeded_tokens
 
-PROBE_TOKENS = 4
 TASKS_SIZED = 48
 CACHE_PROBE_LENGTHS = (300, 5000)  # without a known block size: enough for a dense model, then for a hybrid
-TRIES_WHEN_RATE_LIMITED = 5
 
-_TOOL_CALLING_OFF = re.compile(r"tool[ _-]choice|tool-call-parser|support tools", re.IGNORECASE)
 _COST_OF_REFUSAL = {
-    "chat_template_kwargs": "thinking is as the server has it",
-    "ignore_eos": "output lengths may not be forced",
+    "chat_template_kwargs": "the server decides whether the model thinks",
     "stream_options": "token counts may be unknown",
 }
 
@@ -41,57 +37,72 @@ class Preflight:
         self._client = client
         self._found = found
         self._workload = workload
-        self._dialect = Dialect(
-            model=found.model, sampling=sampling, max_model_len=found.server.max_model_len, is_vllm=found.is_vllm
+        self._cures = cures_for(found.server)
+        context = found.server.max_model_len
+        self._talk = Negotiator(
+            client, Dialect(model=found.model, sampling=sampling, max_model_len=context, is_vllm=found.is_vllm)
         )
 
     async def check(self) -> Dialect:
         """How to speak to this server, with a salt that has not been used. Raises `ServerError`."""
-        first = await self._first_request()
+        request = self._workload.open(0).begin()
+        first = await self._check_first_request(request)
         self._check_context(first)
-        lost_reuse = await self._check_cache()
+        if request.forced_tokens and self._workload.kind != "plain":
+            await self._require_forced_lengths(request)
+        lost_reuse = await self._check_cache(as_token_ids=bool(request.token_ids))
         if lost_reuse and self._workload.kind != "plain":
             self.warnings.append(lost_reuse)
+        if self._talk.dialect.salt_in_prompt:
+            self.warnings.append(
+                "The server may not honour cache_salt, so a tag opens each prompt to keep the cache cold. Only what "
+                "its chat template puts before the first message can still be warm from an earlier run."
+            )
         if self._found.is_vllm and not self._found.stand_in:
-            self.warnings += await template_warnings(self._client, self._dialect, self._workload)
-        return replace(self._dialect, salt=new_salt())
+            self.warnings += await template_warnings(self._client, self._talk.dialect, self._workload)
+        return replace(self._talk.dialect, salt=new_salt())
 
     async def warm_up(self, agents: int) -> None:
-        await warm_up(self._send_shortened, self._workload, agents)
+        await warm_up(self._talk.send_shortened, self._workload, agents)
 
-    async def _first_request(self) -> Reply | None:
-        """Send the run's own first request, dropping each of vLLM's extensions that the server refuses."""
-        request = self._workload.open(0).begin()
-        while failure := (exchange := await self._send(request)).failure:
-            if failure.kind == TOO_LONG:
-                self.warnings.append(f"The first task does not fit ({failure.message}). Raise vLLM's --max-model-len.")
-                return None
-            if not self._drop_refused_fields(failure, request):
-                raise self._explain(failure)
-        for name in sorted(self._dialect.refused & _COST_OF_REFUSAL.keys()):
+    async def _check_first_request(self, request: Request) -> Reply | None:
+        exchange = await self._talk.send_first(request)
+        if exchange.failure and exchange.failure.kind != TOO_LONG:
+            raise self._explain(exchange.failure)
+        for name in sorted(self._talk.dialect.refused & _COST_OF_REFUSAL.keys()):
             self.warnings.append(f"The server refuses the field {name}, so {_COST_OF_REFUSAL[name]}.")
-        if request.token_ids and exchange.reply and not exchange.reply.token_ids:
+        if failure := exchange.failure:
+            self.warnings.append(f"The first task does not fit ({failure.message}). {self._cures.longer_context}.")
+        if (reply := exchange.reply) is None:
+            return None
+        if not await self._talk.keep_tools_in_prompt(request, reply):
+            self.warnings.append(
+                "The server leaves the tools out of the prompt, so its prompts are shorter than with a model that "
+                "calls tools. Give it a chat template that shows tools, and turn on its tool calling."
+            )
+        if request.token_ids and not reply.token_ids:
             self.warnings.append(
                 "The server returns no token ids, so where a prompt should hold the model's last reply it holds other "
-                "tokens, which are never cached. Let return_token_ids through the gateway."
+                "tokens, which the server computes anew. Let return_token_ids through the gateway."
             )
-        return exchange.reply
+        return reply
 
-    def _drop_refused_fields(self, failure: RequestFailure, request: Request) -> bool:
-        if failure.status not in (400, 422) or _TOOL_CALLING_OFF.search(failure.message):
-            return False
-        sent = self._dialect.body(request).keys() & (set(EXTENSIONS) - self._dialect.sampling.extra_body.keys())
-        blamed = {name for name in sent if name in failure.message} or (sent - {"stream_options"}) or sent
-        refused = self._dialect.refused | blamed
-        self._dialect = replace(self._dialect, refused=refused, salt_in_prompt="cache_salt" in refused)
-        return bool(blamed)
+    async def _require_forced_lengths(self, request: Request) -> None:
+        """A server that is sent token ids may have no chat template with which to be asked."""
+        refused = {"ignore_eos", "min_tokens"} <= self._talk.dialect.refused
+        if refused or not (request.token_ids or await self._talk.forces_lengths()):
+            raise ServerError(
+                "The server does not keep to a forced output length, so it would do other work than this workload. "
+                "Let ignore_eos, min_tokens and max_tokens through the gateway, or let the model stop by itself: "
+                "leave out --scripted, or replay a log's text with --natural."
+            )
 
     def _explain(self, failure: RequestFailure) -> Exception:
         listed, model = self._found.listed_models, self._found.model
-        if _TOOL_CALLING_OFF.search(failure.message):
+        if TOOL_CALLING_OFF.search(failure.message):
             return ServerError(
-                f"Tool calling is off ({failure.message}). Start vLLM with --enable-auto-tool-choice and the model's "
-                "--tool-call-parser, or use --scripted, which needs neither."
+                f"Tool calling is off ({failure.message}). {self._cures.tool_calling}, or use --scripted, which does "
+                "not need it."
             )
         if failure.status in (400, 404) and listed and model not in listed:
             return InputError(f"--model: the server has no model {model!r}. {suggest(model, listed)}")
@@ -108,7 +119,7 @@ class Preflight:
             scale = first.prompt_tokens / shapes[0].steps[0].prompt_tokens
         needs = [max(round(s.prompt_tokens * scale) + s.output.tokens for s in shape.all_steps) for shape in shapes]
         too_long = sum(need > context for need in needs)
-        cure = f"Its longest tasks need about {max(needs):,}: raise vLLM's --max-model-len."
+        cure = f"Its longest tasks need about {max(needs):,} tokens. {self._cures.longer_context}."
         if first is None and too_long == len(needs):
             raise ServerError(f"The server's context of {context:,} tokens is too short for this workload. {cure}")
         if too_long:
@@ -117,59 +128,39 @@ class Preflight:
                 f"this workload. {cure}"
             )
 
-    async def _check_cache(self) -> str | None:
+    async def _check_cache(self, *, as_token_ids: bool) -> str | None:
         """See that the run starts cold. Gives the reason if the run will show no reuse."""
         if self._found.server.cache_config.get("enable_prefix_caching") == "False":
-            return "Prefix caching is off, so no step reuses anything. Use --enable-prefix-caching."
+            return f"Prefix caching is off, so no step reuses anything. {self._cures.prefix_caching}."
         reported = False
         for length in self._cache_probe_lengths():
             request = Request(messages=[{"role": "user", "content": filler(Random(), length)}])
+            if as_token_ids:
+                request = Request(token_ids=seeded_tokens(Segment(new_salt(), length), seed=0))
             cold, warm = await self._cached_tokens(request), await self._cached_tokens(request)
             reported |= warm is not None
             if warm:
-                self._dialect = replace(self._dialect, omits_zero_cached=cold is None)
-                await self._check_salt(request, shared_by_all=cold or 0)
+                self._talk.dialect = replace(self._talk.dialect, omits_zero_cached=cold is None, salt=new_salt())
+                # A gateway can drop cache_salt without a word. The same prompt under a new salt must miss.
+                if (await self._cached_tokens(request) or 0) > (cold or 0):
+                    self._talk.dialect = replace(self._talk.dialect, salt_in_prompt=True)
                 return None
         if reported:
             return (
-                "A repeated prompt was not served from the cache. Prefix caching may be off "
-                "(--enable-prefix-caching), or replicas may share this URL."
+                "A repeated prompt was not served from the cache, so either replicas share this URL or prefix caching "
+                f"is off. {self._cures.prefix_caching}."
             )
-        if not self._found.is_vllm and not self._dialect.salt_in_prompt:
-            self.warnings.append("It cannot be checked that this server starts the run with a cold cache. Restart it.")
-        return NO_CACHED_COUNT
+        if not self._found.is_vllm:  # nothing shows whether it honours the salt
+            self._talk.dialect = replace(self._talk.dialect, salt_in_prompt=True)
+        return no_cached_count(self._found.server)
 
     def _cache_probe_lengths(self) -> list[int]:
         """Three blocks always leave one to hit, even where speculation drops the last."""
-        block_size, context = self._found.server.block_size, self._found.server.max_model_len
+        server = self._found.server
+        block_size = max(server.block_size or 0, stated_match_unit(server) or 0)
         lengths = (max(3 * block_size, CACHE_PROBE_LENGTHS[0]),) if block_size else CACHE_PROBE_LENGTHS
-        return [min(length, context * 3 // 4) if context else length for length in lengths]
-
-    async def _check_salt(self, request: Request, shared_by_all: int) -> None:
-        """A gateway can drop cache_salt without a word. The same prompt under a new salt must miss."""
-        self._dialect = replace(self._dialect, salt=new_salt())
-        if not self._dialect.salt_in_prompt and (await self._cached_tokens(request) or 0) > shared_by_all:
-            self._dialect = replace(self._dialect, salt_in_prompt=True)
-        if self._dialect.salt_in_prompt:
-            self.warnings.append(
-                "The server does not honour cache_salt, so a tag opens each prompt instead. What its template puts "
-                "before the first message, and token-id prompts, may still be warm from an earlier run."
-            )
+        return [min(length, server.max_model_len * 3 // 4) if server.max_model_len else length for length in lengths]
 
     async def _cached_tokens(self, request: Request) -> int | None:
-        reply = (await self._send(request)).reply
+        reply = (await self._talk.send(request)).reply
         return reply.cached_tokens if reply else None
-
-    async def _send(self, request: Request) -> Exchange:
-        for _ in range(TRIES_WHEN_RATE_LIMITED):
-            exchange = await self._send_shortened(request, PROBE_TOKENS)
-            if not exchange.failure or exchange.failure.kind != RATE_LIMITED:
-                break
-            await asyncio.sleep(min(exchange.failure.retry_after_s or 1, 10))
-        return exchange
-
-    async def _send_shortened(self, request: Request, tokens: int) -> Exchange:
-        if not request.forced_tokens:
-            return await self._client.stream(self._dialect.body(request) | {"max_tokens": tokens})
-        shortened = msgspec.structs.replace(request, forced_tokens=min(tokens, request.forced_tokens))
-        return await self._client.stream(self._dialect.body(shortened))

@@ -1,6 +1,7 @@
 """The energy that the server's cards used over a window, from whichever meter there is."""
 
 import asyncio
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple, Protocol
@@ -11,7 +12,8 @@ from loadgen.live.agent import Clock
 
 IDLE_UTILIZATION = 0.02
 IDLE_POWER_RISE = 1.05
-MIN_REFRESHES = 10
+MIN_REFRESHES = 5
+ALL_CARDS = "all"
 
 
 class NoEnergy(Exception):
@@ -31,7 +33,6 @@ class Meter(Protocol):
     card: str | None
     interval_s: float
     refreshes_slowly: bool
-    warnings: list[str]
 
     async def read(self) -> Reading:
         """Raises `NoEnergy`."""
@@ -40,7 +41,6 @@ class Meter(Protocol):
 class Energy(NamedTuple):
     joules: float
     source: str
-    warnings: list[str]
 
 
 class EnergyLog:
@@ -84,17 +84,17 @@ class EnergyLog:
         times, joules, method = self._cumulative()
         if any(later < earlier for earlier, later in pairwise(joules)):
             raise NoEnergy("The card's energy counter was reset during the run. Run again.")
-        source, warnings = f"{self._meter.source}, {method}", list(self._meter.warnings)
+        source = f"{self._meter.source}, {method}"
         refreshes = [later for earlier, later in pairwise(self._readings) if _differ(earlier[1], later[1])]
         if self._meter.refreshes_slowly and len(refreshes) < len(times) - 1:
-            watts, doubts = _mean_watts([(time, reading) for time, reading in refreshes if time <= end_s])
-            warnings += [*doubts, *self._check_busy(start_s, end_s)]
-            return Energy(watts * (end_s - start_s), f"{source}, scaled to the window", warnings)
-        warnings += self._check_busy(start_s, end_s)
+            watts = _mean_watts([(time, reading) for time, reading in refreshes if time <= end_s])
+            self._require_busy(start_s, end_s)
+            return Energy(watts * (end_s - start_s), f"{source}, scaled to the window")
+        self._require_busy(start_s, end_s)
         before, after = np.interp([start_s, end_s], times, joules).tolist()
         if after == before:
             raise NoEnergy("The run was shorter than one update of the card's energy counter. Run for longer.")
-        return Energy(after - before, source, warnings)
+        return Energy(after - before, source)
 
     def _cumulative(self) -> tuple[list[float], list[float], str]:
         times = [time for time, _ in self._readings]
@@ -106,7 +106,7 @@ class EnergyLog:
             raise NoEnergy("The card reports neither its energy nor its power.")
         return times, [0.0, *np.cumsum(np.diff(times) * (watts[1:] + watts[:-1]) / 2).tolist()], "sampled power"
 
-    def _check_busy(self, start_s: float, end_s: float) -> list[str]:
+    def _require_busy(self, start_s: float, end_s: float) -> None:
         """A card that idles under load is not the server's, as when the URL is a tunnel to another host."""
         under_load = [reading for time, reading in self._readings if start_s < time <= end_s] or [self._readings[-1][1]]
         utilization = [reading.utilization for reading in under_load if reading.utilization is not None]
@@ -116,23 +116,41 @@ class EnergyLog:
         watts = [reading.watts for reading in under_load if reading.watts is not None]
         at_rest = self._readings[0][1].watts
         if not utilization and watts and at_rest and fmean(watts) < IDLE_POWER_RISE * at_rest:
-            return [f"The metered card's power did not rise under load: it may be idle, and the energy wrong. {cure}"]
-        return []
+            raise NoEnergy(f"The metered card's power did not rise under load, so it may not be the server's. {cure}")
+
+
+def _names_card(name: str, index: str, uuid: str) -> bool:
+    """As in CUDA_VISIBLE_DEVICES, the start of a UUID will do."""
+    start = name.lower().removeprefix("gpu-")
+    by_uuid = not name.isdecimal() and bool(start) and uuid.lower().removeprefix("gpu-").startswith(start)
+    return name in (index, ALL_CARDS) or by_uuid
+
+
+def cards_named(names: Sequence[str], cards: Mapping[str, str]) -> list[str]:
+    """The UUIDs that `--gpu` names, given each card's index by its UUID. Raises ValueError."""
+    chosen: list[str] = []
+    for name in names:
+        found = [uuid for uuid, index in cards.items() if _names_card(name, index, uuid)]
+        if not found:
+            raise ValueError(f"there is no card {name}")
+        if len(found) > 1 and not name.isdecimal() and name != ALL_CARDS:
+            raise ValueError(f"{len(found)} cards have a UUID that starts with {name}")
+        chosen += found
+    return list(dict.fromkeys(chosen))
 
 
 def _differ(earlier: Reading, later: Reading) -> bool:
     return earlier.watts != later.watts if later.joules is None else earlier.joules != later.joules
 
 
-def _mean_watts(refreshes: list[tuple[float, Reading]]) -> tuple[float, list[str]]:
+def _mean_watts(refreshes: list[tuple[float, Reading]]) -> float:
     """An exporter repeats its last values between refreshes, so only the moments when they changed say anything."""
-    cure = "Run for longer, or start the exporter with a shorter --collect-interval."
-    if len(refreshes) < 2:
-        raise NoEnergy(f"The run was too short: the exporter refreshed fewer than two times in it. {cure}")
+    if len(refreshes) < MIN_REFRESHES:
+        raise NoEnergy(
+            f"The run was too short: the exporter refreshed fewer than {MIN_REFRESHES} times in it. Run for longer, "
+            "or start the exporter with a shorter --collect-interval."
+        )
     (first_s, first), (last_s, last) = refreshes[0], refreshes[-1]
     if first.joules is not None and last.joules is not None:
-        watts = (last.joules - first.joules) / (last_s - first_s)
-    else:
-        watts = fmean(reading.watts for _, reading in refreshes if reading.watts is not None)
-    rough = f"The exporter refreshed only {len(refreshes)} times in this short window, so the energy is rough. {cure}"
-    return watts, [rough] if len(refreshes) < MIN_REFRESHES else []
+        return (last.joules - first.joules) / (last_s - first_s)
+    return fmean(reading.watts for _, reading in refreshes if reading.watts is not None)

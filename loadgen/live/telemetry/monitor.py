@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 
 from loadgen.core.records import RecordSink, RunInfo, Sample, known_sum
 from loadgen.core.vllm import counters
@@ -17,6 +18,7 @@ from loadgen.live.telemetry.metrics import SIMULATED_JOULES, CounterWindow, Scra
 SAMPLE_INTERVAL_S = 1.0
 SETTLE_S = 0.1
 SETTLE_TRIES = 5
+LAST_READINGS_S = 2.0  # how long a run that did not finish waits for each
 
 
 async def scrape(client: Client) -> Scrape | None:
@@ -52,7 +54,7 @@ class Monitor:
         self._pages = list(pages.values())
         self._sink = sink
         self._energy = [EnergyLog(meter) for meter in meters]
-        self._lag = LoopLag()
+        self.lag = LoopLag()
         self._counters: CounterWindow | None = None
 
     async def begin(self) -> Clock:
@@ -65,16 +67,21 @@ class Monitor:
 
     async def watch(self) -> None:
         energy = (log.keep_reading(self._clock) for log in self._energy)
-        await together([self._keep_sampling(), self._lag.keep_measuring(), *energy])
+        await together([self._keep_sampling(), self.lag.keep_measuring(), *energy])
 
-    async def end(self, info: RunInfo, window: tuple[float, float] | None, *, server_alive: bool) -> None:
+    async def end(self, info: RunInfo, window: tuple[float, float] | None) -> None:
         """Take the closing readings, and enter all that was measured in `info`."""
-        lags = [lag_s for lag_s in (info.loop_lag_s, self._lag.p99_s) if lag_s is not None]
-        info.loop_lag_s = max(lags, default=None)
+        patience_s = None if info.status == "finished" else LAST_READINGS_S
         if self._energy and window:
-            await self._enter_energy(info, *window)
+            try:
+                await asyncio.wait_for(self._enter_energy(info, *window), patience_s)
+            except TimeoutError:
+                info.why_no_energy = "The meter did not answer when the run ended."
         if self._counters:
-            self._enter_counters(info, self._counters, await self._settled_scrape() if server_alive else None)
+            last = None
+            with suppress(TimeoutError):
+                last = await asyncio.wait_for(self._settled_scrape(), patience_s)
+            self._enter_counters(info, self._counters, last)
 
     async def _enter_energy(self, info: RunInfo, start_s: float, end_s: float) -> None:
         await self._clock.wait_until(end_s)  # another machine's clock may be a little ahead
@@ -86,20 +93,20 @@ class Monitor:
             return
         info.joules = sum(part.joules for part in parts)
         info.energy_source = "; ".join(dict.fromkeys(part.source for part in parts))
-        info.warnings += dict.fromkeys(warning for part in parts for warning in part.warnings)
 
     def _enter_counters(self, info: RunInfo, window: CounterWindow, last: Scrape | None) -> None:
         unknown = "so preemptions, hit rate and draft acceptance are unknown"
         if last is None:
-            info.warnings.append(f"The server's metrics could not be read after the run, {unknown}.")
+            cause = "The server no longer answered" if info.status == "failed" else "The metrics could not be read"
+            info.warnings.append(f"{cause} when the run ended, {unknown}.")
             return
         window.add(last)
         if window.was_reset:
             info.warnings.append(f"A counter was reset during the run, as by a restart, {unknown}. Run again.")
             return
         info.counters, info.missing_counters = window.moved(), window.missing()
-        if info.missing_counters:
-            info.warnings.append(f"The server exports no {', '.join(info.missing_counters)}; their figures are null.")
+        if missing := " or ".join(info.missing_counters):
+            info.warnings.append(f"The server exports no {missing}, so the figures from that are unknown.")
         if info.source == "simulated" and (joules := window.moved_total(SIMULATED_JOULES)):
             info.joules, info.energy_source = joules, "simulated"
 

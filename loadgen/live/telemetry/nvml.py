@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pynvml
 
 from loadgen.core.errors import InputError
-from loadgen.live.telemetry.energy import NoEnergy, Reading
+from loadgen.live.telemetry.energy import NoEnergy, Reading, cards_named
 
 T = TypeVar("T")
 Handle = Any
@@ -22,16 +22,12 @@ class NvmlMeter:
     refreshes_slowly = False
 
     def __init__(self, gpus: Sequence[str]) -> None:
-        self.warnings: list[str] = []
         try:
             pynvml.nvmlInit()
-            handles = self._named(gpus) if gpus else self._likely()
-            self._handles = list({pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles}.values())
+            self._handles = _servers_cards(gpus)
             self.card: str | None = pynvml.nvmlDeviceGetName(self._handles[0])
         except pynvml.NVMLError as error:
             raise NoEnergy(f"NVML finds no card here ({error}). For a card elsewhere, give --dcgm-url.") from error
-        if _each(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._handles) is None:
-            self.warnings.append("This card has no energy counter, so its energy is integrated from sampled power.")
 
     async def read(self) -> Reading:
         return await asyncio.to_thread(self._read)
@@ -48,32 +44,25 @@ class NvmlMeter:
             utilization=min(rate.gpu for rate in rates) / 100 if rates else None,
         )
 
-    def _named(self, gpus: Sequence[str]) -> list[Handle]:
-        try:
-            return [self._handle(name) for name in gpus]
-        except pynvml.NVMLError as error:
-            raise InputError(f"--gpu {','.join(gpus)}: {error}. `nvidia-smi -L` lists indices and UUIDs.") from error
 
-    def _likely(self) -> list[Handle]:
-        """The cards that CUDA_VISIBLE_DEVICES names, or the only card, or the only one that runs anything."""
-        if visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").strip():
-            return [self._handle(name.strip()) for name in visible.split(",")]
-        cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        if len(cards) == 1:
-            return cards
+def _servers_cards(gpus: Sequence[str]) -> list[Handle]:
+    """Those that --gpu or CUDA_VISIBLE_DEVICES names, or the only card, or the only one that runs anything."""
+    cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    names = gpus or os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+    if any(name.startswith("MIG-") for name in names):
+        raise NoEnergy("A MIG slice has no meter of its own. To count its whole card, name that card with --gpu.")
+    if not names:
         in_use = [card for card in cards if _each(pynvml.nvmlDeviceGetComputeRunningProcesses, [card]) != [[]]]
-        if len(in_use) != 1:
+        if len(cards) != 1 and len(in_use) != 1:
             raise NoEnergy(f"This machine has {len(cards)} cards. Name the server's with --gpu.")
-        return in_use
-
-    def _handle(self, name: str) -> Handle:
-        if name.isdecimal():
-            return pynvml.nvmlDeviceGetHandleByIndex(int(name))
-        handle = pynvml.nvmlDeviceGetHandleByUUID(name)
-        if not name.startswith("MIG-"):
-            return handle
-        self.warnings.append("A MIG slice has no meter of its own: the energy is the whole card's.")
-        return pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+        return in_use or cards
+    by_uuid = {pynvml.nvmlDeviceGetUUID(card): card for card in cards}
+    try:
+        return [by_uuid[uuid] for uuid in cards_named(names, {uuid: str(n) for n, uuid in enumerate(by_uuid)})]
+    except ValueError as error:
+        if gpus:
+            raise InputError(f"--gpu {','.join(gpus)}: {error}. `nvidia-smi -L` lists indices and UUIDs.") from error
+        raise NoEnergy(f"CUDA_VISIBLE_DEVICES does not help: {error}. Name the server's cards with --gpu.") from error
 
 
 def is_this_machine(url: str) -> bool:

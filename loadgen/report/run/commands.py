@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
+from itertools import takewhile
 from typing import Any
 
 from loadgen.core.records import RunInfo
@@ -17,7 +18,9 @@ def run_commands(info: RunInfo) -> list[tuple[str, str]]:
     model, flags = info.server.model or "MODEL", info.server.args
     load = [("The load", load_command(info))] if "url" in info.settings else []
     if info.source == "measured":
-        return load if flags is None else [("The server", _joined(["vllm", "serve", model, *flags])), *load]
+        variables = list(takewhile(lambda word: not word.startswith("-"), flags or ()))
+        server = [*variables, "vllm", "serve", model, *(flags or [])[len(variables) :]]
+        return load if flags is None else [("The server", _joined(server)), *load]
     profile = info.calibration.profile if info.calibration else None
     machine = _options({"model": model, "profile": profile, "card": None if profile else info.card})
     passed_on = ["--", *flags] if flags else []

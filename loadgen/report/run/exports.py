@@ -7,6 +7,9 @@ from loadgen.core.records import RunInfo
 from loadgen.report.markdown import command_blocks, document, escaped, section, table
 from loadgen.report.run import text as summary_text
 from loadgen.report.run.commands import run_commands
+from loadgen.report.run.memory import memory_sentence
+from loadgen.report.run.simulation import simulation_sentences
+from loadgen.report.run.verdicts import verdicts
 from loadgen.report.spreadsheet import Cell, csv_text
 
 _SUMMARY_COLUMNS = """
@@ -15,7 +18,7 @@ _SUMMARY_COLUMNS = """
     task_s.p50 task_s.p95 task_s.p99 cached_fraction reuse.full reuse.one_block_short reuse.partial reuse.none
     kv_cache_tokens block_size preemptions acceptance_rate joules_per_task joules_per_solved_task mean_watts
     offered_per_hour overloaded first_ttft_s.p50 first_ttft_s.p95 first_ttft_s.p99 later_ttft_s.p50 later_ttft_s.p95
-    later_ttft_s.p99 tpot_s.p50 tpot_s.p95 tpot_s.p99 host_cached_fraction rewritten_fraction match_unit
+    later_ttft_s.p99 tpot_s.p50 tpot_s.p95 tpot_s.p99 host_cached_fraction rewritten_fraction match_unit other_traffic
 """
 
 
@@ -23,9 +26,10 @@ def run_markdown(summary: Summary, info: RunInfo) -> str:
     blocks = [
         f"# {escaped(summary_text.headline(summary))}{' (simulated)' * (summary.source == 'simulated')}",
         escaped(summary_text.subtitle(summary)),
-        escaped(summary_text.load_verdict(summary) or ""),
-        escaped(summary_text.cache_verdict(summary) or ""),
+        *map(escaped, verdicts(summary)),
         table(("Figure", summary.source.capitalize()), summary_text.rows(summary), align="---"),
+        *map(escaped, simulation_sentences(summary)),
+        escaped(memory_sentence(summary.memory) if summary.memory else ""),
         *section("Warnings", summary.warnings),
         *command_blocks(run_commands(info)),
     ]

@@ -10,6 +10,9 @@ from loadgen.report.html.histories import draw_histories, history
 from loadgen.report.html.page import render
 from loadgen.report.run import text as summary_text
 from loadgen.report.run.commands import run_commands
+from loadgen.report.run.memory import memory_sentence
+from loadgen.report.run.simulation import simulation_sentences
+from loadgen.report.run.verdicts import verdicts
 
 MOST_LANES = 64
 
@@ -21,6 +24,9 @@ def run_page(run: Run, summary: Summary) -> str:
         simulated=summary.source == "simulated",
         summary=summary,
         text=summary_text,
+        verdicts=verdicts(summary),
+        simulation=list(simulation_sentences(summary)),
+        memory=memory_sentence(summary.memory) if summary.memory else None,
         reuse=reuse_bars([("", summary, False)]),
         reuse_legend=palette.REUSE,
         histories=draw_histories(

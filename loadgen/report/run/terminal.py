@@ -6,7 +6,8 @@ from rich.text import Text
 
 from loadgen.analysis.run.summary import Probe, Summary
 from loadgen.report.run.simulation import simulation_sentences
-from loadgen.report.run.text import cache_verdict, headline, load_verdict, rows, subtitle
+from loadgen.report.run.text import headline, rows, subtitle
+from loadgen.report.run.verdicts import verdicts
 from loadgen.report.terminal import console, print_table, printable
 from loadgen.report.units import number, seconds, whole
 
@@ -17,8 +18,8 @@ def print_summary(summary: Summary) -> None:
     out.print(printable(subtitle(summary)), style="dim", end="\n\n")
     for label, text in rows(summary):
         out.print(Text.assemble((f"  {label:<17}", "cyan"), printable(text)))
-    if verdicts := list(filter(None, (load_verdict(summary), cache_verdict(summary), *simulation_sentences(summary)))):
-        out.print("", *map(printable, verdicts), sep="\n")
+    if sentences := [*verdicts(summary), *simulation_sentences(summary)]:
+        out.print("", *map(printable, sentences), sep="\n")
     if summary.folder:
         out.print(printable(f"\nRun folder: {summary.folder}"), style="dim")
         out.print(printable(f"As a page: loadgen report {shlex.quote(summary.folder)} --html report.html"), style="dim")

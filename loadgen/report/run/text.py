@@ -2,25 +2,30 @@
 
 from collections.abc import Iterator
 
-from loadgen.analysis.run.summary import Percentiles, Summary
+from loadgen.analysis.run.reuse import Reuse
+from loadgen.analysis.run.summary import Percentiles, ReplicaLoad, Summary
+from loadgen.core.accuracy import STATUS_WORDS
 from loadgen.report.units import UNKNOWN, counted, number, percent, seconds, whole
 
-_CALIBRATION = {"calibrated": "calibrated", "extrapolated": "extrapolated", "data_sheet": "from the data sheet"}
+MOST_REPLICAS_SHOWN = 8
 
 
 def provenance(summary: Summary) -> str:
     if summary.calibration:
-        return f"{summary.source}, {_CALIBRATION[summary.calibration.status]}"
+        return f"{summary.source}, {STATUS_WORDS[summary.calibration.status]}"
     return summary.source
 
 
 def headline(summary: Summary) -> str:
     if not summary.tasks:
         return "No task was completed"
-    if summary.workload == "plain":
-        return f"{number(summary.output_tokens_per_s)} output tokens a second"
-    text = f"{number(summary.tasks_per_hour)} tasks an hour"
-    return text if summary.solved is None else f"{text}, {number(summary.solved_per_hour)} of them solved"
+    plain = summary.workload == "plain"
+    if (rate := summary.output_tokens_per_s if plain else summary.tasks_per_hour) is None:
+        return f"{counted(summary.tasks, 'task')} completed, but this run cannot give the server's rate"
+    text = f"{number(rate)} {'output tokens a second' if plain else 'tasks an hour'}"
+    if summary.solved is not None:
+        text += f", {number(summary.solved_per_hour)} of them solved"
+    return f"{text}, on a server that also had other traffic" if summary.other_traffic else text
 
 
 def subtitle(summary: Summary) -> str:
@@ -58,66 +63,19 @@ def rows(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "  later steps", _percentiles(summary.later_ttft_s)
     yield "Per output token", _percentiles(summary.tpot_s)
     yield "Task time", _percentiles(summary.task_s)
-    yield (
-        "Cached",
-        UNKNOWN if summary.cached_fraction is None else f"{percent(summary.cached_fraction)} of prompt tokens",
-    )
+    yield "Cached", _cached(summary)
     if summary.workload != "plain":
-        yield "Reuse", _reuse(summary)
+        yield "Reuse", _reuse(summary.reuse)
     yield "KV cache", _cache(summary)
     if summary.running and summary.waiting:
         yield (
             "Requests",
             f"{number(summary.running.mean)} running and {number(summary.waiting.mean)} waiting, on average",
         )
+    yield from _replicas(summary)
     if summary.acceptance_rate is not None:
         yield "Drafts", _drafts(summary)
     yield "Energy", _energy(summary)
-
-
-def load_verdict(summary: Summary) -> str | None:
-    """One sentence on whether the server kept up with tasks that arrived by the clock."""
-    if summary.offered_per_hour is None:
-        return None
-    offered = f"{number(summary.offered_per_hour)} tasks an hour"
-    if summary.overloaded:
-        return f"Overloaded: {offered} arrived, and the backlog kept growing."
-    if summary.overloaded is None:
-        return f"This run cannot tell whether the server keeps up with {offered}."
-    if lost := summary.errored + summary.too_long:
-        return f"No backlog grew at {offered}, but {counted(lost, 'task')} did not complete."
-    return f"The server kept up with {offered}. That is the rate offered, not the most that it can do."
-
-
-def cache_verdict(summary: Summary) -> str | None:
-    """One sentence on what the reuse buckets mean."""
-    if (reuse := summary.reuse) is None:
-        return None
-    only_block = summary.only_block_missed or 0
-    speculating = summary.acceptance_rate is not None
-    # A server that drops the last block does so on nearly every step, so hardly any is full.
-    drops_last_block = reuse.one_block_short + only_block * speculating > reuse.full
-    dropped = only_block if drops_last_block else 0
-    if (lost := reuse.partial + reuse.none - dropped) >= 0.1:
-        return f"{percent(lost)} of steps had to compute their history again: {_why_lost(summary)}."
-    if (short := reuse.one_block_short + dropped) < 0.1:
-        return f"The cache keeps up: {percent(reuse.full)} of steps reused all that they could."
-    cause = ", as MTP and EAGLE drop the last block" if speculating and drops_last_block else ""
-    text = f"The cache keeps up, but {percent(short)} of steps were one block short{cause}."
-    if dropped >= 0.005:
-        text += f" For {percent(dropped)} that was their only block: they count as none, and a larger cache won't help."
-    return text
-
-
-def _why_lost(summary: Summary) -> str:
-    if not summary.cached_tokens:
-        return "nothing was cached at all"
-    if summary.replicas > 1 and summary.routing == "round-robin":
-        return "a step that goes to another replica does not find its history there"
-    computed = (summary.prompt_tokens or 0) - summary.cached_tokens + (summary.output_tokens or 0)
-    if summary.kv_cache_tokens and computed < summary.kv_cache_tokens / 2 and not summary.preemptions:
-        return "the KV cache had room, so look for a template that rewrites turns, or replicas behind one URL"
-    return f"a larger KV cache or {'a lower rate' if summary.wait_s else 'fewer agents'} would help"
 
 
 def _load(summary: Summary) -> str:
@@ -137,6 +95,8 @@ def _tasks(summary: Summary) -> str:
 
 def _steps(summary: Summary) -> str:
     text = whole(summary.steps)
+    if summary.subagents:
+        text += f", with those of {counted(summary.subagents, 'sub-agent')}"
     if summary.tool_calls:
         bad = percent(summary.bad_tool_calls / summary.tool_calls)
         text += f", with {counted(summary.tool_calls, 'tool call')} ({bad} malformed)"
@@ -152,8 +112,33 @@ def _percentiles(times: Percentiles | None) -> str:
     return f"p50 {seconds(times.p50)}, p95 {seconds(times.p95)}, p99 {seconds(times.p99)}" if times else UNKNOWN
 
 
-def _reuse(summary: Summary) -> str:
-    if (reuse := summary.reuse) is None:
+def _cached(summary: Summary) -> str:
+    if summary.cached_fraction is None:
+        return UNKNOWN
+    text = f"{percent(summary.cached_fraction)} of prompt tokens"
+    if host := summary.host_cached_fraction:
+        text += f": {percent(max(0, summary.cached_fraction - host))} on the GPU, {percent(host)} from host memory"
+    return text
+
+
+def _replicas(summary: Summary) -> Iterator[tuple[str, str]]:
+    replicas = summary.by_replica
+    if len(replicas) > MOST_REPLICAS_SHOWN:
+        least, *_, most = sorted(replicas, key=lambda replica: replica.requests_at_once or 0)
+        yield "Busiest replica", _replica(most)
+        yield "Idlest replica", _replica(least)
+    else:
+        yield from ((f"Replica {index}", _replica(replica)) for index, replica in enumerate(replicas))
+
+
+def _replica(replica: ReplicaLoad) -> str:
+    text = f"{counted(replica.steps, 'step')}, {number(replica.requests_at_once)} at once"
+    text += f", {percent(replica.cached_fraction)} cached"
+    return f"{text}, full reuse on {percent(replica.reuse.full)} of steps" if replica.reuse else text
+
+
+def _reuse(reuse: Reuse | None) -> str:
+    if reuse is None:
         return UNKNOWN
     return (
         f"{percent(reuse.full)} full, {percent(reuse.one_block_short)} one block short, "
@@ -167,6 +152,8 @@ def _cache(summary: Summary) -> str:
         parts.append(f"{whole(summary.kv_cache_tokens)} tokens")
     if summary.block_size:
         parts.append(f"blocks of {whole(summary.block_size)}")
+    if summary.match_unit not in (None, summary.block_size):
+        parts.append(f"matched in units of {whole(summary.match_unit)}")
     if summary.kv_usage:
         parts.append(f"{percent(summary.kv_usage.peak)} used at the peak")
     if summary.preemptions is not None:

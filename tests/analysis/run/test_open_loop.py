@@ -7,7 +7,8 @@ import pytest
 from loadgen import InputError, Load
 from loadgen.analysis.run.summarize import summarize
 from loadgen.core.vllm.flags import Flags
-from loadgen.report.run.text import load_verdict, subtitle
+from loadgen.report.run.text import subtitle
+from loadgen.report.run.verdicts import load_verdict
 from loadgen.sim.simulation import Simulation
 from loadgen.sim.sizing.cards import load_card
 from loadgen.sim.sizing.model_config import load_model

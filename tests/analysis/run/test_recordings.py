@@ -4,8 +4,11 @@ import pytest
 from msgspec.structs import astuple
 
 from loadgen import read_summary
-from loadgen.report.run.text import cache_verdict
-from tests.places import RECORDINGS
+from loadgen.report.run.text import rows
+from loadgen.report.run.verdicts import cache_verdict
+from tests.places import RECORDINGS, SHARED
+
+OFFLOAD = SHARED / "measured/h100/llama-8b-offload/suite-16-agents"
 
 
 @pytest.mark.parametrize(
@@ -40,3 +43,11 @@ def test_every_recording_opens_whole_and_shows_no_other_traffic():
     assert len(summaries) >= 25
     assert all(summary.status == "finished" and summary.tasks for summary in summaries)
     assert not [text for summary in summaries for text in summary.warnings if "counters show" in text]
+
+
+@pytest.mark.skipif(not OFFLOAD.exists(), reason="needs the shared measurements")
+def test_hits_from_host_memory_are_a_part_of_the_cached_fraction():
+    summary = read_summary(OFFLOAD)
+    assert (summary.host_cached_fraction, summary.cached_fraction) == (286_480 / 597_379, 473_456 / 597_379)
+    assert "31% on the GPU, 48% from host memory" in dict(rows(summary))["Cached"]
+    assert "counts some lookups again" not in " ".join(summary.warnings)

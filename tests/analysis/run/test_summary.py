@@ -4,7 +4,9 @@ from loadgen.analysis.run.reuse import Reuse, bucket, reusable_tokens
 from loadgen.analysis.run.summarize import summarize
 from loadgen.core.records import Run, RunInfo, Sample, ServerInfo, StepRecord, TaskRecord
 from loadgen.core.vllm import counters
-from loadgen.report.run.text import cache_verdict, rows
+from loadgen.report.run.exports import summary_cells
+from loadgen.report.run.text import rows
+from loadgen.report.run.verdicts import cache_verdict
 
 DRAFTING = {counters.DRAFTS: 10, counters.DRAFT_TOKENS: 10, counters.ACCEPTED_TOKENS: 8}
 
@@ -63,7 +65,7 @@ def test_a_dropped_only_block_is_not_blamed_on_the_caches_size():
     summary = cached((1000, 0), *[(2500, 1600)] * 4, moved=DRAFTING)
     assert summary.reuse.none == summary.only_block_missed == 0.2
     assert "100% of steps were one block short, as MTP" in cache_verdict(summary)
-    assert "For 20% that was their only block" in cache_verdict(summary)
+    assert "For 20% of steps that was their only block" in cache_verdict(summary)
     assert "only block" in cache_verdict(cached((1000, 0), moved=DRAFTING))
 
 
@@ -127,3 +129,13 @@ def test_a_gauges_mean_is_over_time_and_not_over_samples():
 def test_a_run_without_a_step_has_a_summary():
     summary = timed(status="running")
     assert (summary.status, summary.tasks, summary.tasks_per_hour) == ("incomplete", 0, None)
+
+
+def test_cold_first_steps_have_times_of_their_own_and_a_subagents_first_is_one():
+    run = Run(info=RunInfo(source="measured", agents=1))
+    for subagent, step, ttft_s in [(0, 0, 2), (1, 0, 4), (1, 1, 0.1), (0, 1, 0.3)]:
+        times = {"start_s": 0, "ttft_s": ttft_s, "latency_s": ttft_s + 1}
+        run.add(StepRecord(task=0, subagent=subagent, step=step, output_tokens=51, **times))
+    summary = summarize(run)
+    assert (summary.first_ttft_s.p50, summary.later_ttft_s.p50, summary.tpot_s.p99) == pytest.approx((3, 0.2, 0.02))
+    assert dict(summary_cells(summary))["first_ttft_s_p50"] == 3

@@ -14,7 +14,8 @@ from loadgen.core.vllm import counters
 from loadgen.live.http.discovery import STAND_IN_OWNER
 from loadgen.live.telemetry.dcgm import DcgmMeter
 from loadgen.live.telemetry.metrics import SIMULATED_JOULES
-from tests.mock_vllm import MockVllm, Say, for_ever
+from loadgen.report.run.text import rows
+from tests.mock_vllm import MockVllm, Say, for_ever, tokens_of
 from tests.warehouse import FAMILY, solver
 
 
@@ -136,7 +137,7 @@ def exporter(**watts_by_uuid):
 
 
 @pytest.mark.parametrize(
-    ("cards", "watts"), [((), 100 + 300 + 900), (("--gpu", "0"), 100 + 300), (("--gpu", "c"), 900)]
+    ("cards", "watts"), [(("--gpu", "all"), 100 + 300 + 900), (("--gpu", "0"), 100 + 300), (("--gpu", "c"), 900)]
 )
 def test_energy_adds_up_and_a_shared_card_counts_once(server, other, both, monkeypatch, cards, watts):
     monkeypatch.setattr(DcgmMeter, "interval_s", 0.05)
@@ -144,3 +145,22 @@ def test_energy_adds_up_and_a_shared_card_counts_once(server, other, both, monke
     with exporter(a=100, b=300) as first, exporter(b=300, c=900) as second:
         summary = both("--dcgm-url", first.url, "--dcgm-url", second.url, *cards, limit=2, agents=2).json
     assert summary["mean_watts"] == pytest.approx(watts, rel=0.15)
+
+
+def test_a_host_without_an_exporter_leaves_the_energy_unknown(server, other, command):
+    with exporter(a=100) as only:
+        elsewhere = other.url.replace("127.0.0.1", "gpu-2.invalid")  # reached through the mock, as its proxy
+        urls = ("--url", server.url, "--url", elsewhere, "--proxy", other.url)
+        summary = command("run", *urls, "--dcgm-url", only.url, "--plain", "--limit", 2, "--no-warm-up", "--json").json
+    assert (summary["tasks"], summary["joules"]) == (2, None)
+    assert "--dcgm-url names only 1" in summary["warnings"][-1]
+
+
+@pytest.mark.parametrize(("routing", "switched"), [("sticky", 0), ("round-robin", 1)])
+def test_each_replicas_row_is_what_that_server_counted(server, other, both, routing, switched):
+    summary = both("--routing", routing).json
+    for row, own in zip(summary["by_replica"], (server, other), strict=True):
+        assert (row["url"], row["steps"]) == (own.url, len(own.steps))
+        assert row["prompt_tokens"] == sum(len(tokens_of(body)) for body in own.steps)
+    assert summary["replica_switch_fraction"] == switched
+    assert "Replica 1" in "".join(label for label, _ in rows(loadgen.read_summary(summary["folder"])))

@@ -18,7 +18,7 @@ from loadgen.core.records import StepRecord
 from loadgen.core.run_folder import read_run
 from loadgen.live.http import client
 from loadgen.live.http.take_turns import Turns
-from loadgen.live.telemetry.lag import overload_warnings
+from loadgen.live.telemetry.lag import noticeable_wait
 from tests.mock_vllm import DONE, MockVllm, Raw, Say, event, for_ever
 from tests.warehouse import solver
 
@@ -128,7 +128,7 @@ def test_every_form_of_the_url_finds_the_api_and_the_metrics(server, measure, fo
     assert (summary.tasks, summary.kv_cache_tokens) == (1, 16_000)
 
 
-def test_a_stalled_event_loop_is_measured_and_warned_of(server, measure):
+def test_a_stalled_event_loop_is_measured_and_gives_no_token_times(server, measure):
     class Hog(Observer):
         def add(self, record):
             if isinstance(record, StepRecord):
@@ -137,10 +137,11 @@ def test_a_stalled_event_loop_is_measured_and_warned_of(server, measure):
     server.script = lambda body: Raw([WORD, 0.1, *ending(1)])
     summary = measure(observer=Hog(), limit=2)
     assert summary.loop_lag_s >= 0.24
-    assert any("event loop lagged" in warning and "--workers" in warning for warning in summary.warnings)
+    assert summary.ttft_s is summary.first_ttft_s is None
+    assert any("ms late" in warning and "--workers" in warning for warning in summary.warnings)
 
 
-def test_agents_that_queue_for_the_client_are_warned_of(measure, monkeypatch):
+def test_agents_that_queue_for_the_client_give_no_rate(measure, monkeypatch):
     """All ask to send at once, so they wait 400 ms on average, however the server's replies fall."""
     take_turn = Turns.to_send
 
@@ -149,10 +150,11 @@ def test_agents_that_queue_for_the_client_are_warned_of(measure, monkeypatch):
         time.sleep(0.02)  # noqa: ASYNC251
 
     monkeypatch.setattr(Turns, "to_send", costly_turn)
-    warnings = measure(plain=True, agents=40, limit=40).warnings
-    assert any("waiting for the client" in warning for warning in warnings)
-    assert not list(overload_warnings(waited_s=3, served_s=200, steps=100))
-    assert not list(overload_warnings(waited_s=0.1, served_s=0.1, steps=100))
+    summary = measure(plain=True, agents=40, limit=40)
+    assert (summary.tasks, summary.tasks_per_hour, summary.output_tokens_per_s) == (40, None, None)
+    assert any("waiting for the client" in warning for warning in summary.warnings)
+    assert noticeable_wait(waited_s=3, served_s=200, steps=100) is None
+    assert noticeable_wait(waited_s=0.1, served_s=0.1, steps=100) is None
 
 
 def test_the_loop_looks_at_its_sockets_between_any_two_turns():

@@ -1,4 +1,5 @@
 import base64
+import json
 import ssl
 
 import pytest
@@ -71,9 +72,27 @@ def test_metrics_elsewhere_are_read_and_get_no_key(measure, server, monkeypatch)
     assert all(request.headers["X-Team"] == "blue" for request in server.requests)
 
 
-def test_an_ignored_forced_length_is_a_warning(measure, server):
+def test_other_work_than_was_asked_gives_no_rate_of_tasks(measure, server):
     server.script = lambda _: Say(tokens=1)
-    assert "ignored the forced output length on 2 of 2 steps" in " ".join(measure(scripted=True).warnings)
+    summary = measure(scripted=True)
+    assert (summary.tasks, summary.tasks_per_hour, summary.task_s) == (1, None, None)
+    assert "ignored the forced output length on 2 of 2 steps" in " ".join(summary.warnings)
+
+
+def test_a_lone_surrogate_in_a_reply_a_call_or_an_error_is_only_text(command, server):
+    half = "\ud83d"
+    answers = [
+        Say(calls=[("count_stock", json.dumps({"item": half})), (half, half)], reasoning={"reasoning": half}),
+        Say(f"42 {half}"),
+        refusal(500, f"No {half} here"),
+        Raw([event(error={"message": f"Not {half} here"})]),
+    ]
+    server.script = lambda _: answers[len(server.steps) - 1]
+    flags = ("--tasks", FAMILY, "--limit", 3, "--agents", 1, "--no-warm-up", "--out", "run", "--json")
+    ended = command("run", "--url", server.url, *flags)
+    assert (ended.json["tasks"], ended.json["errors"]) == (1, {"http_5xx": 1, "stream_error": 1})
+    assert "HTTP 500: No here" in ended.err
+    assert command("report", "run", "--html", "page.html").status == 0
 
 
 @pytest.mark.parametrize("user", ["", "someone:url-password@"])

@@ -1,3 +1,4 @@
+import json
 import socket
 
 import pytest
@@ -7,6 +8,7 @@ import loadgen
 from loadgen import Endpoint, InputError, ServerError
 from loadgen.core.observer import Observer
 from loadgen.core.run_folder import read_run
+from loadgen.core.vllm import counters
 from tests.mock_vllm import refusal
 from tests.warehouse import solver
 
@@ -133,12 +135,21 @@ def test_neither_the_warm_up_nor_an_earlier_run_warms_the_cache(measure, server,
         summary = measure(plain=True, warm_up=True)
         assert summary.cached_tokens == 0
         assert read_run(tmp_path / name).info.settings["isolation"] == isolation
-        assert ("does not honour cache_salt" in " ".join(summary.warnings)) != honours_salt
+        assert ("may not honour cache_salt" in " ".join(summary.warnings)) != honours_salt
 
 
-def test_a_cold_start_that_cannot_be_checked_is_not_claimed(measure, server):
-    server.owner, server.cached_count = "other", "never"
-    assert "cannot be checked that this server starts the run with a cold cache" in " ".join(measure().warnings)
+def test_a_salt_that_cannot_be_checked_is_not_relied_on(measure, server):
+    server.owner, server.cached_count, server.honours_salt = "other", "never", False
+    for _ in range(2):
+        before = server.counters[counters.CACHE_HITS]
+        summary = measure(plain=True)
+    assert summary.prefix_cache_hit_rate == 0 < server.counters[counters.CACHE_HITS] - before  # only the probes hit
+
+
+def test_token_ids_start_cold_where_the_salt_is_dropped(measure, server, tmp_path):
+    server.honours_salt, steps = False, [{"new_tokens": 64, "output_tokens": 5}] * 2
+    (trace := tmp_path / "own.jsonl").write_text(json.dumps({"family": 0, "prefix_tokens": 0, "steps": steps}))
+    assert [measure(trace=trace).cached_tokens for _ in range(2)] == [48, 48]  # the second step's own history
 
 
 def test_the_warm_up_staggers_its_streams_and_stays_out_of_every_figure(measure, server):

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from loadgen import InputError, Metering
-from loadgen.live.telemetry.dcgm import DcgmMeter
+from loadgen.live.telemetry.dcgm import dcgm_meters
 from loadgen.live.telemetry.energy import EnergyLog, NoEnergy, Reading
 from loadgen.live.telemetry.nvml import NvmlMeter
 from tests.mock_vllm import MockVllm, Say
@@ -24,7 +24,7 @@ class Card:
 @pytest.fixture
 def cards(bare_machine, monkeypatch):
     """A machine whose NVML has these cards, each drawing a steady power."""
-    cards = [Card("GPU-a", 50, utilization=0), Card("GPU-b", 300)]
+    cards = [Card("GPU-8f1c-aaaa", 50, utilization=0), Card("GPU-8b27-bbbb", 300)]
 
     def find(matches):
         if found := [card for index, card in enumerate(cards) if matches(index, card)]:
@@ -40,8 +40,6 @@ def cards(bare_machine, monkeypatch):
         "nvmlInit": lambda: None,
         "nvmlDeviceGetCount": lambda: len(cards),
         "nvmlDeviceGetHandleByIndex": lambda wanted: find(lambda index, _: index == wanted),
-        "nvmlDeviceGetHandleByUUID": lambda name: name if "MIG" in name else find(lambda _, card: card.uuid == name),
-        "nvmlDeviceGetDeviceHandleFromMigDeviceHandle": lambda _: cards[1],
         "nvmlDeviceGetUUID": lambda card: card.uuid,
         "nvmlDeviceGetName": lambda _: "NVIDIA H100",
         "nvmlDeviceGetComputeRunningProcesses": lambda card: ["vllm"] * bool(card.utilization),
@@ -64,7 +62,7 @@ def energy(readings, start_s, end_s, *, refreshes_slowly=False):
     async def read():
         return readings[now]
 
-    log = EnergyLog(SimpleNamespace(source="meter", warnings=[], refreshes_slowly=refreshes_slowly, read=read))
+    log = EnergyLog(SimpleNamespace(source="meter", refreshes_slowly=refreshes_slowly, read=read))
     with asyncio.Runner() as runner:
         for now in range(len(readings)):
             runner.run(log.read(SimpleNamespace(now=lambda now=now: now)))
@@ -73,14 +71,23 @@ def energy(readings, start_s, end_s, *, refreshes_slowly=False):
 
 def test_the_servers_card_is_found_or_named(cards, monkeypatch):
     assert watts_of() == 300  # the only one that runs anything
-    assert (watts_of("0"), watts_of("GPU-b"), watts_of("0", "1"), watts_of("1", "GPU-b")) == (50, 300, 350, 300)
-    assert watts_of("MIG-x", "MIG-y") == 300
+    assert (watts_of("0"), watts_of("GPU-8b27-bbbb"), watts_of("0", "1"), watts_of("1", "GPU-8b")) == (
+        50,
+        300,
+        350,
+        300,
+    )
+    assert (watts_of("GPU-8f"), watts_of("all")) == (50, 350)
+    with pytest.raises(InputError, match="2 cards have a UUID that starts with GPU-8"):
+        watts_of("GPU-8")
+    with pytest.raises(NoEnergy, match="MIG slice has no meter"):
+        watts_of("MIG-x")
     with pytest.raises(InputError, match=r"--gpu 7.*nvidia-smi -L"):
         watts_of("7")
     cards[0].utilization = 90
     with pytest.raises(NoEnergy, match=r"2 cards.*--gpu"):
         watts_of()
-    for visible in ("1", "GPU-b", "MIG-x"):
+    for visible in ("1", "GPU-8b27-bbbb", "GPU-8b2"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert watts_of() == 300
 
@@ -92,7 +99,6 @@ def test_a_run_reports_energy_over_its_own_window(cards, measure, server):
     assert (summary.card, summary.energy_source) == ("NVIDIA H100", "NVML, sampled power")
     assert summary.joules == pytest.approx(300 * summary.wall_s, rel=1e-3)
     assert summary.joules_per_solved_task == summary.joules == 2 * summary.joules_per_task
-    assert "integrated from sampled power" in " ".join(summary.warnings)
 
 
 def test_the_energy_counter_is_preferred(cards, measure):
@@ -132,52 +138,55 @@ def test_a_counter_that_says_nothing_gives_no_energy(joules, why):
         energy([Reading(value, 100, 0.9) for value in joules], 0, 3)
 
 
-def test_without_utilization_a_flat_power_is_a_warning():
-    assert "did not rise" in energy([Reading(60 * time, 60) for time in range(4)], 0, 3).warnings[0]
+def test_without_utilization_a_flat_power_gives_no_energy():
+    with pytest.raises(NoEnergy, match="did not rise"):
+        energy([Reading(60 * time, 60) for time in range(4)], 0, 3)
 
 
-def test_a_slow_exporter_is_read_at_its_refreshes_and_a_short_window_is_flagged():
+def test_a_slow_exporter_is_read_at_its_refreshes_and_a_short_window_gives_no_energy():
     stale = [Reading(300 * 30 * ((time + 7) // 30), 300, 0.9 * (time >= 23)) for time in range(400)]
-    long, short = (energy(stale[: end + 1], 0, end, refreshes_slowly=True) for end in (399, 70))
-    assert (long.joules, long.warnings) == (pytest.approx(300 * 399), [])
-    assert short.joules == pytest.approx(300 * 70)
-    assert "refreshed only 2 times" in short.warnings[0]
+    assert energy(stale, 0, 399, refreshes_slowly=True).joules == pytest.approx(300 * 399)
     with pytest.raises(NoEnergy, match=r"too short.*--collect-interval"):
-        energy(stale[:21], 0, 20, refreshes_slowly=True)
+        energy(stale[:71], 0, 70, refreshes_slowly=True)
 
 
-def test_a_slow_exporter_without_a_counter_is_flagged_too():
-    stale = [Reading(None, 60 if time < 23 else 300 + (time + 7) // 30, 0.9) for time in range(71)]
-    short = energy(stale, 0, 70, refreshes_slowly=True)
-    assert short.joules == pytest.approx(301.5 * 70)  # the idle power that it showed at first was stale
-    assert "refreshed only 2 times" in short.warnings[0]
+def test_a_slow_exporters_stale_idle_power_is_left_out():
+    stale = [Reading(None, 60 if time < 23 else 300 + (time + 7) // 30, 0.9) for time in range(161)]
+    assert energy(stale, 0, 160, refreshes_slowly=True).joules == pytest.approx(303 * 160)
 
 
 def exporter_page(seconds):
-    rows = [("0", "GPU-a", 300, f',GPU_I_ID="{slice_}"') for slice_ in range(4)] + [("1", "GPU-b", 100, "")]
+    rows = [("0", "GPU-a100", 300, f',GPU_I_ID="{slice_}"') for slice_ in range(4)] + [("1", "GPU-b100", 100, "")]
     return "".join(
         f'DCGM_FI_DEV_{name}{{gpu="{index}",UUID="{uuid}",modelName="NVIDIA A100"{more}}} {value}\n'
         for index, uuid, watts, more in rows
-        for name, value in (("TOTAL_ENERGY_CONSUMPTION", 1000 * watts * seconds), ("POWER_USAGE", watts))
+        for name, value in (
+            ("TOTAL_ENERGY_CONSUMPTION", 1000 * watts * seconds),
+            ("POWER_USAGE", watts),
+            ("GPU_UTIL", 90),
+        )
     )
 
 
-@pytest.mark.parametrize(("gpus", "watts"), [([], 400), (["0"], 300), (["GPU-b"], 100)])
+@pytest.mark.parametrize(("gpus", "watts"), [(["all"], 400), (["0"], 300), (["GPU-b"], 100)])
 def test_dcgm_counts_a_card_once_and_in_joules(gpus, watts):
     async def get(_url):
         return exporter_page(10)
 
-    meter = DcgmMeter(SimpleNamespace(get=get), "127.0.0.1:9400", gpus)
-    assert asyncio.run(meter.read()) == Reading(10 * watts, watts)
-    assert bool(meter.warnings) == (not gpus)
+    client = SimpleNamespace(get=get, endpoint=SimpleNamespace(mask=str))
+    (meter,) = asyncio.run(dcgm_meters(client, ["127.0.0.1:9400"], gpus))
+    assert asyncio.run(meter.read()) == Reading(10 * watts, watts, 0.9)
 
 
 def test_a_run_reads_a_dcgm_exporter(measure):
     with MockVllm(metrics=lambda: exporter_page(perf_counter())) as exporter:
-        summary = measure(metering=Metering(dcgm_url=exporter.url, gpus=["0"]))
+        summary = measure(metering=Metering(dcgm_url=exporter.url, gpus=0))
         assert (summary.card, summary.energy_source) == ("NVIDIA A100", "DCGM, energy counter")
         assert summary.joules > 0
         with pytest.raises(InputError, match="--gpu 5"):
             measure(metering=Metering(dcgm_url=exporter.url, gpus=["5"]))
+        unnamed = measure(metering=Metering(dcgm_url=exporter.url))
+        assert unnamed.joules is None
+        assert "Name the server's cards with --gpu" in unnamed.warnings[-1]
         exporter.metrics = False
-        assert "--dcgm-url cannot be read" in measure(metering=Metering(dcgm_url=exporter.url)).warnings[-1]
+        assert "cannot be read" in measure(metering=Metering(dcgm_url=exporter.url)).warnings[-1]

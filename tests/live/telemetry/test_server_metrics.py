@@ -89,7 +89,7 @@ def test_a_page_that_is_not_vllms_costs_only_its_figures(measure, server, page):
     assert "No vLLM metrics" in " ".join(summary.warnings)
 
 
-def test_a_server_that_runs_three_of_eight_agents_is_shown_to(measure, server, monkeypatch):
+def test_the_servers_gauges_are_sampled_during_the_run(measure, server, monkeypatch):
     monkeypatch.setattr("loadgen.live.telemetry.monitor.SAMPLE_INTERVAL_S", 0.01)
     sampled = threading.Event()
 
@@ -106,4 +106,24 @@ def test_a_server_that_runs_three_of_eight_agents_is_shown_to(measure, server, m
     server.metrics = lambda: "vllm:num_requests_running 3\nvllm:num_requests_waiting 5\nvllm:kv_cache_usage_perc 0.9\n"
     summary = measure(agents=8, limit=8, observer=Sampled())
     assert (summary.running.peak, summary.waiting.peak, summary.kv_usage.peak) == (3, 5, 0.9)
-    assert "at most 3 of 8 agents" in " ".join(summary.warnings)
+
+
+@pytest.mark.parametrize(
+    ("model", "labels", "tokens"),
+    [
+        ("Qwen/Qwen3-8B", 'block_size="16",sliding_window="None",mamba_block_size="None"', 48_000),
+        ("Qwen/Qwen3-30B-A3B", 'block_size="16",mamba_cache_mode="none"', 48_000),
+        ("m", 'block_size="16",sliding_window="4096"', None),
+        ("m", 'block_size="16",mamba_block_size="32768"', None),
+        ("m", 'block_size="544"', None),
+        ("m", 'block_size="8"', None),  # too few for its own context, so a block holds more
+        ("google/gemma-3-12b-it", 'block_size="16",sliding_window="None"', None),
+        ("openai/gpt-oss-20b", 'block_size="16",sliding_window="None"', None),
+    ],
+)
+def test_an_older_vllms_kv_size_is_derived_only_where_all_layers_share_a_block(measure, server, model, labels, tokens):
+    server.models = [model]
+    server.metrics = lambda: f'vllm:cache_config_info{{{labels},num_gpu_blocks="3000"}} 1\n'
+    summary = measure()
+    assert summary.kv_cache_tokens == tokens
+    assert ("The KV size is unknown" in " ".join(summary.warnings)) == (tokens is None)

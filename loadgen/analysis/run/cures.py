@@ -1,0 +1,46 @@
+"""What to tell a user to change, in the flags of the server that they run."""
+
+from typing import NamedTuple
+
+from loadgen.core.records import ServerInfo
+
+
+class Cures(NamedTuple):
+    cached_count: str
+    longer_context: str
+    tool_calling: str
+    prefix_caching: str
+    metrics: str
+
+
+_VLLM = Cures(
+    cached_count="Start vLLM with --enable-prompt-tokens-details",
+    longer_context="Raise vLLM's --max-model-len",
+    tool_calling="Start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser",
+    prefix_caching="Start vLLM with --enable-prefix-caching",
+    metrics="Give --metrics-url, and start vLLM without --disable-log-stats",
+)
+_SGLANG = Cures(
+    cached_count="Start SGLang with --enable-cache-report",
+    longer_context="Raise SGLang's --context-length",
+    tool_calling="Start SGLang with the model's --tool-call-parser",
+    prefix_caching="Start SGLang without --disable-radix-cache",
+    metrics="loadgen does not read SGLang's metrics. To see reuse, give its --page-size as --block-size",
+)
+_OTHER = Cures(
+    cached_count="Have the server report usage.prompt_tokens_details.cached_tokens",
+    longer_context="Give the server a longer context",
+    tool_calling="Turn on the server's tool calling",
+    prefix_caching="Turn on the server's prefix cache",
+    metrics="loadgen reads only vLLM's metrics. To see reuse, give --block-size",
+)
+
+
+def cures_for(server: ServerInfo) -> Cures:
+    """Whatever is not known to be another server may be a gateway before vLLM."""
+    others = {"sglang": _SGLANG, "llamacpp": _OTHER, "library": _OTHER, "tensorrt_llm": _OTHER}  # "library" is Ollama
+    return others.get(server.owned_by or "", _VLLM)
+
+
+def no_cached_count(server: ServerInfo) -> str:
+    return f"The server does not report cached tokens, so reuse is unknown. {cures_for(server).cached_count}."
