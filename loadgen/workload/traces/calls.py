@@ -37,7 +37,8 @@ class Call(Struct, kw_only=True, gc=False):
     end_s: float | None = None
     wait_s: float | None = None  # since the conversation's previous reply, where the log states it
     conversation: str | None = None  # all calls that name the same one are one task
-    parent: str | None = None  # the `conversation` that started this one as a sub-agent
+    agent: str | None = None  # the name that its sub-agents know it by, if not `conversation`
+    parent: str | None = None  # that name of the one that started it. Both may be set until the last call is read
     session: str | None = None  # may hold several conversations, so it only decides where the text does not
     compacted: bool = False  # the log says that the history was replaced by a summary before this call
     replica: str | None = None

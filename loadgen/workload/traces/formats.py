@@ -1,28 +1,50 @@
-"""The formats by their --trace-format names, each with its reader."""
+"""The formats by their --trace-format names: how each is told, and its reader."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loadgen.core.shape import TaskShape
 from loadgen.workload.traces.calls import Call
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.readers import (
+    atif,
+    bailian,
+    claude_code,
+    codex,
     conversations,
     kv_cache_tester,
+    langfuse,
+    litellm,
+    lmcache,
+    message_list,
+    mini_swe_agent,
     mlperf,
     mooncake,
+    openhands,
+    otel,
     request_log,
+    sharegpt,
+    swe_agent,
+    tables,
     workload_lines,
 )
 from loadgen.workload.traces.records import Record
 
 CallReader = Callable[[Iterable[Record], Notes], Iterable[Call]]
+Telling = Callable[[dict[str, Any]], bool]
 
 
 class Batches(NamedTuple):
     """Calls in groups, of which none continues another's tasks. Only one group is in memory at a time."""
 
     read: Callable[[Iterable[Record], Notes], Iterable[Iterable[Call]]]
+    keeps_arrivals: bool = False
+
+
+class Arrivals(NamedTuple):
+    """Calls without text, more than memory holds, roughly in the order of their arrival."""
+
+    read: CallReader
 
 
 class Shapes(NamedTuple):
@@ -32,24 +54,54 @@ class Shapes(NamedTuple):
 
 
 class Format(NamedTuple):
-    reader: Batches | Shapes
+    tells: Telling  # whether a record is one of its own
+    reader: Batches | Arrivals | Shapes
     family: str | None = None  # of its tasks; by default the format's name
+    scattered: tuple[str, ...] = ()  # how its files' names end, where its writer leaves them in folders among others
 
 
 def _by_record(read: CallReader) -> Batches:
     return Batches(lambda records, notes: (read([record], notes) for record in records))
 
 
-def _as_a_whole(read: CallReader) -> Batches:
-    return Batches(lambda records, notes: [read(records, notes)])
+def _as_a_whole(read: CallReader, *, keeps_arrivals: bool = False) -> Batches:
+    return Batches(lambda records, notes: [read(records, notes)], keeps_arrivals)
 
 
+def _has(*keys: str) -> Telling:
+    return lambda fields: all(key in fields for key in keys)
+
+
+_JSON = (".json", ".jsonl")
+
+# The first that tells a record is taken, so each stands before those that are less particular.
 FORMATS = {
-    "conversations": Format(_by_record(conversations.read)),
-    "requests": Format(_as_a_whole(request_log.read)),
-    "tau-bench": Format(_by_record(conversations.read_tau_bench)),
-    "mlperf": Format(_as_a_whole(mlperf.read)),
-    "mooncake": Format(Shapes(mooncake.read)),
-    "kv-cache-tester": Format(Batches(kv_cache_tester.read), "agent"),
-    "workload": Format(Shapes(workload_lines.read)),
+    "claude-code": Format(claude_code.tells, _as_a_whole(claude_code.read), scattered=(".jsonl",)),
+    "codex": Format(codex.tells, _as_a_whole(codex.read), scattered=(".jsonl",)),
+    "litellm-spend": Format(litellm.tells_spend, _as_a_whole(litellm.read), scattered=(*_JSON, ".csv")),
+    "litellm-standard": Format(litellm.tells_standard, _as_a_whole(litellm.read), scattered=_JSON),
+    "openhands": Format(openhands.tells_completion, _as_a_whole(openhands.read_completions), scattered=_JSON),
+    "mini-swe-agent": Format(mini_swe_agent.tells, _by_record(mini_swe_agent.read), scattered=_JSON),
+    "swe-agent": Format(swe_agent.tells, _by_record(swe_agent.read), scattered=(*_JSON, ".traj")),
+    "atif": Format(atif.tells, _as_a_whole(atif.read), scattered=_JSON),
+    "lmcache": Format(lmcache.tells, _as_a_whole(lmcache.read)),
+    "langfuse": Format(langfuse.tells, _as_a_whole(langfuse.read)),
+    "requests": Format(lambda fields: bool(request_log.request_in(fields)), _as_a_whole(request_log.read)),
+    "conversations": Format(_has("messages"), _by_record(conversations.read)),
+    "tau-bench": Format(_has("traj"), _by_record(conversations.read_tau_bench)),
+    "mlperf": Format(_has("conversation_id", "role"), _as_a_whole(mlperf.read)),
+    "bailian": Format(_has("parent_chat_id", "hash_ids"), _as_a_whole(bailian.read, keeps_arrivals=True)),
+    "mooncake": Format(_has("input_length", "hash_ids"), Shapes(mooncake.read)),
+    "kv-cache-tester": Format(_has("requests"), Batches(kv_cache_tester.read), "agent"),
+    "workload": Format(_has("family", "steps"), Shapes(workload_lines.read)),
+    "otlp": Format(otel.tells, _as_a_whole(otel.read)),
+    "openhands-events": Format(openhands.tells_events, Batches(openhands.read_events)),
+    "sharegpt": Format(sharegpt.tells, _by_record(sharegpt.read)),
+    "message-list": Format(message_list.tells, Batches(message_list.read)),
+    "azure": Format(_has("ContextTokens", "GeneratedTokens"), Arrivals(tables.read_azure)),
+    "burstgpt": Format(_has("Request tokens", "Response tokens"), Arrivals(tables.read_burstgpt)),
 }
+
+
+def format_of(fields: dict[str, Any]) -> str | None:
+    return next((name for name, known in FORMATS.items() if known.tells(fields)), None)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain
 from typing import Any
 
+from loadgen.workload.traces.formats import FORMATS, format_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.readers.request_log import request_in
 from loadgen.workload.traces.records import Record
@@ -11,13 +12,6 @@ from loadgen.workload.traces.records import Record
 SAMPLE_RECORDS = 1000
 SAMPLE_CHARS = 4 * 2**20
 
-_TELLING_KEYS = {
-    "tau-bench": {"traj"},
-    "mlperf": {"conversation_id", "role"},
-    "mooncake": {"input_length", "hash_ids"},
-    "kv-cache-tester": {"requests"},
-    "workload": {"family", "steps"},
-}
 _REQUEST_KEYS = {"model", "stream", "temperature", "max_tokens", "max_completion_tokens", "tool_choice", "timestamp"}
 _KEYS_SHOWN = 8
 _IN_DOUBT = "Each record was read as a whole conversation, though {why}. If each is one request, give {flag}."
@@ -36,16 +30,12 @@ def recognise(records: Iterator[Record], notes: Notes) -> tuple[str | None, Iter
 
 def _format_of(sample: Sequence[Record], notes: Notes) -> str:
     for record in sample:
-        if request_in(record.fields):
-            return _chat_format(sample, notes)
-        for name, keys in _TELLING_KEYS.items():
-            if keys <= record.fields.keys():
-                return name
+        if name := format_of(record.fields):
+            return _chat_format(sample, notes) if name == "requests" else name
     keys_seen = ", ".join(key[:40] for key in list(sample[0].fields)[:_KEYS_SHOWN]) or "none"
-    known = "; ".join(f"{' and '.join(sorted(keys))} ({name})" for name, keys in _TELLING_KEYS.items())
     raise sample[0].fault(
-        f"this is no trace that loadgen knows. Its keys are {keys_seen}, and a record needs one of: "
-        f"messages (conversations or logged requests); {known}."
+        f"this is no trace that loadgen knows. Its keys are {keys_seen}. A logged request or a conversation needs "
+        f"`messages`. The formats are: {', '.join(sorted(FORMATS))}."
     )
 
 

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import groupby
 from pathlib import Path
 from sys import intern
 from typing import Annotated, Any, NamedTuple, TextIO, TypeVar
@@ -35,6 +36,7 @@ class Record(NamedTuple):
     fields: dict[str, Any]
     where: str
     chars: int = 0
+    first: bool = False  # of its file, or of its array
 
     def read(self, kind: type[T], value: object = None) -> T:
         """The record, or a `value` out of it, as the type that its format promises."""
@@ -70,28 +72,43 @@ class Record(NamedTuple):
 
 def read_records(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
-        cursor = _Cursor(file, path)
-        item = None  # counts the records of an array, which may all stand on one line
-        while char := cursor.next_char():
-            if char == ("[" if item is None else "]"):
-                item = 0 if item is None else None
-                cursor.move(1)
-            elif item is None:
-                yield cursor.record(cursor.where)
-            else:
-                item += 1
-                yield cursor.record(f"{cursor.where}, item {item}")
-        if item is not None:
-            raise InputError(f"{cursor.where}: the file ends inside an array, so it was cut short. Copy it again.")
+        yield from records_in(file, path)
+
+
+def lists_in(records: Iterable[Record]) -> Iterator[Iterator[Record]]:
+    """The records of each file, or of each array."""
+    lists = [0]
+
+    def number(record: Record) -> int:
+        lists[0] += record.first
+        return lists[0]
+
+    return (listed for _, listed in groupby(records, number))
+
+
+def records_in(file: TextIO, path: Path, start: str = "") -> Iterator[Record]:
+    """`start` was read from the file already."""
+    cursor = _Cursor(file, path, start)
+    item, first = None, True  # `item` counts the records of an array, which may all stand on one line
+    while char := cursor.next_char():
+        if char == ("[" if item is None else "]"):
+            item, first = 0 if item is None else None, True
+            cursor.move(1)
+            continue
+        item = None if item is None else item + 1
+        yield cursor.record(cursor.where if item is None else f"{cursor.where}, item {item}", first)
+        first = False
+    if item is not None:
+        raise InputError(f"{cursor.where}: the file ends inside an array, so it was cut short. Copy it again.")
 
 
 class _Cursor:
     """A place in a file, with only the text near it in memory."""
 
-    def __init__(self, file: TextIO, path: Path) -> None:
+    def __init__(self, file: TextIO, path: Path, start: str) -> None:
         self._file = file
         self._path = path
-        self._text = ""
+        self._text = start
         self._at = 0
         self._line = 1
 
@@ -111,7 +128,7 @@ class _Cursor:
                 break
         return self._text[self._at : self._at + 1]
 
-    def record(self, where: str) -> Record:
+    def record(self, where: str, first: bool) -> Record:
         if self._text[self._at] != "{":
             raise InputError(f"{where}: a record must be a JSON object, in braces. Save the file as JSON Lines.")
         fields, chars = self._parse(where)
@@ -120,7 +137,7 @@ class _Cursor:
         if _deeper_than(MAX_DEPTH, fields):
             raise _too_deep(where)
         self.move(chars)
-        return Record(fields, where, chars)
+        return Record(fields, where, chars, first)
 
     def _parse(self, where: str) -> tuple[dict[str, Any], int]:
         while True:

@@ -1,31 +1,30 @@
 """From a file or a folder to its tasks, whatever the format."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from math import inf
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from loadgen.core.errors import InputError, suggest
+from loadgen.core.errors import InputError
 from loadgen.core.shape import TaskShape
 from loadgen.workload.load import Load
 from loadgen.workload.tokens import token_counter
-from loadgen.workload.traces.calls import Call
-from loadgen.workload.traces.formats import FORMATS, Batches, Shapes
+from loadgen.workload.traces.formats import FORMATS, Arrivals, Batches, Shapes
+from loadgen.workload.traces.log_files import open_log
 from loadgen.workload.traces.misses.causes import causes_named
 from loadgen.workload.traces.misses.diagnosis import MissTally
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.recognise import recognise
-from loadgen.workload.traces.records import Record, read_records
+from loadgen.workload.traces.tasks.arrivals import MOST_OPEN_TASKS, arriving_tasks
 from loadgen.workload.traces.tasks.digests import Digester
+from loadgen.workload.traces.tasks.traffic import Traffic
 from loadgen.workload.traces.tasks.whole_log import Dialogue, LogTasks
 
 EXCERPT_BYTES = 2**25  # of distinct messages, from the start of a log
 LEAST_WARNED_SHARE = 0.01
 UNLOGGED_TOKENS = 1000  # of a prompt; fewer may be the template's own
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ESTIMATED = (
     "The trace's token counts are estimated from its text. Forced reply lengths and simulations rest on them; a real "
     "server's own counts do not. Give the model's --tokenizer."
@@ -38,9 +37,9 @@ class Trace:
     def __init__(self, path: Path, load: Load, *, keep_text: bool = False, block_size: int = 16) -> None:
         self.notes = Notes()
         self.tally = MissTally(block_size)
-        self.format, self._records = _open(path, load.trace_format, self.notes)
+        self.format, self._records = open_log(path, load.trace_format, self.notes)
         self._path, self._load = path, load
-        self.mend = causes_named(getattr(load, "mend", None))
+        self.mend = causes_named(load.mend)
         counter = token_counter(load.tokenizer)
         digester = Digester(counter, self.notes, text_bytes=inf if keep_text else EXCERPT_BYTES)
         self.joined = LogTasks(FORMATS[self.format].family or self.format, digester, self.tally, self.notes, self.mend)
@@ -79,8 +78,14 @@ class Trace:
             case Shapes():
                 return ((shape, None) for shape in reader.read(self._records, limit, self.notes))
             case Batches():
-                batches: Iterable[Iterable[Call]] = reader.read(self._records, self.notes)
-                return islice(chain.from_iterable(map(self.joined.of, batches)), limit)
+                batches = reader.read(self._records, self.notes)
+                return islice(
+                    (task for calls in batches for task in self.joined.of(calls, reader.keeps_arrivals)), limit
+                )
+            case Arrivals():
+                traffic = Traffic(self.format, self.tally, self.notes, self.mend, MOST_OPEN_TASKS)
+                calls = reader.read(self._records, self.notes)
+                return ((shape, None) for shape in arriving_tasks(calls, traffic, limit, self.notes))
 
 
 class ShapeTrace(NamedTuple):
@@ -117,26 +122,3 @@ def _text_falls_short(tasks: Sequence[tuple[TaskShape, Dialogue]]) -> bool:
 
 def stream_shapes(path: Path, load: Load) -> Trace:
     return Trace(path, load)
-
-
-def _open(path: Path, name: str | None, notes: Notes) -> tuple[str, Iterator[Record]]:
-    if name is not None and name not in FORMATS:
-        raise InputError(f"--trace-format {name} is unknown. {suggest(name, FORMATS)}")
-    records: Iterator[Record] = chain.from_iterable(map(read_records, _files(path)))
-    if name is None:
-        name, records = recognise(records, notes)
-    if name is None:
-        raise InputError(f"{path} holds no tasks: it is empty.")
-    return name, records
-
-
-def _files(path: Path) -> list[Path]:
-    """A run folder stands for its workload, and any other folder for its JSON files, in the order of their names."""
-    if not path.is_dir():
-        return [path]
-    if (path / "run.json").exists():
-        return [path / "workload.jsonl"]
-    visible = path.glob("[!.]*")
-    if files := sorted(file for file in visible if file.name.lower().removesuffix(".gz").endswith(_SUFFIXES)):
-        return files
-    raise InputError(f"{path} holds no {', '.join(_SUFFIXES)} file. Name the trace itself.")

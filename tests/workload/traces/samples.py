@@ -1,6 +1,7 @@
 """Small traces, written for these tests."""
 
 import json
+from pathlib import Path
 from random import Random
 
 from loadgen.workload.conversation import Reply, Request
@@ -8,6 +9,7 @@ from loadgen.workload.load import Load
 from loadgen.workload.plain import WORDS
 from loadgen.workload.sources import make_workload
 
+LOGS = Path(__file__).with_name("logs")
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}]
 
 

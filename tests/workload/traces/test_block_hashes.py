@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from loadgen import InputError
 from loadgen.core.shape import conversations, shared_tokens
-from loadgen.workload.traces.readers import mooncake as mooncake_reader
+from loadgen.workload.traces.tasks import arrivals
 from tests.workload.traces.samples import RECORDS, hashed, mooncake, sent, shapes, warned, workload_of
 
 
@@ -51,15 +51,15 @@ def test_a_wait_leaves_out_the_original_servers_time_where_it_is_known(tmp_path)
     assert warned(workload, "`latency_s` (1) wait for the whole gap")
 
 
-@pytest.mark.parametrize(("scale", "arrivals"), [(1, [0, 0.1, 0.3]), (2, [0, 0.2, 0.6]), (0, [None] * 3)])
-def test_mooncake_lines_arrive_in_seconds_from_the_first(tmp_path, scale, arrivals):
+@pytest.mark.parametrize(("scale", "times"), [(1, [0, 0.1, 0.3]), (2, [0, 0.2, 0.6]), (0, [None] * 3)])
+def test_mooncake_lines_arrive_in_seconds_from_the_first(tmp_path, scale, times):
     workload = workload_of(tmp_path, RECORDS["mooncake"][::-1], time_scale=scale)
-    assert [task.arrival_s for task in shapes(workload)] == arrivals
+    assert [task.arrival_s for task in shapes(workload)] == times
     assert warned(workload, "recorded time") == bool(scale)
 
 
 def test_a_mooncake_line_may_be_only_so_late(tmp_path, monkeypatch):
-    monkeypatch.setattr(mooncake_reader, "MOST_LINES_LATE", 2)
+    monkeypatch.setattr(arrivals, "MOST_LINES_LATE", 2)
     lines = {second: mooncake(1000 * second, 1 + second, [second]) for second in range(6)}
     tasks = shapes(workload_of(tmp_path, [lines[second] for second in (1, 2, 0, 4, 5, 3)]))
     assert [(task.arrival_s, task.steps[0].prompt_tokens) for task in tasks] == [(n, n + 1) for n in range(6)]

@@ -76,7 +76,7 @@ def whole_body(response: object, record: Record) -> dict[str, Any]:
         response = list(map(parsed, lines))
     if not isinstance(response, list):
         return response if isinstance(response, dict) else {}
-    if not (events := [event for event in response if isinstance(event, dict)]):
+    if not (events := [e for event in response if isinstance(e := found(event, "data") or event, dict)]):
         return {}
     kind = str(events[0].get("type", ""))
     dialect = responses if kind.startswith("response.") else anthropic if kind else chat

@@ -46,4 +46,4 @@ def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
         wait_s = waits_s.pop(name) if line.role == "assistant" else None
         for message in messages:
             yield from transcripts[name].add(turn_of(message, record), record, wait_s=wait_s)
-    notes.add(NO_REPLY, times=sum(not transcript.latest for transcript in transcripts.values()))
+    notes.add(NO_REPLY, times=sum(not transcript.replies for transcript in transcripts.values()))

@@ -1,6 +1,5 @@
 """Mooncake's traces: a request a line, with its arrival and the hashes of its blocks. Nothing names a conversation."""
 
-import heapq
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -10,10 +9,10 @@ from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.workload.traces.blocks import BlockIds, BlockScope
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, Time, Tokens
+from loadgen.workload.traces.tasks.arrivals import by_arrival
 from loadgen.workload.traces.tasks.prefix_tree import PrefixTree
 
 BLOCK_SIZE = 512
-MOST_LINES_LATE = 20_000
 
 
 class _Line(Struct):
@@ -30,22 +29,13 @@ def read(records: Iterable[Record], limit: int | None, notes: Notes) -> Iterator
     )
     scope = BlockScope(PrefixTree(notes), BLOCK_SIZE)
     first_ms = None
-    for task, (timestamp, _, step) in enumerate(_by_arrival(islice(records, limit), scope)):
+    for task, (timestamp, step) in enumerate(by_arrival(_steps(islice(records, limit), scope))):
         first_ms = timestamp if first_ms is None else first_ms
         yield TaskShape(task, "mooncake", (step,), arrival_s=(timestamp - first_ms) / 1000)
 
 
-def _by_arrival(records: Iterable[Record], scope: BlockScope) -> Iterator[tuple[float, int, StepShape]]:
-    """Each request is held back for as long as a later line may still have arrived before it."""
-    held: list[tuple[float, int, StepShape]] = []
-    released_ms = float("-inf")
+def _steps(records: Iterable[Record], scope: BlockScope) -> Iterator[tuple[float, str, StepShape]]:
     for place, record in enumerate(records):
         line = record.read(_Line)
-        if line.timestamp < released_ms:
-            raise record.fault(f"over {MOST_LINES_LATE:,} earlier lines arrive later. Sort the trace by `timestamp`.")
         prompt = scope.prompt(line.hash_ids, line.input_length, f"{place}.0", record)
-        heapq.heappush(held, (line.timestamp, place, StepShape(prompt, Segment(f"{place}.0:out", line.output_length))))
-        if len(held) > MOST_LINES_LATE:
-            released_ms = held[0][0]
-            yield heapq.heappop(held)
-    yield from sorted(held)
+        yield line.timestamp, record.where, StepShape(prompt, Segment(f"{place}.0:out", line.output_length))

@@ -9,14 +9,24 @@ from loadgen.workload.traces.dialects.usage import usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, Time, found
 
-_REQUESTS = ("request", "body", "request.body", "request_body", "requestBody", "request.json", "params", "payload")
+_REQUESTS = (
+    "request",
+    "body",
+    "request.body",
+    "request_body",
+    "requestBody",
+    "request.json",
+    "params",
+    "payload",
+    "input.inputBodyJson",
+)
 _RESPONSES = (
     *("response.body", "response.body_raw", "response.events", "response.sse_events", "response.json"),
-    *("response", "response_body", "responseBody", "result.message"),
+    *("response", "response_body", "responseBody", "result.message", "output.outputBodyJson"),
 )
 _STATUSES = ("status_code", "response.status_code", "status", "response.status", "statusCode", "response.statusCode")
 _STARTS = ("request.timestamp", "start_time", "startTime", "started_at", "request_time", "timestamp", "ts", "time")
-_ENDS = ("response.timestamp", "end_time", "endTime", "ended_at", "finished_at", "response_time_at")
+_ENDS = ("response.timestamp", "end_time", "endTime", "ended_at", "finished_at")
 _SECONDS_TAKEN = ("latency_s", "latency_sec", "latency_seconds", "duration_s", "elapsed_s")
 _MILLISECONDS_TAKEN = ("latency_ms", "duration_ms", "elapsed_ms")
 _SESSIONS = ("session_id", "sessionId", "conversation_id")
@@ -51,6 +61,7 @@ def logged_call(request: dict[str, Any], record: Record) -> Call:
     call.failed |= bool(found(fields, "error", "response.error")) or any(
         _is_failure(found(fields, s)) for s in _STATUSES
     )
+    call.failed |= "logged_at" in fields and not fields.get("response")  # claude-trace's, where none ever came
     call.start_s, call.end_s = record.seconds(found(fields, *_STARTS)), record.seconds(found(fields, *_ENDS))
     if (taken_s := _seconds_taken(record)) is not None:
         if call.start_s is not None:

@@ -15,33 +15,48 @@ _names = map("transcript {}".format, count())
 
 
 class Transcript:
-    def __init__(self, tools: Tools, record: Record, notes: Notes, parent: str | None = None) -> None:
+    def __init__(
+        self,
+        tools: Tools,
+        record: Record,
+        notes: Notes,
+    ) -> None:
         self.name = next(_names)
-        self.latest: str | None = None  # the id of its last reply
+        self.replies = 0
+        self._latest: str | None = None  # the id of its last reply
         self._tools = tool_schemas(tools, record)
         self._notes = notes
-        self._parent = parent
+        self._system: list[Turn] = []
         self._unanswered: list[Turn] = []
+
+    def add_context(self, turn: Turn) -> None:
+        """A message that no call made, such as a reply in a demonstration."""
+        self._unanswered.append(turn)
+        if turn.role == "system" and not self.replies:
+            self._system.append(turn)
+
+    def restart(self) -> None:
+        """The history is dropped, but for the system prompt."""
+        self._unanswered, self._latest = list(self._system), None
 
     def add(self, turn: Turn, record: Record, **facts: Any) -> Iterator[Call]:
         """The call, if this is a reply. `facts` are its times and usage."""
-        if turn.role != "assistant" or not (self.latest or self._unanswered):
+        if turn.role != "assistant" or not (self._latest or self._unanswered):
             self._notes.add(
                 "Replies with no message before them {} are not steps.", record.where, turn.role == "assistant"
             )
-            self._unanswered.append(turn)
+            self.add_context(turn)
             return
-        request = CallText(self._unanswered, self._tools, follows=self.latest)
-        self._unanswered, self.latest = [], next(_names)
+        request = CallText(self._unanswered, self._tools, follows=self._latest)
+        self._unanswered, self._latest, self.replies = [], next(_names), self.replies + 1
         if all(facts.get(time) is None for time in ("start_s", "end_s", "wait_s")):
             facts["wait_s"] = 0.0
         yield Call(
             where=record.where,
             request=request,
             reply=turn,
-            reply_id=self.latest,
+            reply_id=self._latest,
             conversation=self.name,
-            parent=self._parent,
             **facts,
         )
 
@@ -51,4 +66,4 @@ def calls_in(turns: Iterable[Turn], tools: Tools, record: Record, notes: Notes) 
     transcript = Transcript(tools, record, notes)
     for turn in turns:
         yield from transcript.add(turn, record)
-    notes.add(NO_REPLY, record.where, times=not transcript.latest)
+    notes.add(NO_REPLY, record.where, times=not transcript.replies)

@@ -1,6 +1,7 @@
 """Calls without their text: each distinct message as hashes and sizes, worked out once."""
 
 import json
+import re
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -20,6 +21,7 @@ ENDING_CHARS = 128
 REMEMBERED_PIECES = 2**15
 REMEMBERED_MESSAGES = 2**16
 
+_SUMMARY = re.compile(r"summary|summari[sz]ed|compacted|condensed", re.IGNORECASE)
 _NO_PREVIOUS = (
     "Requests whose `previous_response_id` names a response that is not in the log {} have only their new messages."
 )
@@ -36,6 +38,7 @@ class Digest(Struct, gc=False):
     calls: int = 0
     reasoning: int = 0
     marks: Sequence[int] = ()  # of each tool; or of a system prompt's stretches, from its end backwards
+    speaks_of_a_summary: bool = False
     json: bytes | None = None  # as it is sent, where text is kept
 
     @property
@@ -129,6 +132,7 @@ class Digester:
             digest = self._new(key, turn.role, message_pieces(turn.as_templated()), gist)
             digest.calls, digest.reasoning = hash(calls) if calls else 0, hash(turn.reasoning)
             digest.marks = _ending(turn.text) if turn.role in SYSTEM_ROLES else ()
+            digest.speaks_of_a_summary = bool(_SUMMARY.search(turn.text, 0, 400))
             digest.json = self._json(turn.as_sent()) if self._text_bytes > 0 else None
             for note in turn.notes():
                 self._notes.add(note, where)

@@ -13,7 +13,7 @@ from itertools import accumulate, islice
 
 from msgspec import Struct
 
-from loadgen.workload.traces.tasks.digests import Digest, DigestedCall
+from loadgen.workload.traces.tasks.digests import SYSTEM_ROLES, Digest, DigestedCall
 
 MOST_LOOK_ALIKES = 64
 
@@ -78,7 +78,7 @@ class Joiner:
             thread = self._compacted(step) or Thread(step, starts_midway=step.last_reply is not None)
         keys: list[Hashable] = [prefixes[-1], _newest_turn(step.messages)]
         keys += [("answered", step.reply_calls)] if step.reply_calls else []
-        keys += [("session", call.session)] if call.session else []
+        keys += _kinship(step) if step.last_reply is not None else []
         return self._move_on(thread, step, tuple(keys))
 
     def close(self, thread: Thread) -> None:
@@ -103,15 +103,16 @@ class Joiner:
         return None
 
     def _compacted(self, step: DigestedCall) -> Thread | None:
-        """A session's only long conversation goes on in a shorter prompt that has the same start."""
-        alike = [
+        """A shorter prompt with a summary goes on from a longer one that has its session or its first question."""
+        if not any(message.speaks_of_a_summary for message in step.messages if message.role not in SYSTEM_ROLES):
+            return None
+        longer = [
             thread
-            for thread in islice(self._waiting.all(("session", step.call.session)), MOST_LOOK_ALIKES)
-            if thread.latest.messages[0].key == step.messages[0].key
-            and len(step.messages) < len(thread.latest.messages)
-            and step.counted_tokens < thread.latest.counted_tokens
+            for key in _kinship(step)
+            for thread in islice(self._waiting.all(key), MOST_LOOK_ALIKES)
+            if len(step.messages) < len(thread.latest.messages) and step.counted_tokens < thread.latest.counted_tokens
         ]
-        return alike[0] if len(alike) == 1 else None
+        return max(longer, key=lambda thread: thread.latest.order, default=None)
 
     def _move_on(self, thread: Thread, step: DigestedCall, keys: tuple[Hashable, ...]) -> Thread:
         self.close(thread)
@@ -119,6 +120,12 @@ class Joiner:
         for key in keys:
             self._waiting.add(key, thread)
         return thread
+
+
+def _kinship(step: DigestedCall) -> list[Hashable]:
+    said = [message for message in step.messages[:4] if message.role not in SYSTEM_ROLES]
+    first_question = [("asked", said[0].key)] if len(said) > 1 and not said[0].speaks_of_a_summary else []
+    return [*first_question, *([("session", step.call.session)] if step.call.session else [])]
 
 
 def _is_retry(first: DigestedCall, second: DigestedCall) -> bool:

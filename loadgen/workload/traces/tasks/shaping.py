@@ -57,6 +57,7 @@ class Course:
     def __init__(self, number: int, *, keeps_salt: bool = True) -> None:
         self.number = number
         self.keeps_salt = keeps_salt  # a salt that lasts for a conversation sets users apart on purpose
+        self.text_tells = True  # until a prompt shrinks while its text grows: then it was cut out of the log's sight
         self.steps = 0
         self.recent = deque[_Shaped](maxlen=RECENT_STEPS)
 
@@ -74,9 +75,8 @@ class Shaper:
         """The next prompt holds the recorded reply, not the model's, so no prompt names an output."""
         name, call = f"{course.number}.{course.steps}", step.call
         previous = course.recent[-1] if course.recent else None
-        if step.messages:
-            reuse = self._of_text(step, name, previous, course)
-        else:
+        reuse = self._of_text(step, name, previous, course) if step.messages and course.text_tells else None
+        if reuse is None:
             reuse = _of_hashes(call.hashed, previous) if call.hashed else _of_counts(step, name, course)
         prompt = tuple(segment for segment in reuse.prompt if segment.tokens)
         shaped = _Shaped(step, prompt, self._mended(prompt, reuse, name), _length(prompt))
@@ -92,9 +92,16 @@ class Shaper:
         delay_s = self._delay_s(previous.step, step) if previous else 0.0
         return StepShape(shaped.mended, Segment(f"{name}:out", step.output_tokens or 0), delay_s)
 
-    def _of_text(self, step: DigestedCall, name: str, previous: _Shaped | None, course: Course) -> _Reuse:
+    def _of_text(self, step: DigestedCall, name: str, previous: _Shaped | None, course: Course) -> _Reuse | None:
         prompt, known, counted = self._place(step, name)
         tokens = _length(prompt)
+        if (
+            previous
+            and tokens < previous.tokens <= known
+            and counted > previous.step.counted_tokens + REPLY_HEADER_TOKENS
+        ):
+            course.text_tells = False
+            return None
         known = min(known, tokens - 1)
         if previous and previous.step.messages:
             earlier, breaks = previous, list(breaks_between(previous.step, step))
@@ -158,7 +165,9 @@ class Shaper:
         older = [other.tokens + reply for other in others for reply in (0, (other.step.output_tokens or 1) - 1)]
         here, there = shaped.step.call.replica, earlier.step.call.replica
         moved = here != there if here and there else None
-        self._tally.add_server(shared, cached, older, moved=moved, blind=not shaped.step.messages)
+        self._tally.add_server(
+            shared, cached, older, moved=moved, blind=not (shaped.step.messages and course.text_tells)
+        )
 
     def _delay_s(self, previous: DigestedCall, step: DigestedCall) -> float:
         before, call = previous.call, step.call

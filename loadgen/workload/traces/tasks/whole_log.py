@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from math import gcd
+from operator import is_
 from statistics import median_low
 
 from msgspec import Struct
@@ -55,7 +57,7 @@ class LogTasks:
         self._shaper = Shaper(tally, notes, mend)
         self._tasks = self._conversations = 0
 
-    def of(self, calls: Iterable[Call]) -> Iterator[tuple[TaskShape, Dialogue]]:
+    def of(self, calls: Iterable[Call], keeps_arrivals: bool) -> Iterator[tuple[TaskShape, Dialogue]]:
         """These calls are all that their tasks have."""
         steps = list(self._digested(calls))
         self._digester.forget_responses()
@@ -67,21 +69,21 @@ class LogTasks:
         del steps
         tasks = self._nested(dialogues)[::-1]
         del dialogues
+        first_s = tasks[-1].calls[0].call.start_s or 0.0 if tasks else 0.0
         while tasks:
             dialogue = tasks.pop()
             family = "sub-agent" if dialogue.calls[0].call.parent else self._family
             self._tasks += 1
-            yield TaskShape(self._tasks - 1, family, self._shaped(dialogue)), dialogue
+            arrival_s = round((dialogue.calls[0].call.start_s or 0.0) - first_s, 6) if keeps_arrivals else None
+            yield TaskShape(self._tasks - 1, family, self._shaped(dialogue), arrival_s), dialogue
 
     def _digested(self, calls: Iterable[Call]) -> Iterator[DigestedCall]:
         """A call that follows a stored response waits until that has been read."""
         held = defaultdict[str, list[Call]](list)
         for call in calls:
-            if call.failed:
-                self._notes.add("Requests that were logged as failed {} were skipped.", call.where)
-            elif not (call.request or call.hashed or call.usage.prompt_tokens):
-                self._notes.add("Calls with neither messages nor token counts {} were skipped.", call.where)
-            elif call.request and call.request.follows and not self._digester.knows(call.request.follows):
+            if not is_step(call, self._notes):
+                continue
+            if call.request and call.request.follows and not self._digester.knows(call.request.follows):
                 held[call.request.follows].append(call)
             else:
                 yield from self._with_followers(call, held)
@@ -100,14 +102,14 @@ class LogTasks:
 
     def _joined(self, steps: list[DigestedCall]) -> list[Dialogue]:
         """By the clock; without one, as the log has them, or the shortest first if that joins more."""
-        if all(_time(step) is not None for step in steps):
+        if timed := all(_time(step) is not None for step in steps):
             steps.sort(key=lambda step: (_time(step), len(step.messages)))
         for place, step in enumerate(steps):
             step.order = place
         threads = _threads(steps)
-        if any(thread.starts_midway for thread in threads):
+        if not timed and _unjoined(threads):
             by_length = _threads(sorted(steps, key=lambda step: len(step.messages)))
-            if _unjoined(by_length) < _unjoined(threads) and not all(_time(step) is not None for step in steps):
+            if _unjoined(by_length) < _unjoined(threads):
                 threads = dict(sorted(by_length.items(), key=lambda item: item[1][0].order))
         for thread, calls in threads.items():
             if thread.repeats:
@@ -116,7 +118,9 @@ class LogTasks:
                 threads[thread.repeats].sort(key=lambda step: (len(step.messages), step.order))
             elif thread.starts_midway:
                 self._notes.add(_MIDWAY)
-        return [Dialogue(calls) for thread, calls in threads.items() if not thread.repeats]
+        return [
+            Dialogue(calls if timed else _growing(calls)) for thread, calls in threads.items() if not thread.repeats
+        ]
 
     def _fill_outputs(self, dialogues: Sequence[Dialogue]) -> None:
         """A retry is taken to get a reply as long as that of the request that it repeats."""
@@ -133,7 +137,14 @@ class LogTasks:
                 )
 
     def _nested(self, dialogues: list[Dialogue]) -> list[Dialogue]:
-        named = {d.calls[0].call.conversation: d for d in dialogues if d.calls[0].call.conversation}
+        wanted = {dialogue.calls[0].call.parent for dialogue in dialogues} - {None}
+        by_length = sorted(dialogues, key=lambda dialogue: len(dialogue.calls)) if wanted else ()
+        named = {
+            name: d
+            for d in by_length
+            for step in d.calls
+            if (name := step.call.agent or step.call.conversation) in wanted
+        }
         depths: dict[Dialogue, int] = {}
         for child in dialogues:
             if name := child.calls[0].call.parent:
@@ -166,7 +177,7 @@ class LogTasks:
         since_s = previous.start_s if previous.end_s is None else previous.end_s
         subagents, busy_s = [], 0.0
         for child, (first, *rest) in children:
-            start_s, end_s = child.calls[0].call.start_s, _end_s(child)
+            start_s, end_s = _time(child.calls[0]), _end_s(child)
             if since_s is not None and start_s is not None and end_s is not None:
                 first, busy_s = (
                     replace(first, delay_s=round(max(0.0, start_s - since_s), 6)),
@@ -178,11 +189,30 @@ class LogTasks:
         return replace(step, delay_s=delay_s, subagents=tuple(subagents))
 
 
+def is_step(call: Call, notes: Notes) -> bool:
+    if call.failed:
+        notes.add("Requests that were logged as failed {} were skipped.", call.where)
+    elif not (call.request or call.usage.prompt_tokens is not None):
+        notes.add("Calls with neither messages nor token counts {} were skipped.", call.where)
+    else:
+        return True
+    return False
+
+
 def _threads(steps: Iterable[DigestedCall]) -> dict[Thread, list[DigestedCall]]:
     joiner, threads = Joiner(), defaultdict[Thread, list[DigestedCall]](list)
     for step in steps:
         threads[joiner.add(step)].append(step)
     return threads
+
+
+def _growing(calls: list[DigestedCall]) -> list[DigestedCall]:
+    """The shortest first, if each then extends the one before."""
+    ordered = sorted(calls, key=lambda step: len(step.messages))
+    if all(map(is_, ordered, calls)):
+        return calls
+    extend = (a.messages == b.messages[: len(a.messages)] for a, b in pairwise(ordered))
+    return ordered if all(extend) else calls
 
 
 def _unjoined(threads: Iterable[Thread]) -> int:

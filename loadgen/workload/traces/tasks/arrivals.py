@@ -1,0 +1,56 @@
+"""Tasks from a trace of arrivals that may be too long for memory."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from math import inf
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from loadgen.core.errors import InputError
+from loadgen.core.shape import TaskShape
+from loadgen.workload.traces.calls import Call
+from loadgen.workload.traces.notes import Notes
+from loadgen.workload.traces.tasks.traffic import Traffic
+from loadgen.workload.traces.tasks.whole_log import is_step
+
+T = TypeVar("T")
+
+MOST_LINES_LATE = 20_000
+MOST_OPEN_TASKS = 50_000
+
+
+def by_arrival(lines: Iterable[tuple[float, str, T]]) -> Iterator[tuple[float, T]]:
+    """From each line's time, place and content. It is held back for as long as a later one may have arrived before."""
+    held: list[tuple[float, int, T]] = []
+    released = -inf
+    for order, (time, where, line) in enumerate(lines):
+        if time < released:
+            raise InputError(
+                f"{where}: over {MOST_LINES_LATE:,} earlier lines arrive later. Sort the trace by its time."
+            )
+        if len(held) < MOST_LINES_LATE:
+            heapq.heappush(held, (time, order, line))
+        else:
+            released, _, first = heapq.heappushpop(held, (time, order, line))
+            yield released, first
+    yield from ((time, line) for time, _, line in sorted(held))
+
+
+def arriving_tasks(calls: Iterable[Call], traffic: Traffic, limit: int | None, notes: Notes) -> Iterator[TaskShape]:
+    """As they end, which is not the order of their numbers. Times count from the first."""
+    first_s, left = None, limit or inf
+    lines = ((call.start_s or 0.0, call.where, call) for call in calls if is_step(call, notes))
+    for start_s, call in by_arrival(lines):
+        first_s = start_s if first_s is None else first_s
+        traffic.add(call)
+        for task in _wanted(traffic.ended(), first_s, limit):
+            yield task
+            if not (left := left - 1):
+                return
+    yield from _wanted(traffic.ended(inf), first_s or 0.0, limit)
+
+
+def _wanted(tasks: Iterable[TaskShape], first_s: float, limit: int | None) -> Iterator[TaskShape]:
+    wanted = (task for task in tasks if task.task < (limit or inf))
+    return (replace(task, arrival_s=round((task.arrival_s or 0.0) - first_s, 6)) for task in wanted)
