@@ -28,7 +28,7 @@ arms:
     flags: --spec-method ngram --spec-tokens 3
     simulation: { flags: --num-gpu-blocks-override 92, acceptance: [0.077, 0.046, 0.028] }
   mtp-1-keep:
-    label: MTP 1 keeping its last block
+    label: MTP 1 with disable_eagle_block_drop
     flags: >-
       --speculative-config '{"method":"mtp","num_speculative_tokens":1,"disable_eagle_block_drop":true}'
     simulation: { flags: --num-gpu-blocks-override 59, acceptance: [0.729] }

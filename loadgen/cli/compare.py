@@ -7,6 +7,11 @@ import typer
 
 from loadgen.cli import options
 
+MaxLoss = Annotated[
+    float | None,
+    typer.Option(metavar="SHARE", help="Exit with 1 if a candidate is slower by more than this: 0.05 is 5%."),
+]
+
 
 def compare(
     baseline: Annotated[
@@ -17,23 +22,35 @@ def compare(
         Path | None,
         typer.Option(metavar="DIR", help="The baseline at the candidate's KV size, to say how much loss is memory."),
     ] = None,
+    max_loss: MaxLoss = None,
+    compare_loads: Annotated[
+        bool, typer.Option("--compare-loads", help="Give a verdict though the agents or the tasks differ.")
+    ] = False,
     model: options.Model = None,
     card: options.Card = None,
     profile: options.Profile = None,
     as_json: options.Json = False,
 ) -> None:
-    """Say whether a candidate finishes more tasks an hour than a baseline, and why.
+    """Say whether a candidate finishes more tasks an hour than a baseline, what differs between them, and why.
 
-    --model, --card and --profile serve only to simulate the draft acceptance at which the verdict would turn.
+    --model, --card and --profile serve only to simulate the draft acceptance at which speculation would break even.
     """
-    from loadgen.analysis.comparison.launches import ComparedArm, read_launches
     from loadgen.cli.output import show
-    from loadgen.report.study.comparison import folder_labels, print_comparison
-    from loadgen.study.compare import compare as compare_folders
+    from loadgen.report.study.terminal import print_comparison, print_gate
+    from loadgen.study.compare import compare_as_study
 
-    comparison = compare_folders(baseline, candidate, control, model=model, card=card, profile=profile)
-    runs = [read_launches(folder) for folder in (baseline, candidate, control) if folder]
-    labels = folder_labels(baseline, candidate)
-    summaries = [ComparedArm("", launches).typical.summary for launches in runs]
-    unsaid = [warning for warning in comparison.warnings if as_json or warning != comparison.why_no_interval]
-    show(comparison, lambda result: print_comparison(result, labels, summaries), as_json=as_json, warnings=unsaid)
+    study = compare_as_study(
+        baseline,
+        candidate,
+        control,
+        max_loss=max_loss,
+        compare_loads=compare_loads,
+        model=model,
+        card=card,
+        profile=profile,
+    )
+    comparison = study.comparisons["candidate"]
+    show(comparison, lambda _: print_comparison(study), as_json=as_json, warnings=None if as_json else study.warnings)
+    if as_json:
+        print_gate(study, stderr=True)
+    raise typer.Exit(comparison.gate is not None and not comparison.gate.passed)

@@ -1,11 +1,12 @@
 """`loadgen study`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from loadgen.cli import options
+from loadgen.cli.compare import MaxLoss
 
 if TYPE_CHECKING:
     from loadgen.study.results import Study
@@ -44,21 +45,29 @@ def study(
     reverse_controls: Annotated[
         bool, typer.Option("--reverse-controls", help="Also give each candidate the baseline's KV size.")
     ] = False,
+    max_loss: MaxLoss = None,
+    replicas: Annotated[int | None, typer.Option(metavar="N", help="Simulate each arm on this many servers.")] = None,
+    routing: Annotated[
+        Literal["sticky", "round-robin", "least-loaded", "cache-aware"] | None,
+        typer.Option(help="How each request finds its replica.", show_default="sticky"),
+    ] = None,
     metrics_port: options.MetricsPort = None,
     metrics_host: options.MetricsHost = None,
 ) -> None:
-    """Try several server settings, with the controls that say why one wins. Options win over the scenario's keys."""
+    """Rank several server settings and recommend one, with controls that say why. Options win over the file."""
     from loadgen.api import run_study
     from loadgen.cli.output import show
     from loadgen.core.errors import InputError, Interrupted
     from loadgen.report.progress import ProgressDisplay
-    from loadgen.report.study.text import print_dry_run
+    from loadgen.report.study.terminal import print_dry_run
     from loadgen.study.dry_run import dry_run as rehearse
     from loadgen.study.folder import read_study
     from loadgen.study.scenario.scenario import Overrides
     from loadgen.study.scenario.shipped import scenario_text
 
-    overrides = Overrides(model, card, profile, agents, limit, trace, launches, reverse_controls)
+    overrides = Overrides(
+        model, card, profile, agents, limit, trace, launches, reverse_controls, replicas, routing, max_loss
+    )
     if show_file and as_json:
         raise InputError("--show prints the scenario's own YAML. Leave out --json.")
     if show_file:
@@ -90,8 +99,10 @@ def study(
 def _present(result: "Study", as_json: bool) -> None:
     from loadgen.cli.output import show
     from loadgen.report.files import PAGE
-    from loadgen.report.study.text import print_study
+    from loadgen.report.study.terminal import print_gate, print_study
     from loadgen.report.terminal import print_note
 
     show(result, print_study, as_json=as_json)
+    if as_json:
+        print_gate(result, stderr=True)
     print_note(f"\nReport: {Path(result.folder, PAGE)}", stderr=as_json)

@@ -1,7 +1,7 @@
 """Reports to paste into an issue or a pull request."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from loadgen.report.safe_text import split_at_commands, visible
 
@@ -15,9 +15,15 @@ def escaped(text: str) -> str:
     return _LIST_NUMBER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", " ".join(text.split())))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, align: str = "--:") -> str:
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], *, on_the_left: Collection[int] = (0,), align: str = "--:"
+) -> str:
     body = [["&emsp;" * cell.startswith(" ") + escaped(cell) for cell in row] for row in rows]
-    lines = [list(map(escaped, header)), ["---", *[align] * (len(header) - 1)], *body]
+    lines = [
+        list(map(escaped, header)),
+        ["---" if place in on_the_left else align for place in range(len(header))],
+        *body,
+    ]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) if body else ""
 
 
@@ -26,13 +32,14 @@ def section(title: str, items: Sequence[str]) -> tuple[str, ...]:
 
 
 def bullets(items: Iterable[str]) -> str:
-    return "\n".join(f"- {_with_commands(item)}" for item in items)
+    return "\n".join(f"- {prose(item)}" for item in items)
 
 
-def _with_commands(text: str) -> str:
+def prose(text: str) -> str:
+    """Escaped, but for its `commands`."""
     parts = split_at_commands(" ".join(text.split()))
-    prose = [escaped(parts[0]) + " " * parts[0].endswith(" "), *(_MARKUP.sub(r"\\\g<0>", p) for p in parts[2::2])]
-    return prose[0] + "".join(f"`{command}`{after}" for command, after in zip(parts[1::2], prose[1:], strict=True))
+    words = [escaped(parts[0]) + " " * parts[0].endswith(" "), *(_MARKUP.sub(r"\\\g<0>", p) for p in parts[2::2])]
+    return words[0] + "".join(f"`{command}`{after}" for command, after in zip(parts[1::2], words[1:], strict=True))
 
 
 def command_blocks(texts: Sequence[tuple[str, str]]) -> Iterator[str]:

@@ -12,4 +12,4 @@ def visible(text: str) -> str:
 
 def split_at_commands(text: str) -> list[str]:
     """Prose and `commands` in turn, the latter without their backticks."""
-    return re.split(r"(?<!\S)`(\w[\w .,=/-]*|--[\w .,=/-]+)`(?!`)", text)
+    return re.split(r"""(?<!\S)`((?:\w|--)[\w .,=/'"{}:\[\]+@*-]*)`(?!`)""", text)

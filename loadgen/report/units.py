@@ -26,3 +26,13 @@ def seconds(value: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def signed_percent(change: float) -> str:
+    """A change that rounds to nothing has no sign."""
+    size = size_of_change(change)
+    return size if size == "0%" else f"{'+' if change > 0 else '−'}{size}"
+
+
+def size_of_change(change: float) -> str:
+    return "0%" if abs(change) <= 0.0005 else f"{abs(change):,.{1 if abs(change) < 0.0295 else 0}%}"

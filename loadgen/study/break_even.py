@@ -1,4 +1,4 @@
-"""Where draft acceptance was not the model's own: the acceptance at which the verdict would turn."""
+"""Where draft acceptance was not the model's own: the acceptance at which speculation would break even."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace as replace_fields
@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from loadgen.analysis.comparison.results import Comparison
 from loadgen.analysis.run.server_counters import acceptance_by_position
 from loadgen.core.errors import InputError
-from loadgen.core.records import Run
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
 from loadgen.sim.setup import Setup
 from loadgen.sim.simulation import DraftRates, Simulation, tasks_per_hour
@@ -26,26 +25,19 @@ def add_break_even(comparison: Comparison, candidate: Path, resolve: Callable[[R
     change = comparison.change
     if comparison.interval is None or change is None or change <= -1 or not comparison.adds_speculation:
         return comparison
-    recording = open_recorded_run(candidate)
-    rates = acceptance_by_position(recording.run.info)
-    if not rates or _acceptance_was_real(recording.run):
+    if comparison.source == "measured" and comparison.acceptance_basis is None:
         return comparison
     try:
+        recording = open_recorded_run(candidate)
+        if not (rates := acceptance_by_position(recording.run.info)):
+            return comparison
         speed_at = _log_speed(recording, rates, resolve(recording))
     except InputError as error:
-        warning = f"The acceptance at which the verdict would turn needs a simulation, which was not possible. {error}"
+        warning = f"The draft acceptance at which speculation would break even could not be simulated. {error}"
         return replace(comparison, warnings=[*comparison.warnings, warning])
     known = rates[0]
     tie = _crossing(lambda first: log(1 + change) + speed_at(first) - speed_at(known), known, float(change < 0))
     return replace(comparison, turning_acceptance=tie and round(tie, 2), acceptance_can_turn=tie is not None)
-
-
-def _acceptance_was_real(run: Run) -> bool:
-    info = run.info
-    if info.calibration:
-        return False  # even rates that were counted may have been counted on forced text
-    synthetic = any("synthetic" in argument for argument in info.server.args or ())
-    return not synthetic and (info.workload == "graded" or bool(info.settings.get("natural")))
 
 
 def _log_speed(recording: RecordedRun, rates: Sequence[float], setup: Setup) -> Callable[[float], float]:

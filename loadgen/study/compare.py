@@ -3,29 +3,91 @@
 from functools import partial
 from pathlib import Path
 
-from loadgen.analysis.comparison.compare import compare_runs
-from loadgen.analysis.comparison.launches import launch_folders, read_launches
+from loadgen.analysis.comparison.compare import check_max_loss, compare_runs, gate
+from loadgen.analysis.comparison.folders import read_launches
+from loadgen.analysis.comparison.launches import median_summary
 from loadgen.analysis.comparison.results import Comparison
 from loadgen.sim.resolve import resolve_setup
 from loadgen.study.break_even import add_break_even
+from loadgen.study.results import ArmReport, Role, Study
+
+Name = Path | str | None
 
 
 def compare(
     baseline: Path | str,
     candidate: Path | str,
-    control: Path | str | None = None,
+    control: Name = None,
     *,
-    model: Path | str | None = None,
-    card: Path | str | None = None,
-    profile: Path | str | None = None,
+    max_loss: float | None = None,
+    compare_loads: bool = False,
+    model: Name = None,
+    card: Name = None,
+    profile: Name = None,
 ) -> Comparison:
     """Say how many more tasks an hour the candidate finishes than the baseline, and whether that is beyond the noise.
 
     Each is a run folder, or a folder that holds one for each launch. `control` is the baseline with its KV cache cut to
-    the candidate's size, and gives the share of a loss that is due to memory. `model`, `card` and `profile` serve only
-    to simulate the draft acceptance at which the verdict would turn.
+    the candidate's size, and gives the share of a loss that is due to memory. `max_loss` fills `gate`. Runs of other
+    work get no verdict without `compare_loads`. `model`, `card` and `profile` serve only to simulate the draft
+    acceptance at which speculation would break even.
     """
-    controls = () if control is None else read_launches(Path(control))
-    comparison = compare_runs(read_launches(Path(baseline)), read_launches(Path(candidate)), control=controls)
+    study = compare_as_study(
+        baseline,
+        candidate,
+        control,
+        max_loss=max_loss,
+        compare_loads=compare_loads,
+        model=model,
+        card=card,
+        profile=profile,
+    )
+    return study.comparisons["candidate"]
+
+
+def compare_as_study(
+    baseline: Path | str,
+    candidate: Path | str,
+    control: Name = None,
+    *,
+    max_loss: float | None = None,
+    compare_loads: bool = False,
+    model: Name = None,
+    card: Name = None,
+    profile: Name = None,
+) -> Study:
+    """`compare`, in the form that every view takes. Its arms are named for their roles, and it recommends nothing."""
+    check_max_loss(max_loss)
+    folders: dict[Role, Name] = {"baseline": baseline, "candidate": candidate, "control": control}
+    launches = {role: read_launches(Path(folder)) for role, folder in folders.items() if folder is not None}
+    runs = {role: list(found.values()) for role, found in launches.items()}
+    comparison = compare_runs(
+        runs["baseline"], runs["candidate"], control=runs.get("control", ()), compare_loads=compare_loads
+    )
+    comparison.gate = gate(comparison, max_loss)
     resolve = partial(resolve_setup, model, card, profile, ())
-    return add_break_even(comparison, launch_folders(Path(candidate))[0], resolve)
+    comparison = add_break_even(comparison, next(iter(launches["candidate"])), resolve)
+    labels = (*_labels(Path(baseline), Path(candidate)), "control")
+    details: dict[str, ArmReport] = {
+        role: ArmReport(role=role, label=label, runs=[str(path) for path in found])
+        for (role, found), label in zip(launches.items(), labels, strict=False)
+    }
+    details["candidate"].baseline, details["candidate"].control = "baseline", "control" if control else None
+    return Study(
+        name=f"{labels[1]} against {labels[0]}",
+        source=comparison.source,
+        status="finished",
+        folder=".",
+        arms={role: median_summary(found) for role, found in launches.items()},
+        comparisons={"candidate": comparison},
+        details=details,
+        warnings=[warning for warning in comparison.warnings if warning != comparison.why_no_interval],
+    )
+
+
+def _labels(baseline: Path, candidate: Path) -> tuple[str, str]:
+    """The last two parts in which the paths differ."""
+    pairs = zip(reversed(baseline.resolve().parts), reversed(candidate.resolve().parts), strict=False)
+    unlike = [pair for pair in pairs if pair[0] != pair[1]][:2] or [("baseline", "candidate")]
+    ours, theirs = ("/".join(reversed(parts)) for parts in zip(*unlike, strict=True))
+    return ours, theirs

@@ -15,8 +15,9 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.study.arm import Arm
 from loadgen.study.controls import BLOCKS_FLAG, SEQUENCES_FLAG
 from loadgen.study.findings import Findings
-from loadgen.study.folder import AGENTS, plain_folder
+from loadgen.study.folder import AGENTS, launch_folder, plain_folder
 from loadgen.study.real_bench import RealBench
+from loadgen.study.resume import Resume
 from loadgen.study.rounds import Rounds
 from loadgen.study.scenario.flag_checks import flag_warnings, why_unservable
 from loadgen.study.scenario.scenario import Overrides, Scenario, load_scenario
@@ -48,7 +49,8 @@ def dry_run(name: Path | str, overrides: Overrides, out: Path | None) -> DryRun:
     scenario = load_scenario(name, False, overrides)
     make_workload(scenario.arms[0].load)
     folder = study_folder(scenario, out)
-    warnings = [*scenario.warnings, *filter(None, (why_unservable(scenario, arm) for arm in scenario.arms))]
+    refusals = filter(None, (why_unservable(scenario, arm) for arm in scenario.arms))
+    warnings = [*(f"The study would not start. {refusal}" for refusal in refusals), *scenario.warnings]
     warnings += flag_warnings(scenario)
     arms, load_s = list(scenario.arms), dict[str, float]()
     with TemporaryDirectory() as scratch:
@@ -65,8 +67,8 @@ def dry_run(name: Path | str, overrides: Overrides, out: Path | None) -> DryRun:
         warnings.append("The controls are those that the simulator expects. The servers' own KV sizes will decide.")
     if scenario.lossless:
         warnings.append("The time leaves out the lossless recordings.")
-    rounds = Rounds(scenario, RealBench(scenario, Observer()), folder, Observer())
-    planned = {arm.name: _planned(arm, scenario, rounds, load_s.get(arm.name)) for arm in arms}
+    resume = Resume(scenario, RealBench(scenario, Observer()))
+    planned = {arm.name: _planned(arm, scenario, resume, folder, load_s.get(arm.name)) for arm in arms}
     total_s = sum(arm.launches * (arm.seconds or START_AND_STOP_S) for arm in planned.values()) if load_s else None
     return DryRun(folder=str(folder), arms=planned, seconds=total_s, warnings=list(dict.fromkeys(warnings)))
 
@@ -96,13 +98,14 @@ def _for_real(control: Arm, rehearsal: Findings, scenario: Scenario) -> Arm:
     return replace(control, flags=(model.flags or Flags()).override(Flags(sizing).arguments()), load=model.load)
 
 
-def _planned(arm: Arm, scenario: Scenario, rounds: Rounds, load_s: float | None) -> PlannedArm:
-    flags = arm.flags or Flags()
-    stop = None if arm.url else scenario.commands.launch(flags).stop
+def _planned(arm: Arm, scenario: Scenario, resume: Resume, folder: Path, load_s: float | None) -> PlannedArm:
+    flags, commands = arm.flags or Flags(), scenario.commands_of(arm)
+    launches = (launch_folder(folder, arm.name, number + 1) for number in range(scenario.keys.launches))
+    stop = None if arm.url else commands.launch(flags).stop
     return PlannedArm(
-        command=None if arm.url else scenario.commands.shown(flags),
+        command=None if arm.url else commands.shown(flags),
         stop=stop and mask_text(stop),
         url=arm.url and mask_text(arm.url),
-        launches=sum(rounds.kept(arm, number + 1) is None for number in range(scenario.keys.launches)),
+        launches=sum(resume.kept(arm, launch) is None for launch in launches),
         seconds=load_s and load_s + (0 if arm.url else START_AND_STOP_S),
     )

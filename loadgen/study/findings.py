@@ -2,34 +2,36 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-from loadgen.analysis.comparison.compare import compare_runs
+from loadgen.analysis.comparison.comparability import acceptance_warning
+from loadgen.analysis.comparison.launches import median_summary
 from loadgen.analysis.comparison.results import Comparison
-from loadgen.analysis.comparison.same_work import apart
 from loadgen.analysis.run.summarize import read_summary, summarize
 from loadgen.analysis.run.summary import Summary
+from loadgen.core.errors import InputError
 from loadgen.core.records import Run
 from loadgen.core.run_folder import read_run
-from loadgen.core.secrets import mask_text
+from loadgen.core.secrets import mask_arguments, mask_text
+from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.server_settings import with_config_file
 from loadgen.live.fleet.parallel_jobs import open_runner
 from loadgen.lossless.check.compare import compare_lossless
 from loadgen.lossless.results import LosslessComparison
-from loadgen.sim.resolve import resolve_setup
-from loadgen.sim.sizing.cards import find_card
-from loadgen.sim.timing.profile import load_profile
 from loadgen.study.arm import Arm, Job
 from loadgen.study.break_even import add_break_even
 from loadgen.study.controls import Controls
 from loadgen.study.folder import AGENTS, LOSSLESS, LOSSLESS_FLOOR, LaunchRecord, launch_folder, plain_folder
+from loadgen.study.judging import judge
+from loadgen.study.ranking import ranked
 from loadgen.study.results import ArmReport, Study
+from loadgen.study.scenario.arms import distinct_flags, other_choices
 from loadgen.study.scenario.scenario import Scenario
-
-STEADY_HOST = 0.1  # how far one stream's speed may differ between two launches of the same server
 
 # A run's warnings name flags that `loadgen study` does not have.
 _KEYS_FOR_FLAGS = {
@@ -51,12 +53,17 @@ class Findings:
     controls: Controls = field(default_factory=Controls)
     records: dict[str, list[LaunchRecord]] = field(default_factory=lambda: defaultdict(list))
     runs: dict[str, dict[Path, Run]] = field(default_factory=lambda: defaultdict(dict))  # of the launches that worked
+    begun: set[str] = field(default_factory=set)
 
     def add(self, job: Job, record: LaunchRecord) -> Summary | None:
         self.records[job.arm.name].append(record)
         if record.failure:
             return None
         run = self.runs[job.arm.name][job.folder / AGENTS] = read_run(job.folder / AGENTS)
+        if (flags := self.scenario.flags_to_record(job.arm)) is not None:
+            with suppress(InputError):  # a --config file may lie where only the server sees it
+                flags = with_config_file(Flags.parse(flags)).with_environment()
+            run.info.server.args = mask_arguments(flags)  # a run cannot tell no flags from unknown ones
         return summarize(run)
 
     def arms_in_order(self) -> list[Arm]:
@@ -71,15 +78,16 @@ class Findings:
 
     def study(self, status: Literal["finished", "interrupted"]) -> Study:
         scenario, arms = self.scenario, self.arms_in_order()
-        summaries = {arm.name: _median(self.runs[arm.name]) for arm in arms if self.runs[arm.name]}
+        summaries = {arm.name: median_summary(self.runs[arm.name]) for arm in arms if self.runs[arm.name]}
         details = {arm.name: self._report(arm) for arm in arms}
         candidates = [arm for arm in arms if arm.name in summaries and arm.baseline in summaries]
         lossless = {arm.name: check for arm in candidates if (check := self._check_answers(arm))}
-        comparisons = {arm.name: self._compare(arm, details, lossless.get(arm.name)) for arm in candidates}
+        runs: dict[str | None, list[Run]] = {name: list(self.runs[name].values()) for name in summaries}
+        comparisons = {arm.name: judge(scenario, arm, runs, details, lossless.get(arm.name)) for arm in candidates}
         if status == "finished":
-            comparisons = self._with_break_evens(comparisons, summaries)
+            comparisons |= self._with_break_evens(candidates, comparisons, summaries)
         simulated = scenario.simulated or any(summary.source == "simulated" for summary in summaries.values())
-        return Study(
+        study = Study(
             name=scenario.name,
             description=scenario.keys.description,
             source="simulated" if simulated else "measured",
@@ -89,16 +97,24 @@ class Findings:
             comparisons=comparisons,
             details=details,
             lossless=lossless,
-            warnings=list(self._warnings(status, summaries, comparisons)),
         )
+        study = ranked(study)
+        study.warnings = list(self._warnings(study))
+        return study
 
     def _report(self, arm: Arm) -> ArmReport:
-        records, folders = self.records[arm.name], self.runs[arm.name]
+        records, folders, own_arms = self.records[arm.name], self.runs[arm.name], self.scenario.arms
+        interrupted = arm.name in self.begun and not records
+        failure = records[0].failure if records else "It was interrupted." if interrupted else "It has not run yet."
+        own = arm in own_arms
         return ArmReport(
             role=arm.role,
             label=arm.label,
             command=records[0].command if records else None,
             url=arm.url and mask_text(arm.url),
+            flags=distinct_flags(arm, own_arms, self.scenario.shared_flags) if own else [],
+            choices=list(other_choices(arm, own_arms)) if own else [],
+            serve_command=self.scenario.commands_of(arm).shown(arm.real_flags) if own and not arm.url else None,
             baseline=arm.baseline,
             control=self.controls.names.get((arm.name, "control")),
             reverse_control=self.controls.names.get((arm.name, "reverse_control")),
@@ -107,9 +123,8 @@ class Findings:
                 streams: _tokens_per_s([plain_folder(folder.parent, streams) for folder in folders])
                 for streams in (self.scenario.plain_loads() if folders else ())
             },
-            failure=None
-            if folders
-            else _for_a_study(str(records[0].failure if records else "It has not been run yet.")),
+            failure=None if folders else _for_a_study(str(failure)),
+            interrupted=interrupted,
         )
 
     def _check_answers(self, arm: Arm) -> LosslessComparison | None:
@@ -119,86 +134,58 @@ class Findings:
         floor = ours / LOSSLESS_FLOOR
         return compare_lossless(ours / LOSSLESS, theirs / LOSSLESS, floor if floor.exists() else None)
 
-    def _compare(self, arm: Arm, details: dict[str, ArmReport], answers: LosslessComparison | None) -> Comparison:
-        def runs(name: str | None) -> list[Run]:
-            return list(self.runs[name].values()) if name else []
-
-        report = details[arm.name]
-        comparison = compare_runs(
-            runs(arm.baseline),
-            runs(arm.name),
-            control=runs(report.control),
-            reverse_control=runs(report.reverse_control),
-        )
-        if streams := max(report.plain_tokens_per_s, default=None):
-            ours, theirs = details[str(arm.baseline)].plain_tokens_per_s[streams], report.plain_tokens_per_s[streams]
-            comparison.plain_change = theirs / ours - 1 if ours and theirs else None
-        if report.control and comparison.source == "measured":
-            comparison.warnings += unsteady_host(details[str(arm.baseline)], details[report.control])
-        if self.scenario.lossless and not self.scenario.simulated:
-            comparison.answers = answers.verdict if answers else "inconclusive"
-        if comparison.answers == "not_equivalent" and comparison.verdict == "faster":
-            comparison.verdict = "inconclusive"
-        return comparison
-
     def _with_break_evens(
-        self, comparisons: dict[str, Comparison], summaries: dict[str, Summary]
+        self, candidates: Sequence[Arm], comparisons: dict[str, Comparison], summaries: dict[str, Summary]
     ) -> dict[str, Comparison]:
-        drafting = [name for name in comparisons if comparisons[name].adds_speculation]
-        jobs = [partial(_with_break_even, self.scenario, comparisons[name], summaries[name]) for name in drafting]
+        drafting = [arm for arm in candidates if comparisons[arm.name].adds_speculation]
+        jobs = [
+            partial(
+                add_break_even,
+                comparisons[arm.name],
+                Path(str(summaries[arm.name].folder)),
+                partial(self.scenario.simulated_server.setup_like, arm.flags.model if arm.flags else None),
+            )
+            for arm in drafting
+        ]
         with open_runner() as run:
-            return comparisons | {drafting[index]: comparison for index, comparison in run(jobs)}
+            return {drafting[index].name: comparison for index, comparison in run(jobs)}
 
-    def _warnings(
-        self, status: str, summaries: dict[str, Summary], comparisons: dict[str, Comparison]
-    ) -> Iterator[str]:
-        """A warning that several arms share stands once, and names them."""
-        if status == "interrupted":
-            yield "This study is partial. Run the same command again: it keeps the finished arms and does the rest."
+    def _warnings(self, study: Study) -> Iterator[str]:
+        """Those that bear on the decision. One that several arms share stands once, and names them."""
+        if study.status == "interrupted":
+            yield "This study was interrupted. Run the same command again: it keeps the finished arms, and goes on."
         yield from (*self.scenario.warnings, *self.controls.warnings)
         arms_of: dict[str, dict[str, None]] = defaultdict(dict)
-        for name in (arm.name for arm in self.arms_in_order()):
-            records = self.records[name]
-            texts = [text for record in records for text in record.warnings]
-            if name in summaries:
-                texts += [f"A launch failed, and is left out. {record.failure}" for record in records if record.failure]
-                texts += map(_for_a_study, summaries[name].warnings)
-                texts += comparisons[name].warnings if name in comparisons else []
-            for text in texts:
-                arms_of[text][name] = None
+        for name in study.details:
+            for text in self._warnings_of(study, name):
+                arms_of[_for_a_study(text)][name] = None
         for text, names in arms_of.items():
-            shared_by_all = len(names) > 1 and names.keys() >= summaries.keys()
-            yield text if shared_by_all else f"{', '.join(names)}: {text}"
+            of_all = names.keys() >= study.comparisons.keys() and len(names) > 1
+            yield text if of_all else f"{', '.join(names)}: {text}"
 
-
-def unsteady_host(baseline: ArmReport, control: ArmReport) -> Iterator[str]:
-    """One short stream needs next to no KV cache, so on it the control repeats the baseline."""
-    ours, theirs = baseline.plain_tokens_per_s.get(1), control.plain_tokens_per_s.get(1)
-    if ours and theirs and apart(ours, theirs, STEADY_HOST):
-        yield (
-            f"At one stream the baseline made {ours:,.1f} tokens a second and its control {theirs:,.1f}, though they "
-            "should be alike. The host's speed varied, so the change may be its doing. More --launches even that out."
-        )
+    def _warnings_of(self, study: Study, name: str) -> Iterator[str]:
+        """A run's own warnings stay in its summary, unless all runs share them or the decision rests on that run."""
+        records, comparison = self.records[name], study.comparisons.get(name)
+        yield from (text for record in records for text in record.warnings)
+        if name not in study.arms:
+            return
+        yield from (f"A launch failed, and is left out. {record.failure}" for record in records if record.failure)
+        decisive = len(study.ranking) <= 2 or (study.recommendation and study.recommendation.arm == name)
+        for text in study.arms[name].warnings if name in study.own_arms else ():
+            said_by_comparison = comparison and comparison.acceptance_basis and "acceptance" in text
+            if not said_by_comparison and (decisive or all(text in study.arms[r.arm].warnings for r in study.ranking)):
+                yield text
+        if comparison:
+            basis = comparison.acceptance_basis
+            settled = acceptance_warning(basis) if basis and comparison.acceptance_can_turn is False else None
+            in_the_verdict = comparison.why_no_interval if len(study.comparisons) == 1 else None
+            yield from (text for text in comparison.warnings if text not in (settled, in_the_verdict))
 
 
 def _for_a_study(warning: str) -> str:
     for flags, keys in _KEYS_FOR_FLAGS.items():
         warning = warning.replace(flags, keys)
     return warning
-
-
-def _with_break_even(scenario: Scenario, comparison: Comparison, candidate: Summary) -> Comparison:
-    card, profile = scenario.card, scenario.profile
-    if not scenario.simulated and (metered := find_card(candidate.card or "")):
-        card, profile = None, profile if profile and load_profile(profile).card == metered else None
-    return add_break_even(
-        comparison, Path(str(candidate.folder)), partial(resolve_setup, scenario.simulated_model, card, profile, ())
-    )
-
-
-def _median(runs: dict[Path, Run]) -> Summary:
-    summaries = sorted((summarize(run, folder) for folder, run in runs.items()), key=lambda s: s.tasks_per_hour or 0)
-    return summaries[(len(summaries) - 1) // 2]
 
 
 def _tokens_per_s(folders: Sequence[Path]) -> float | None:

@@ -11,12 +11,16 @@ from msgspec import Struct
 
 from loadgen.core.errors import InputError
 from loadgen.core.files import decode_json, pretty_json, read_stored, read_text, write_atomically
+from loadgen.core.records import RunInfo
+from loadgen.study.ranking import ranked
 from loadgen.study.results import FORMAT, Study
 
 STUDY_FILE = "study.json"
 AGENTS = "agents"
 LOSSLESS, LOSSLESS_FLOOR = "lossless", "lossless-floor"
 SERVER_LOG = "server.log"
+
+LAUNCH_FORMAT = 2
 
 _LAUNCH_FILE = "launch.json"
 _EARLIER = "earlier"
@@ -25,7 +29,9 @@ _EARLIER = "earlier"
 class LaunchRecord(Struct, kw_only=True):
     """launch.json, which is written last."""
 
+    format: int = 1
     settings: dict[str, Any] = {}
+    written: list[str] = []  # files that the start command names and the launch changed
     command: str | None = None
     failure: str | None = None
     incomplete: bool = False  # it has a result, but a part of it is missing
@@ -48,7 +54,7 @@ def plain_folder(launch: Path, streams: int) -> Path:
 def claimed(folder: Path, *, simulated: bool) -> Iterator[None]:
     """A new folder or an earlier study's, which no other study is using."""
     if is_study(folder):
-        if simulated and read_study(folder).source == "measured":
+        if simulated and _holds_real_launches(folder):
             raise InputError(f"{folder} holds a measured study, which this would displace. Give --out another name.")
     elif folder.exists() and (not folder.is_dir() or any(path.name != ".lock" for path in folder.iterdir())):
         raise InputError(f"{folder} is neither empty nor a study's folder. Give --out a new name.")
@@ -63,6 +69,13 @@ def claimed(folder: Path, *, simulated: bool) -> Iterator[None]:
         except BlockingIOError:
             raise InputError(f"Another study is writing to {folder}. Wait for it, or give --out a new name.") from None
         yield
+
+
+def _holds_real_launches(folder: Path) -> bool:
+    """study.json tells only of the last attempt, which may have ended before it came to any arm."""
+    runs = (decode_json(read_text(path), RunInfo, str(path)) for path in folder.rglob("run.json"))
+    measured = any(info.source == "measured" or "url" in info.settings for info in runs)
+    return measured or any(folder.rglob(SERVER_LOG)) or read_study(folder).source == "measured"
 
 
 def read_launch(launch: Path) -> LaunchRecord | None:
@@ -100,4 +113,4 @@ def read_study(folder: Path | str) -> Study:
     """Open the folder that `run_study` wrote, wherever it has been moved to."""
     study = read_stored(Path(folder, STUDY_FILE), Study, FORMAT, "the study.json of a loadgen study")
     study.folder = str(folder)
-    return study
+    return study if study.ranking else ranked(study)

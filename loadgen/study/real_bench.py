@@ -1,15 +1,18 @@
 """An arm on a real server: start it, measure it, stop it."""
 
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from loadgen.analysis.comparison.differences import server_differences
 from loadgen.core.errors import InputError, ServerError
 from loadgen.core.event_loop import run_to_end
 from loadgen.core.observer import Observer
-from loadgen.core.records import ServerInfo
-from loadgen.core.secrets import MASK, mask_text
+from loadgen.core.records import RunInfo, ServerInfo
+from loadgen.core.secrets import MASK, mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
 from loadgen.live.http.client import Client
 from loadgen.live.http.discovery import discover
@@ -18,10 +21,11 @@ from loadgen.live.run import run
 from loadgen.live.settings import Endpoint
 from loadgen.lossless.record.record import record_lossless
 from loadgen.lossless.record.script import make_script
-from loadgen.sim.timing.profile import load_profile
+from loadgen.sim.resolve import resolve_hardware
 from loadgen.study.arm import Arm, Job
 from loadgen.study.controls import resized
 from loadgen.study.folder import AGENTS, LOSSLESS, LOSSLESS_FLOOR, SERVER_LOG, LaunchRecord, make_room, plain_folder
+from loadgen.study.input_files import read_by_command
 from loadgen.study.scenario.flag_checks import flag_warnings, why_unservable
 from loadgen.study.scenario.scenario import Scenario
 from loadgen.workload.load import Load
@@ -40,12 +44,12 @@ class RealBench:
         for arm in arms:
             if problem := why_unservable(scenario, arm):
                 raise InputError(problem)
-            launch = scenario.commands.launch(Flags())
+            launch = scenario.commands_of(arm).launch(Flags())
             scenario.endpoint(arm.url or launch.url, arm.flags).headers_for(arm.url or launch.url)
             if not arm.url:
                 launch.require_free_port()
-        if scenario.profile:
-            load_profile(scenario.profile)
+        if profile := scenario.simulated_server.profile:
+            resolve_hardware(None, profile)
         if lossless := scenario.lossless:
             make_script(lossless.limit, lossless.seed, Path(lossless.prompts) if lossless.prompts else None)
         for warning in flag_warnings(scenario):
@@ -54,15 +58,33 @@ class RealBench:
     def settings(self, arm: Arm) -> dict[str, Any]:
         scenario = self._scenario
         connection = scenario.keys.model_dump(exclude_unset=True).get("connection", {})
-        scripts = [] if arm.url else scenario.commands.scripts(arm.flags or Flags())
         return {
-            **({"scripts": scripts} if scripts else {}),
-            "server": arm.url or scenario.commands.shown(arm.flags or Flags()),
+            "server": arm.url or scenario.commands_of(arm).shown(arm.flags or Flags()),
+            "environment": [] if arm.url else _inherited(scenario.commands_of(arm).keys.start),
             "requests": asdict(scenario.sampling),
             "energy": asdict(scenario.metering),
+            "warm_up": None if scenario.warm_up else False,
             "connection": connection | {"headers": dict.fromkeys(connection.get("headers", ()), MASK)},
             "lossless": scenario.lossless.model_dump() if scenario.lossless and not arm.most_kv_tokens else None,
         }
+
+    def files(self, arm: Arm) -> list[Path]:
+        commands, lossless = self._scenario.commands_of(arm), self._scenario.lossless
+        prompts = [Path(lossless.prompts)] if lossless and lossless.prompts and not arm.most_kv_tokens else []
+        if arm.url:
+            return prompts
+        return [*read_by_command(commands.shown(arm.flags or Flags()), commands.directory.absolute()), *prompts]
+
+    def server_is_unchanged(self, arm: Arm, earlier: RunInfo) -> bool:
+        """One that is no longer up keeps its result, so that two servers can take turns on one card."""
+        if not arm.url:
+            return True
+        try:
+            server = run_to_end(_ask_server(self._scenario.endpoint(arm.url, arm.flags)))
+        except ServerError:
+            return True
+        now = RunInfo(source=earlier.source, agents=earlier.agents, server=server)
+        return not server_differences(earlier, now)
 
     def measure(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, LaunchRecord]]:
         for job in jobs:
@@ -80,7 +102,7 @@ class RealBench:
 
     def _launch(self, job: Job, record: LaunchRecord, *, may_resize: bool) -> Arm | None:
         """Returns the control to start in this one's place, where it came up with the wrong KV size."""
-        arm, commands = job.arm, self._scenario.commands
+        arm, commands = job.arm, self._scenario.commands_of(job.arm)
         flags = arm.flags or Flags()
         launch, record.command = commands.launch(flags), commands.shown(flags)
         endpoint = self._scenario.endpoint(launch.url, flags)
@@ -127,11 +149,22 @@ class RealBench:
             sampling=sampling,
             metering=scenario.metering,
             out=folder,
-            vllm_flags=arm.flags.arguments() if arm.flags else (),
+            warm_up=scenario.warm_up,
+            card=scenario.card_to_record,
+            vllm_flags=scenario.flags_to_record(arm) or (),
             observer=self._watch(name, self._observer),
         )
         if summary.partial or not summary.tasks:
             raise ServerError(summary.warnings[0] if summary.warnings else "No task was completed.")
+
+
+def _inherited(start: str) -> list[str]:
+    """The variables of our own environment that vLLM or the start command reads. A key is none of them."""
+    named = set(re.findall(r"\$\{?(\w+)", start)) - {"HOME", "PWD", "PATH"}
+    read = (
+        f"{name}={value}" for name, value in sorted(os.environ.items()) if name in named or name.startswith("VLLM_")
+    )
+    return [variable for variable in read if mask_arguments([variable]) == [variable]]
 
 
 def _checked_size(control: Arm, endpoint: Endpoint, may_resize: bool) -> Arm | None:

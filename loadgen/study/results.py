@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from loadgen.analysis.comparison.results import Comparison
+from loadgen.analysis.comparison.results import Comparison, Metric
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.records import Source
 from loadgen.core.result import Result
@@ -23,12 +23,40 @@ class ArmReport(Struct, kw_only=True):
     label: str  # for people, such as "MTP 1"
     command: str | None = None  # None for a server that was already up
     url: str | None = None
+    flags: list[str] = []  # those that not every arm has, after any such variables, as a real server takes them
+    choices: list[str] = []  # what else sets it apart, such as "8 agents"
+    serve_command: str | None = None  # `command`, without what is only for the simulator
     baseline: str | None = None  # a candidate's: the arm that it is compared with
     control: str | None = None  # a candidate's; several may name the same one
     reverse_control: str | None = None
     runs: list[str] = []  # the agents' run folders within the study's, one a launch
     plain_tokens_per_s: dict[int, float | None] = {}  # by the number of streams
     failure: str | None = None  # why it has no result
+    interrupted: bool = False  # the study ended during its first launch
+
+    @property
+    def is_control(self) -> bool:
+        return self.role in ("control", "reverse_control")
+
+
+class Rank(Struct, kw_only=True):
+    """One of the scenario's own arms. The change, interval and verdict are against its own baseline."""
+
+    arm: str
+    flags: list[str]
+    rate: float | None  # in the study's metric, as the mean over launches
+    change: float | None = None
+    interval: tuple[float, float] | None = None
+    verdict: Literal["baseline", "faster", "slower", "inconclusive", "no_verdict", "changes_answers"]
+
+
+class Recommendation(Struct, kw_only=True):
+    """The fastest of the baselines and of the candidates that clearly beat theirs."""
+
+    arm: str
+    flags: list[str]
+    command: str | None
+    ties: list[str]  # the arms that the noise does not tell from it
 
 
 class Study(Result, kw_only=True):
@@ -42,14 +70,44 @@ class Study(Result, kw_only=True):
     comparisons: dict[str, Comparison]  # by candidate
     details: dict[str, ArmReport]  # every arm, in the order to show them
     lossless: dict[str, LosslessComparison] = {}  # by candidate
+    ranking: list[Rank] = []  # fastest first, and then those that cannot be judged
+    recommendation: Recommendation | None = None
     warnings: list[str] = []
 
     @property
+    def own_arms(self) -> list[str]:
+        """The scenario's, without the controls."""
+        return [name for name, report in self.details.items() if not report.is_control]
+
+    @property
     def failed(self) -> bool:
-        """One of the scenario's own arms finished no task, or changed the answers."""
-        own = (name for name, report in self.details.items() if report.role in ("baseline", "candidate"))
+        """One of the scenario's own arms finished no task, changed the answers, or did not pass --max-loss."""
         changed_answers = any(check.verdict == "not_equivalent" for check in self.lossless.values())
-        return changed_answers or not all(name in self.arms and self.arms[name].tasks for name in own)
+        stopped = any(each.gate and not each.gate.passed for each in self.comparisons.values())
+        return (
+            changed_answers or stopped or not all(name in self.arms and self.arms[name].tasks for name in self.own_arms)
+        )
+
+    @property
+    def metric(self) -> Metric:
+        graded = all(summary.solved is not None for summary in self.arms.values() if summary.tasks)
+        agreed = all(comparison.metric == "solved_per_hour" for comparison in self.comparisons.values())
+        return "solved_per_hour" if graded and agreed else "tasks_per_hour"
+
+    def rate(self, name: str) -> float | None:
+        """Over the arm's launches, as a verdict has it. An arm that no verdict uses gives its median launch."""
+        for candidate, comparison in self.comparisons.items():
+            report = self.details[candidate]
+            rates = {
+                report.control: comparison.control,
+                report.reverse_control: comparison.reverse_control,
+                report.baseline: comparison.baseline,
+                candidate: comparison.candidate,
+            }
+            if (rate := rates.get(name)) and comparison.metric == self.metric:
+                return rate
+        summary = self.arms[name]
+        return summary.solved_per_hour if self.metric == "solved_per_hour" else summary.tasks_per_hour
 
     def table(self) -> list[Mapping[str, object]]:
         changes = {name: comparison.change for name, comparison in self.comparisons.items()}

@@ -1,52 +1,68 @@
 """An arm on the simulator."""
 
+import hashlib
+import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from loadgen.core.errors import InputError
+from loadgen.core.records import RunInfo
+from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.server_settings import read_settings, with_config_file
 from loadgen.live.fleet.parallel_jobs import open_runner
-from loadgen.sim.resolve import resolve_setup
 from loadgen.sim.setup import Setup
 from loadgen.sim.simulate import given_rates, simulate_setup
 from loadgen.sim.sizing.model_config import load_model
 from loadgen.study.arm import Arm, Job
 from loadgen.study.folder import AGENTS, LaunchRecord, make_room, plain_folder
+from loadgen.study.input_files import OWN_CODE, digest, named_in
+from loadgen.study.scenario.flag_checks import why_misspelt
 from loadgen.study.scenario.scenario import Scenario
+
+_SIMULATOR = ("sim", "workload", "analysis/run", "core", "study/simulated_bench.py")
 
 
 class SimulatedBench:
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
+        self._setup = scenario.simulated_server.setup()
+        self._code = [digest(OWN_CODE / part) for part in _SIMULATOR]
 
     def check(self, arms: Sequence[Arm]) -> None:
         scenario = self._scenario
-        if scenario.simulated_model is None:
-            raise InputError(f"{scenario.path}: the key model is missing. Add it, or give --model.")
-        if scenario.card is None and scenario.profile is None:
-            raise InputError(f"{scenario.path}: the key card is missing. Add it, or give --card or --profile.")
-        self._setup = resolve_setup(scenario.simulated_model, scenario.card, scenario.profile)
         for arm in arms:
+            if problem := why_misspelt(scenario, arm):
+                raise InputError(problem)
             try:
-                if arm.flags:
-                    read_settings(with_config_file(arm.flags))
+                read_settings(with_config_file(arm.flags or Flags()))
             except InputError as error:
                 raise InputError(f"{scenario.path}: arms.{arm.name}: {error}") from error
 
     def settings(self, arm: Arm) -> dict[str, Any]:
-        scenario = self._scenario
+        keys, model, hardware = self._scenario.keys.simulation, self._setup.model, self._setup.hardware
+        resolved = repr((replace(model, name=""), hardware.card, hardware.profile))
         return {
-            "simulator": files("loadgen.sim"),
-            "model": scenario.simulated_model,
-            "card": scenario.card,
-            "profile": scenario.profile,
+            "simulator": self._code,
+            "model_card_and_profile": hashlib.sha256(resolved.encode()).hexdigest()[:16],
+            "start": arm.start,
+            "deployment": asdict(arm.deployment),
             "acceptance": arm.acceptance,
-            "solve_rate": scenario.keys.simulation.solve_rate,
-            "seeds": scenario.keys.simulation.seeds,
+            "solve_rate": keys.solve_rate,
+            "seeds": keys.seeds,
         }
+
+    def files(self, arm: Arm) -> list[Path]:
+        """Of a checkpoint, only the JSON files are read."""
+        flags = arm.flags or Flags()
+        words = [flags.model or "", *flags.arguments(), *with_config_file(flags).arguments()]
+        named = dict.fromkeys(named_in(shlex.join(words), [Path.cwd()]))
+        return [file for path in named for file in (sorted(path.glob("*.json")) if path.is_dir() else [path])]
+
+    def server_is_unchanged(self, arm: Arm, earlier: RunInfo) -> bool:
+        return True
 
     def measure(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, LaunchRecord]]:
         with open_runner() as run:
@@ -59,13 +75,15 @@ def _simulate_launch(scenario: Scenario, setup: Setup, job: Job) -> LaunchRecord
     make_room(job.folder)
     if arm.flags is None:
         return LaunchRecord(failure="It names a url and no flags, so there is nothing to simulate. Add its flags.")
-    record = LaunchRecord(command=scenario.commands.shown(arm.flags))
+    record = LaunchRecord(command=scenario.commands_of(arm).shown(arm.flags))
     try:
         setup = replace(setup, flags=arm.flags, model=load_model(arm.flags.model) if arm.flags.model else setup.model)
-        drafts = given_rates(arm.acceptance, setup.draft())
+        simulate = partial(simulate_setup, setup, acceptance=given_rates(arm.acceptance, setup.draft()))
         for streams, load in scenario.plain_loads().items():
-            simulate_setup(setup, load, drafts, seeds=1, out=plain_folder(job.folder, streams))
-        simulate_setup(setup, arm.load, drafts, solve_rate=keys.solve_rate, seeds=keys.seeds, out=job.folder / AGENTS)
+            simulate(load, deployment=arm.deployment, seeds=1, out=plain_folder(job.folder, streams))
+        simulate(
+            arm.load, deployment=arm.deployment, solve_rate=keys.solve_rate, seeds=keys.seeds, out=job.folder / AGENTS
+        )
     except InputError as error:
         record.failure = str(error)
     return record

@@ -2,6 +2,8 @@
 
 from random import Random
 
+from msgspec.structs import replace
+
 from loadgen.core.records import TOO_LONG, Run, RunInfo, ServerInfo, StepRecord, TaskRecord
 from loadgen.core.shape import StepSize, growing_task
 
@@ -61,6 +63,12 @@ def made_up_run(
             )
         )
     return run
+
+
+def relaunched(run, times):
+    """The same figures from launches on different days."""
+    days = range(1, times + 1)
+    return [replace(run, info=replace(run.info, started_at=f"2026-01-{day:02}T00:00:00+00:00")) for day in days]
 
 
 def uneven(seed, tasks=192):

@@ -8,6 +8,7 @@ from loadgen.core.records import Run, RunInfo, Sample, ServerInfo, StepRecord, T
 from loadgen.core.run_folder import read_run
 from loadgen.lossless.results import Example, Finding, LosslessComparison
 from loadgen.study.folder import save_study
+from loadgen.study.ranking import ranked
 from loadgen.study.results import ArmReport, Study
 from tests.places import RECORDINGS
 
@@ -46,7 +47,7 @@ def recorded_study(folder, *, source="measured", label="MTP 1", baseline=PLAIN, 
             "cut": ArmReport(role="control", label="control for MTP 1", url="http://localhost:8001", runs=["cut"]),
         },
     )
-    save_study(study)
+    save_study(study := ranked(study))
     return study
 
 
@@ -67,7 +68,7 @@ def with_changed_answers(study, text="It repeats a token."):
     fault = Finding(kind="repeated_token", condition="alone", count=3, summary=text, examples=[example])
     study.lossless["mtp"] = LosslessComparison(verdict="not_equivalent", sentence=text, findings=[fault])
     study.comparisons["mtp"].answers = "not_equivalent"
-    return study
+    return ranked(study)
 
 
 def steady_run(agents, steps_each, *, cached=lambda agent, step: 16 * step):

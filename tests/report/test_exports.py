@@ -18,7 +18,7 @@ from loadgen.report.markdown import escaped
 from loadgen.report.run.commands import run_commands
 from loadgen.report.spreadsheet import csv_text
 from loadgen.report.study.exports import study_csv, study_markdown
-from loadgen.report.study.findings import commands
+from loadgen.report.study.tables import commands
 from tests.report.studies import HOSTILE, MTP, hostile_study, recorded_study
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -69,7 +69,7 @@ def test_names_add_no_markup_to_a_studys_markdown(tmp_path):
     assert not [token for token in tokens if token.type == "html_block"]
     assert study.details["mtp"].command + "\n" in [token.content for token in tokens if token.type == "fence"]
     cells = [tokens[index + 1].children[0].content for index, token in enumerate(tokens) if token.type == "td_open"]
-    assert cells.count(HOSTILE) == 2
+    assert cells.count(HOSTILE) == 3
 
 
 def test_report_writes_nothing_unless_asked(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from loadgen.analysis.run.summarize import read_summary
 from loadgen.core.records import Run, RunInfo
 from loadgen.core.run_folder import write_run
 from loadgen.report.files import export, write_usual_reports
-from loadgen.report.study.text import study_verdicts
 from loadgen.report.units import number
+from loadgen.study.ranking import ranked
 from tests.report.browser import chromium, open_page  # noqa: F401
 from tests.report.studies import HOSTILE, MTP, PLAIN, hostile_study, recorded_study, steady_run, with_changed_answers
 
@@ -29,7 +29,8 @@ def test_a_study_opens_with_its_verdict_and_holds_every_chart(tmp_path, open_pag
     study = recorded_study(tmp_path)
     page = open_page(write_usual_reports(study))
 
-    assert page.inner_text("h1") == study_verdicts(study)["mtp"][0]
+    assert page.inner_text("h1").startswith("Do not use MTP 1: it finishes 32% fewer tasks an hour than plain")
+    assert "--speculative-config" in figure(page, "What differs").inner_text()
     assert figure(page, "Tokens a second").locator(".value").all_inner_texts() == ["400", "500 +25%"]
     for title in ("Tasks an hour", "MTP 1", "found in the cache", "Energy", "Each agent's steps"):
         assert figure(page, title).locator("svg").count(), title
@@ -55,9 +56,9 @@ def test_the_waterfall_is_drawn_to_scale(tmp_path, open_page):
         assert box["y"] + box["height"] / 2 == pytest.approx(row["y"] + row["height"] / 2, abs=1)
 
 
-def test_each_simulated_chart_table_and_tile_says_so(tmp_path, open_page):
+def test_each_simulated_chart_and_table_says_so(tmp_path, open_page):
     page = open_page(write_usual_reports(recorded_study(tmp_path, source="simulated")))
-    parts = page.locator("figure, .tile").all_inner_texts()
+    parts = page.locator("figure").all_inner_texts()
     assert len(parts) >= 10
     assert all("simulated" in text for text in [*parts, page.title(), page.inner_text("h1")])
 
@@ -68,7 +69,6 @@ def test_changed_answers_override_a_win(tmp_path, open_page):
     page = open_page(write_usual_reports(study))
 
     assert "changes the answers" in page.inner_text("h1")
-    assert "Changes answers" in page.inner_text(".tile")
     assert page.locator(".good").count() == 0
     assert "the the end" in page.inner_text(".answers")
 
@@ -85,21 +85,27 @@ def test_a_sweep_fits_and_opens_with_its_fastest_winner(tmp_path, open_page):
     study = recorded_study(tmp_path)
     for index in range(12):
         name, change = f"{index + 5} agents", 1 + (index * 5) % 12
-        study.arms[name], study.details[name] = study.arms["mtp"], replace(study.details["mtp"], label=name)
+        flags = ["--max-num-seqs", str(index + 5)]
+        study.arms[name], study.details[name] = (
+            study.arms["mtp"],
+            replace(study.details["mtp"], label=name, flags=flags),
+        )
+        faster = {"verdict": "faster", "interval": (change - 0.1, change + 0.1), "memory_share": None}
         rate = study.comparisons["mtp"].baseline * (1 + change)
-        study.comparisons[name] = replace(study.comparisons["mtp"], verdict="faster", change=change, candidate=rate)
-    page = open_page(write_usual_reports(study))
-    assert "12 agents" in page.inner_text("h1")
-    assert "Of 13 compared candidates, 12 are faster and 1 is slower." in page.inner_text(".lead")
+        study.comparisons[name] = replace(study.comparisons["mtp"], **faster, change=change, candidate=rate)
+    page = open_page(write_usual_reports(ranked(study)))
+    assert page.inner_text("h1").startswith("Use 12 agents, with --max-num-seqs 12:")
+    assert page.locator(".ranking tbody th").all_inner_texts()[::13] == ["1. 12 agents", "14. MTP 1"]
+    assert page.locator(".waterfall").count() == 1  # only where a control splits a loss
 
 
 def test_a_study_in_which_nothing_started_gives_the_causes(tmp_path, open_page):
     study = recorded_study(tmp_path)
-    study.arms, study.comparisons = {}, {}
+    study.arms, study.comparisons, study.ranking, study.recommendation = {}, {}, [], None
     for arm in study.details.values():
         arm.failure = "CUDA out of memory"
     page = open_page(write_usual_reports(study))
-    assert page.inner_text("h1").startswith("No verdict")
+    assert page.inner_text("h1").startswith("No recommendation")
     assert page.inner_text("#failures").count("CUDA out of memory") == 3
 
 

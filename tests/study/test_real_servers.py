@@ -14,7 +14,7 @@ import loadgen
 from loadgen.live.launch import launcher
 from loadgen.lossless.overview import overview
 from loadgen.lossless.recording import read_recording
-from loadgen.study.findings import unsteady_host
+from loadgen.study.judging import host_drift
 from loadgen.study.results import ArmReport
 from tests.lossless.planted import PlantedServer, record_directly
 from tests.mock_vllm import MockVllm, Say
@@ -119,7 +119,7 @@ def test_launches_alternate_and_only_what_changed_is_run_again(lab):
 def test_a_control_shows_a_host_whose_speed_varied(speed, warned):
     baseline = ArmReport(role="baseline", label="", plain_tokens_per_s={1: 100, 8: 600})
     control = ArmReport(role="control", label="", plain_tokens_per_s={1: speed, 8: 300})
-    assert any(unsteady_host(baseline, control)) == warned
+    assert bool(host_drift(baseline, control)) == warned
 
 
 def test_an_edited_start_script_is_run_again(lab):
@@ -164,6 +164,8 @@ def test_no_server_outlives_the_study(lab, ending):
         assert list(json.loads(printed)["arms"]) == ["first"]
     assert list(loadgen.read_study(lab.out).arms) == ["first"]
     assert loadgen.read_study(lab.out).status == "interrupted"
+    second = loadgen.read_study(lab.out).details["second"]
+    assert (second.interrupted, second.failure) == (True, "It was interrupted.")
 
 
 def test_a_taken_port_stops_the_study_before_anything_starts(lab):

@@ -42,6 +42,12 @@ def load(tmp_path):
         (ARMS + "server: {start: vllm serve m --max-model-len 9}", "Move it to `flags`"),
         (ARMS + "server: {start: vllm serve m -tp 2}", "Move it to `flags`"),
         (ARMS + "server: {start: vllm serve m --port 8001}", "another port than 8000"),
+        (ARMS + "  third: {url: 'http://x', start: vllm}", "either a url or its start"),
+        (ARMS + "  third: {start: vllm serve m -tp 2}", "arms.third: server.start sets -tp"),
+        (ARMS + "replicas: 0", "replicas"),
+        (ARMS + "routing: round-robin", "Set replicas"),
+        (ARMS + "plain_benchmark: {streams: 10000000000}", "plain_benchmark"),
+        (ARMS + "model: qwen3-8b\nflags: vllm serve qwen3.5-9b", "the pasted line names qwen3.5-9b"),
         ("model: m", "the key arms is missing"),
         ("arms: {}", "arms"),
     ],
@@ -103,8 +109,25 @@ def test_paths_are_relative_to_the_file_and_options_win(load, tmp_path):
     assert load(text).arms[0].load.trace == tmp_path / "t.jsonl"
     simulated = load(text, simulated=True, agents=7)
     assert (simulated.arms[1].load.trace, simulated.arms[1].load.agents) == (tmp_path / "fit.jsonl", 7)
-    assert (simulated.profile, simulated.card) == (tmp_path / "p.json", None)
-    assert load(text, simulated=True, card="l40s").profile is None
+    assert (simulated.simulated_server.profile, simulated.simulated_server.card) == (tmp_path / "p.json", None)
+    assert load(text, card="l40s").simulated_server.profile is None
+
+
+def test_a_scenario_is_read_as_its_writer_means_it(load, tmp_path):
+    for folder in ("checkpoint", "families", "qwen3-8b"):
+        (tmp_path / folder).mkdir()
+    scenario = load(
+        "model: checkpoint\nworkload: {limit: 010, warm_up: false, tasks: families}\narms:\n  off:\n  on: -O1"
+    )
+    assert [(arm.name, arm.load.limit) for arm in scenario.arms] == [("off", 10), ("on", 10)]
+    assert scenario.warm_up is False and scenario.arms[0].load.tasks == str(tmp_path / "families")
+    assert scenario.commands.model == scenario.simulated_server.model == str(tmp_path / "checkpoint")
+    assert load(ARMS + "model: qwen3-8b").simulated_server.model == "qwen3-8b"
+
+
+def test_an_option_that_every_arm_overrules_is_refused():
+    with pytest.raises(InputError, match="--agents would change nothing"):
+        load_scenario("agent-sweep", True, Overrides(agents=3))
 
 
 def test_simulation_flags_do_not_reach_a_real_server():
@@ -120,7 +143,8 @@ def test_an_arm_that_others_name_is_a_baseline():
 @pytest.mark.parametrize("name", shipped_scenarios())
 def test_a_copy_of_a_shipped_scenario_is_the_same_scenario(name, command, load):
     original, copy = load_scenario(name, True), load(command("study", name, "--show").out, simulated=True)
-    assert (copy.arms, copy.profile, copy.keys.server) == (original.arms, original.profile, original.keys.server)
+    assert (copy.arms, copy.keys.server) == (original.arms, original.keys.server)
+    assert copy.simulated_server.profile == original.simulated_server.profile
 
 
 def test_help_names_every_shipped_scenario(command):

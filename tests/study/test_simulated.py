@@ -1,10 +1,13 @@
 import json
+import re
 
 import pytest
 
 import loadgen
 from loadgen.core.records import ServerInfo
 from loadgen.core.vllm.kv_pool import KvPool
+from loadgen.study.scenario.flag_checks import why_unservable
+from loadgen.study.scenario.scenario import load_scenario
 from loadgen.study.scenario.shipped import shipped_scenarios
 
 SMALL = {
@@ -47,18 +50,95 @@ def test_a_hybrids_control_has_no_more_sequences_than_blocks(scenario, tmp_path)
     assert not any("--acceptance" in warning for warning in study.warnings)
 
 
-def test_a_dry_run_names_flags_that_would_waste_a_start(scenario, command):
-    path = scenario({"a": "--max-num-seq-s 4 --download-dir ~/models"}, workload={"limit": 1, "agents": 1})
-    said = " ".join(command("study", path, "--dry-run", "--json").json["warnings"])
-    for text in ("Did you mean --max-num-seqs?", "not expanded", "--enable-auto-tool-choice", "reuse buckets"):
-        assert text in said
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"arms": {"a": None, "b": "--num-gpu-block-override 30"}}, "Did you mean --num-gpu-blocks-override?"),
+        ({"arms": {"a": "--download-dir ~/models"}}, "not expanded"),
+        ({"workload": {"limit": 1}}, "graded tasks need --enable-auto-tool-choice"),
+        ({"replicas": 2}, "one real server at a time, not 2 replicas"),
+        ({"flags": "VLLM_X=1", "server": {"start": "docker run image {model}"}}, "Add `--env VLLM_X`"),
+    ],
+)
+def test_what_would_waste_a_start_is_refused_at_once(scenario, command, tmp_path, keys, words):
+    path = scenario(**{"arms": {"a": None}, "model": "org/m", "simulation": {"model": SMALL["model"]}} | keys)
+    ended = command("study", path)
+    assert ended.status == 2 and words in ended.err and not (tmp_path / "runs").exists()
+    assert words in command("study", path, "--dry-run", "--json").json["warnings"][0]
 
 
-def test_another_card_does_not_silently_keep_the_scenarios_kv_sizes(scenario, tmp_path):
-    path = scenario({"a": {"simulation": {"flags": "--num-gpu-blocks-override 90"}}})
-    for card in (None, "h200-sxm"):
+@pytest.mark.parametrize(
+    "flag", ["--disable-log-requests", "--swap-space 4", "--of-a-later-version", "--max-num-seqz 4"]
+)
+def test_another_versions_flag_is_passed_on(scenario, flag):
+    path = scenario({"a": flag}, model="org/m", server={"other_flags": "--max-num-seqz"})
+    loaded = load_scenario(path, simulated=False)
+    assert why_unservable(loaded, loaded.arms[0]) is None
+    assert loaded.commands.shown(loaded.arms[0].flags).endswith(flag)
+
+
+def test_the_scenarios_simulated_kv_sizes_hold_only_on_its_own_card(scenario, tmp_path):
+    path = scenario(
+        {"a": {"simulation": {"flags": "--num-gpu-blocks-override 90"}}}, flags=SMALL["flags"].split(" --num")[0]
+    )
+    for card, fixed in ((None, True), ("h100-sxm", True), ("h200-sxm", False)):
         study = loadgen.run_study(path, simulate=True, card=card, out=tmp_path / "study")
-        assert any("fix the KV sizes" in warning for warning in study.warnings) == bool(card)
+        assert (study.arms["a"].kv_cache_tokens == 90 * 16384 // 47) == fixed
+
+
+def test_nine_arms_end_in_one_ranking_and_one_recommendation(scenario, command, tmp_path):
+    drafts = {
+        f"mtp-{n}": {"flags": f"--spec-method mtp --spec-tokens {n}", "simulation": {"acceptance": [0.95]}}
+        for n in (1, 2, 3)
+    }
+    others = {"eager": "--enforce-eager", "fp8": "--kv-cache-dtype fp8", "same": "--enable-prefix-caching"}
+    arms = {"base": None, **drafts, **others, "seqs": "--max-num-seqs 8", "batch": "--max-num-batched-tokens 512"}
+    long_replies = {"family": 0, "prefix_tokens": 100, "steps": [{"new_tokens": 50, "output_tokens": 400}] * 2}
+    (tmp_path / "tasks.jsonl").write_text((json.dumps(long_replies) + "\n") * 6)
+    ended = command("study", scenario(arms, controls=False), "--simulate", "--out", "out")
+
+    study = json.loads((tmp_path / "out/study.json").read_text())
+    by_rate = sorted(arms, key=lambda name: -study["arms"][name]["tasks_per_hour"])
+    assert [rank["arm"] for rank in study["ranking"]] == by_rate and by_rate[0] == "mtp-3"
+    assert study["recommendation"]["flags"] == ["--spec-method", "mtp", "--spec-tokens", "3"]
+    assert study["recommendation"]["command"].endswith("104 --spec-method mtp --spec-tokens 3")
+    assert len(study["warnings"]) <= 3
+    for view in (ended.out, *((tmp_path / "out" / name).read_text() for name in ("report.md", "report.html"))):
+        said = " ".join(re.sub(r"</?code>|[`\\]", "", view).split())
+        assert said.count("Use mtp-") == 1 and "Use mtp-3, with --spec-method mtp --spec-tokens 3 (simulated)" in said
+        assert "−0.0%" not in said and 'class="waterfall"' not in said
+
+
+def test_arms_that_set_their_own_agents_ask_for_loads_to_be_compared(scenario, tmp_path):
+    study = loadgen.run_study(
+        scenario({"one": {"agents": 1}, "two": {"agents": 2}}), simulate=True, out=tmp_path / "out"
+    )
+    assert (study.comparisons["two"].verdict, study.recommendation.arm) == ("faster", "two")
+    assert study.details["two"].choices == ["2 agents"]
+
+
+def test_the_gate_fails_a_study(scenario, command):
+    path = scenario({"base": None, "cold": "--no-enable-prefix-caching"})
+    assert [command("study", path, "--simulate", *limit).status for limit in ([], ["--max-loss", 0.9])] == [0, 0]
+    ended = command("study", path, "--simulate", "--max-loss", 0.05)
+    assert ended.status == 1 and "Failed --max-loss 5% (simulated): cold" in ended.out
+    assert loadgen.run_study(path, simulate=True, max_loss=0.05).failed
+
+
+def test_the_simulator_does_not_judge_another_start_command(scenario, tmp_path):
+    path = scenario({"old": None, "new": {"start": "/opt/new/bin/vllm serve {model} --port {port}"}})
+    study = loadgen.run_study(path, simulate=True, max_loss=0.05, out=tmp_path / "out")
+    assert study.failed and study.recommendation is None
+    assert "only one vLLM" in study.comparisons["new"].why_no_interval
+
+
+def test_replicas_and_routing_by_scenario_arm_and_option(scenario, command):
+    arms = {"sticky": None, "spread": {"routing": "round-robin"}, "alone": {"replicas": 1}}
+    path = scenario(arms, workload={"trace": "tasks.jsonl", "agents": 3}, replicas=4)
+    study = command("study", path, "--simulate", "--replicas", 2, "--json").json
+    assert {name: arm["replicas"] for name, arm in study["arms"].items()} == {"sticky": 2, "spread": 2, "alone": 1}
+    assert study["arms"]["spread"]["cached_fraction"] < study["arms"]["sticky"]["cached_fraction"]
+    assert [each["name"] for each in study["comparisons"]["spread"]["differences"]] == ["routing"]
 
 
 def test_a_scenarios_solve_rate_is_not_assumed_of_another_trace(scenario, tmp_path):
@@ -90,7 +170,7 @@ def test_the_published_study_with_its_controls_and_reports(command, tmp_path):
     folder = tmp_path / "runs" / "rtx4090-mtp-simulated"
     assert json.loads((folder / "study.json").read_text()) == ended.json
     assert all((folder / name).stat().st_size for name in ("report.html", "report.md", "report.csv"))
-    assert "Leave MTP 3 off" in command("report", folder).out
+    assert "Keep the baseline, no speculation (simulated)" in command("report", folder).out
 
 
 @pytest.mark.parametrize("name", sorted(set(shipped_scenarios()) - {"rtx4090-mtp"}))

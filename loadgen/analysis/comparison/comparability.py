@@ -1,17 +1,27 @@
-"""Whether two arms can be compared, and what a reader must know about it: one function a concern."""
+"""Whether two arms' rates can be set against each other, and what a reader must then know: one function a concern."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator, Sequence
+from math import log1p
 
-from loadgen.analysis.comparison.launches import ComparedArm, Launch
-from loadgen.analysis.comparison.noise import UNCALIBRATED_ERROR
-from loadgen.analysis.comparison.same_work import apart, paired_tasks, solved_differently, work_differences
-from loadgen.analysis.run.warnings import distortions
+from loadgen.analysis.comparison.launches import ComparedArm, Launch, is_copy
+from loadgen.analysis.comparison.results import AcceptanceBasis, Difference
+from loadgen.analysis.comparison.same_work import apart, paired_tasks, solved_differently
+from loadgen.analysis.run.server_counters import moved
+from loadgen.analysis.run.warnings import NOTICEABLE_LAG_S, distortions
+from loadgen.core.vllm import counters
 
-MAX_LOST_SHARE = 0.02
+MAX_LOST_SHARE = 0.02  # of a run's tasks, or of its server's work; a smaller loss widens the interval
 PACED_SHARE = 0.8  # of the offered rate; a server that keeps up falls short of it by its last tasks' time
 LOAD_TOLERANCE = 0.05
 KV_TOLERANCE = 0.03
 CLOSED_LOOP = "To compare capacities, run a fixed number of --agents, without --rate or a trace's arrival times."
+
+_ENDINGS = {"interrupted": "was interrupted", "failed": "failed before its end"}
+_ACCEPTANCE_ORIGINS = {
+    "assumed": "is assumed",
+    "synthetic": "is synthetic, set by a flag and not by the model",
+    "forced_text": "was counted on forced text",
+}
 
 
 def why_unfit(arm: ComparedArm, other: ComparedArm) -> str | None:
@@ -19,16 +29,106 @@ def why_unfit(arm: ComparedArm, other: ComparedArm) -> str | None:
     for number, launch in enumerate(arm.launches, 1):
         summary = launch.summary
         who = f"The {arm.name}" if len(arm.launches) == 1 else f"Launch {number} of the {arm.name}"
+        if summary.partial:
+            ending = _ENDINGS.get(summary.status, "did not finish")
+            return f"{who} {ending}, so its run is partial. Run it again, to its end."
         if not summary.tasks or not summary.wall_s:
             return f"{who} completed no task."
-        if summary.partial:
-            return f"{who} is a partial run ({summary.status}). Run it again, to its end."
-        if lost_share(launch, other.typical) > MAX_LOST_SHARE:
+        if _lost_share(launch, other.typical) > MAX_LOST_SHARE:
             return f"{who} lost too many tasks: {_losses(launch)}"
+        if (share := _foreign_share(launch)) > MAX_LOST_SHARE:
+            return (
+                f"{who} shared its server: other traffic added {share:.0%} to the tokens that it handled. "
+                "Measure again on a server that nobody else uses."
+            )
     return None
 
 
-def lost_share(launch: Launch, other: Launch) -> float:
+def distortion(launch: Launch, other: Launch) -> float:
+    """At most how far lost tasks, other traffic and a lagging client have moved the logarithm of a fit run's rate."""
+    summary, lag = launch.summary, 0.0
+    if summary.step_s and summary.step_s.p50 and (summary.loop_lag_s or 0) > NOTICEABLE_LAG_S:
+        lag = log1p((summary.loop_lag_s or 0) / summary.step_s.p50)
+    return _lost_share(launch, other) + _foreign_share(launch) + lag
+
+
+def why_other_work(differences: Sequence[Difference]) -> str:
+    listed = "; ".join(f"{each.name}: {each.baseline} against {each.candidate}" for each in differences)
+    return (
+        f"The two runs did different work ({listed}), so their rates say nothing about the servers. "
+        "Run both with the same load, or add --compare-loads if the load is what you are comparing."
+    )
+
+
+def why_load_decides(baseline: ComparedArm, candidate: ComparedArm) -> str | None:
+    """Where tasks arrive on a schedule, a server that keeps up does as many as arrive, however fast it is."""
+    pair = (baseline.typical, candidate.typical)
+    paced = [kept_up(launch) for launch in pair]
+    offered = [launch.summary.offered_per_hour or 0 for launch in pair]
+    if all(paced):
+        ours, theirs = (launch.summary.task_s.p50 if launch.summary.task_s else 0 for launch in pair)
+        return (
+            "Tasks arrived on a schedule and both servers kept up, so tasks an hour is the offered load. "
+            f"The median task took {ours:,.1f} s on the baseline and {theirs:,.1f} s on the candidate. {CLOSED_LOOP}"
+        )
+    if any(paced) and apart(min(offered), max(offered), LOAD_TOLERANCE):
+        return f"The servers were offered different loads, and one did only the tasks that arrived. {CLOSED_LOOP}"
+    return None
+
+
+def kept_up(launch: Launch) -> bool:
+    summary = launch.summary
+    if not summary.offered_per_hour or summary.overloaded:
+        return False
+    return (summary.tasks_per_hour or 0) >= PACED_SHARE * summary.offered_per_hour
+
+
+def doubts(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
+    """For a comparison that has an interval, which already allows for each of these."""
+    yield from solved_differently(baseline, candidate)
+    for arm in (baseline, candidate):
+        yield from _lost_tasks(arm)
+        yield from _unsteady_cache(arm)
+        for launch in arm.launches:
+            yield from (f"In the {arm.name}: {text}" for text in distortions(launch.run, launch.summary))
+    if any(arm.typical.summary.offered_per_hour for arm in (baseline, candidate)):
+        yield (
+            "Tasks arrived on a schedule, which caps tasks an hour, so the servers may differ by more than this shows. "
+            + CLOSED_LOOP
+        )
+
+
+def repeats(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
+    for arm in (baseline, candidate):
+        if arm.copies:
+            yield f"The {arm.name}'s folder holds copies of one run, which count as one launch."
+    measured = (launch.run for launch in baseline.launches if launch.summary.source == "measured")
+    if any(is_copy(run, launch.run) for run in measured for launch in candidate.launches):
+        yield "The same run stands in both the baseline and the candidate. Check the two folders."
+
+
+def acceptance_basis(launch: Launch) -> AcceptanceBasis | None:
+    """None where the server does not draft, or its model's own answers decided which drafts passed."""
+    summary = launch.summary
+    simulated = summary.calibration.acceptance if summary.calibration else None
+    if not launch.speculates:
+        return None
+    if simulated in ("assumed", "given"):
+        return "assumed"
+    if simulated == "synthetic" or "synthetic" in launch.speculation:
+        return "synthetic"
+    forced = summary.workload not in (None, "graded") and not launch.run.info.settings.get("natural")
+    return "forced_text" if forced else None
+
+
+def acceptance_warning(basis: AcceptanceBasis) -> str:
+    return (
+        f"The draft acceptance {_ACCEPTANCE_ORIGINS[basis]}, and the speed of speculation depends on it. "
+        "`loadgen run` on graded tasks, with the real model, measures it."
+    )
+
+
+def _lost_share(launch: Launch, other: Launch) -> float:
     """The share of its tasks that a run lost. A task that was too long for both runs favours neither."""
     lost = launch.summary.errored
     if launch.summary.too_long:
@@ -38,95 +138,19 @@ def lost_share(launch: Launch, other: Launch) -> float:
     return lost / len(launch.run.tasks)
 
 
-def why_load_decides(baseline: ComparedArm, candidate: ComparedArm) -> str | None:
-    """Where tasks arrive on a schedule, a server that keeps up does as many as arrive, however fast it is."""
-    pair = (baseline.typical, candidate.typical)
-    paced = [_kept_up(launch) for launch in pair]
-    offered = [launch.summary.offered_per_hour or 0 for launch in pair]
-    if all(paced):
-        ours, theirs = (launch.summary.task_s.p50 if launch.summary.task_s else 0 for launch in pair)
-        return (
-            "Tasks arrived on a schedule and both servers kept up, so tasks an hour is the offered load. "
-            f"The median task took {ours:,.1f} s on the baseline and {theirs:,.1f} s on the candidate. {CLOSED_LOOP}"
-        )
-    if any(paced) and apart(min(offered), max(offered), LOAD_TOLERANCE):
-        return f"The arms were offered different loads, and one did only the tasks that arrived. {CLOSED_LOOP}"
-    return None
+def _foreign_share(launch: Launch) -> float:
+    """The tokens that the server counted beyond ours. A failed request counts for an amount that we never learn."""
+    summary, info = launch.summary, launch.run.info
+    pairs = ((counters.PROMPT_TOKENS, summary.prompt_tokens), (counters.OUTPUT_TOKENS, summary.output_tokens))
+    is_live = "url" in info.settings or info.source == "measured"
+    shares = [(moved(info, name) or 0) / ours - 1 for name, ours in pairs if ours]
+    return max([0, *shares]) if is_live and not any(step.failed for step in launch.run.steps) else 0
 
 
-def differences(arm: ComparedArm, other: ComparedArm) -> Iterator[str]:
-    """What differs besides the server's settings, and so may be the real cause of a change."""
-    ours, theirs = arm.typical, other.typical
-    aspects: dict[str, Callable[[Launch], Hashable]] = {
-        "sources": lambda launch: launch.summary.source,
-        "models": lambda launch: launch.summary.model,
-        "cards": lambda launch: launch.summary.card,
-        "numbers of agents": lambda launch: launch.summary.agents,
-        "workloads": lambda launch: launch.summary.workload,
-    }
-    for aspect, read in aspects.items():
-        if None not in (read(ours), read(theirs)) and read(ours) != read(theirs):
-            yield f"The {aspect} differ: {read(ours)} for the {arm.name}, {read(theirs)} for the {other.name}."
-    if how := next(work_differences(arm.launches[0].run, other.launches[0].run), None):
-        yield (
-            f"The workloads of the {arm.name} and the {other.name} differ in {how}, so the change is not the server's "
-            "alone. Give both the same --tasks or --trace, --limit and --seed."
-        )
-
-
-def doubts(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
-    ours, theirs = baseline.typical, candidate.typical
-    if ours.context and theirs.context and ours.context != theirs.context:
-        yield (
-            f"The contexts differ: {ours.context:,} tokens for the baseline, {theirs.context:,} for the candidate. "
-            "vLLM's KV sizes depend on --max-model-len, and the shorter context takes fewer of the long tasks."
-        )
-    old, new = (launch.run.info.server.version for launch in (ours, theirs))
-    if old and new and old != new and ours.summary.source == theirs.summary.source == "measured":
-        yield f"The versions of vLLM differ: {old} for the baseline, {new} for the candidate."
-    yield from solved_differently(baseline, candidate)
-    for arm in (baseline, candidate):
-        yield from _acceptance(arm)
-        yield from _unsteady_cache(arm)
-        for launch in arm.launches:
-            yield from (f"In the {arm.name}: {text}" for text in distortions(launch.run, launch.summary))
-    if any(run.summary.offered_per_hour for run in (ours, theirs)) and not why_load_decides(baseline, candidate):
-        yield "Tasks arrived on a schedule, which caps tasks an hour: the servers may differ by more than this shows."
-
-
-def unmeasured_error(*arms: ComparedArm) -> Iterator[str]:
-    simulated = [arm.typical.summary.calibration for arm in arms if arm.typical.summary.source == "simulated"]
-    if any(known is None or known.error is None for known in simulated):
-        yield (
-            f"This simulation's own error was not measured, so the interval takes at least {UNCALIBRATED_ERROR:.0%}: "
-            "what a change from a data sheet missed a real one by. `loadgen calibrate` on agent runs measures it."
-        )
-
-
-def lost_tasks(arm: ComparedArm) -> Iterator[str]:
+def _lost_tasks(arm: ComparedArm) -> Iterator[str]:
     worst = max(arm.launches, key=lambda launch: launch.summary.errored + launch.summary.too_long)
     if worst.summary.errored or worst.summary.too_long:
         yield f"The {arm.name} lost tasks, which took time and are not counted: {_losses(worst)}"
-
-
-def control_doubts(control: ComparedArm, *, sized_like: ComparedArm, set_like: ComparedArm) -> Iterator[str]:
-    """A control has one arm's KV size and the other's settings."""
-    ours, theirs = control.typical, sized_like.typical
-    size, wanted = ours.summary.kv_cache_tokens, theirs.summary.kv_cache_tokens
-    if not size or not wanted:
-        yield f"A KV size is unknown, so the {control.name} may not match the {sized_like.name}."
-    elif abs(size - wanted) > max(KV_TOLERANCE * wanted, ours.summary.block_size or 0):
-        yield (
-            f"The {control.name}'s KV size ({size:,} tokens) does not match the {sized_like.name}'s ({wanted:,}), so "
-            "it misstates what memory costs. Start it again with another --num-gpu-blocks-override."
-        )
-    if ours.context and theirs.context and ours.context != theirs.context:
-        yield (
-            f"The {control.name}'s context ({ours.context:,} tokens) is not the {sized_like.name}'s "
-            f"({theirs.context:,}), so their KV sizes are not comparable. Give both the same --max-model-len."
-        )
-    if ours.speculates != set_like.typical.speculates:
-        yield f"The {control.name} should be the {set_like.name} with another KV size, but only one of them speculates."
 
 
 def _losses(launch: Launch) -> str:
@@ -137,39 +161,10 @@ def _losses(launch: Launch) -> str:
     return f"of {len(launch.run.tasks):,}, {listed}. {cure}"
 
 
-def _kept_up(launch: Launch) -> bool:
-    summary = launch.summary
-    if not summary.offered_per_hour or summary.overloaded:
-        return False
-    return (summary.tasks_per_hour or 0) >= PACED_SHARE * summary.offered_per_hour
-
-
 def _unsteady_cache(arm: ComparedArm) -> Iterator[str]:
     sizes = sorted(filter(None, (launch.summary.kv_cache_tokens for launch in arm.launches)))
     if sizes and apart(sizes[0], sizes[-1], KV_TOLERANCE):
         yield (
-            f"The {arm.name}'s launches had KV sizes from {sizes[0]:,} to {sizes[-1]:,} tokens. If they are of one "
-            "configuration, --num-gpu-blocks-override or --kv-cache-memory-bytes fixes the size."
+            f"The {arm.name}'s launches had KV sizes from {sizes[0]:,} to {sizes[-1]:,} tokens, which adds to the "
+            "noise. --kv-cache-memory-bytes gives every launch the same size."
         )
-
-
-def _acceptance(arm: ComparedArm) -> Iterator[str]:
-    launch = arm.typical
-    if not launch.speculates:
-        return
-    summary, speculation = launch.summary, launch.settings.speculative_config
-    basis = summary.calibration.acceptance if summary.calibration else None
-    forced = summary.workload not in (None, "graded") and not launch.run.info.settings.get("natural")
-    rate = "" if summary.acceptance_rate is None else f" ({summary.acceptance_rate:.0%} of all draft tokens)"
-    if basis in ("assumed", "given"):
-        origin = "is assumed"
-    elif basis == "synthetic" or (speculation and speculation.rejection_sample_method == "synthetic"):
-        origin = "is synthetic, set by a flag and not by the model"
-    elif forced:
-        origin = "comes from forced text"
-    else:
-        return
-    yield (
-        f"The {arm.name}'s draft acceptance{rate} {origin}, and its speed depends on that. "
-        "`loadgen run` on graded tasks, with the real model, measures it."
-    )

@@ -3,10 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from loadgen.analysis.comparison import comparability, noise
+from loadgen.analysis.comparison.attribution import control_rate, memory_share
+from loadgen.analysis.comparison.differences import recorded_flags, replica_differences, server_differences
 from loadgen.analysis.comparison.interval import Estimate, around, estimate_change
 from loadgen.analysis.comparison.launches import ComparedArm
-from loadgen.analysis.comparison.results import Comparison, Metric, Verdict
+from loadgen.analysis.comparison.results import Comparison, Difference, Gate, Metric, Verdict
+from loadgen.analysis.comparison.same_work import load_differences
 from loadgen.core.accuracy import Calibration
+from loadgen.core.errors import InputError
 from loadgen.core.records import Run
 
 
@@ -16,57 +20,99 @@ def compare_runs(
     *,
     control: Sequence[Run] = (),
     reverse_control: Sequence[Run] = (),
+    compare_loads: bool = False,
+    unseen_noise: float = 0,
+    why_not: str | None = None,
 ) -> Comparison:
-    """One run a launch. Launch i of each arm belongs to round i."""
+    """One run a launch. Launch i of each arm belongs to round i.
+
+    A study knows more than the runs show: `unseen_noise` widens the interval, and `why_not` withholds the verdict.
+    """
     before, after = ComparedArm("baseline", baseline), ComparedArm("candidate", candidate)
     metric = _metric(before, after)
     old, new = before.rate(metric), after.rate(metric)
-    estimate = estimate_change(before, after, metric)
-    differences = list(comparability.differences(before, after))
-    simulated = any(run.info.source == "simulated" for run in (*baseline, *candidate))
+    servers, loads = _server_differences(before, after), _load_differences(before, after)
+    why_not = why_not or comparability.why_unfit(before, after) or comparability.why_unfit(after, before)
+    if loads and not compare_loads:
+        why_not = why_not or comparability.why_other_work(loads)
+    estimate = Estimate(why_none=why_not) if why_not else estimate_change(before, after, metric, unseen_noise)
+    basis = comparability.acceptance_basis(after.typical) or comparability.acceptance_basis(before.typical)
     comparison = Comparison(
-        source="simulated" if simulated else "measured",
+        source="simulated" if any(run.info.source == "simulated" for run in (*baseline, *candidate)) else "measured",
         metric=metric,
         baseline=old,
         candidate=new,
         change=new / old - 1 if old and new is not None else None,
         interval=estimate.interval,
         interval_basis=estimate.basis,
-        provisional=estimate.basis == "batch_means",
+        provisional=estimate.basis == "batch_means" or (estimate.basis == "launches" and unseen_noise > 0),
         memory_share=None,
         verdict=estimate.verdict,
         why_no_interval=estimate.why_none,
-        launches=(len(baseline), len(candidate)),
+        too_short=estimate.too_short,
+        launches=(len(before.launches), len(after.launches)),
+        differences=servers,
+        load_differences=loads,
+        flags_recorded=all(recorded_flags(arm.typical.run.info) is not None for arm in (before, after)),
         adds_speculation=after.typical.speculates and not before.typical.speculates,
-        like_for_like=not differences,
+        acceptance_basis=basis,
+        like_for_like=not loads and not any(each.name in ("model", "card", "source") for each in servers),
     )
-    warnings = [estimate.why_none] if estimate.why_none else []
-    warnings += [*differences, *_metric_doubts(before, after, metric), *comparability.doubts(before, after)]
+    warnings = [*filter(None, [estimate.why_none]), *comparability.repeats(before, after)]
     if estimate.interval:
-        warnings += comparability.unmeasured_error(before, after)
-    for arm, other in ((before, after), (after, before)):
-        if not comparability.why_unfit(arm, other):
-            warnings += comparability.lost_tasks(arm)
+        warnings += [*_metric_doubts(before, after, metric), *comparability.doubts(before, after)]
+        warnings += [comparability.acceptance_warning(basis)] if basis else []
     if control:
-        comparison.control, doubts = _control_rate(
-            ComparedArm("control", control), metric, set_like=before, sized_like=after
-        )
-        comparison.memory_share = _memory_share(comparison, before, after)
+        cut = ComparedArm("control", control)
+        comparison.control, doubts = control_rate(cut, metric, set_like=before, sized_like=after)
+        comparison.memory_share = memory_share(comparison, before, after)
         warnings += doubts
     if reverse_control:
-        reverse = ComparedArm("reverse control", reverse_control)
-        comparison.reverse_control, doubts = _control_rate(reverse, metric, set_like=after, sized_like=before)
+        roomy = ComparedArm("reverse control", reverse_control)
+        comparison.reverse_control, doubts = control_rate(roomy, metric, set_like=after, sized_like=before)
         warnings += doubts
     comparison.warnings = list(dict.fromkeys(warnings))
     return comparison
 
 
+def check_max_loss(max_loss: float | None) -> None:
+    if max_loss is not None and not 0 <= max_loss < 1:
+        raise InputError(f"--max-loss is a share from 0 to under 1, such as 0.05 for 5%, not {max_loss:g}.")
+
+
+def gate(comparison: Comparison, max_loss: float | None) -> Gate | None:
+    """It goes by the change as measured. Runs that cannot be compared at all do not pass."""
+    if max_loss is None:
+        return None
+    low, high = comparison.interval or (-1, 0)
+    loss_is_bounded = comparison.too_short or low > -1
+    return Gate(
+        max_loss=max_loss,
+        passed=loss_is_bounded and (comparison.change or 0) >= -max_loss,
+        certain=low >= -max_loss or high < -max_loss,
+    )
+
+
 def simulated_change(
     baseline: float, candidate: float, *calibrations: Calibration | None
 ) -> tuple[float, tuple[float, float], Verdict]:
-    """The change between two simulated rates, its interval and the verdict, where only summaries are at hand."""
-    interval = around(candidate / baseline, noise.simulator_margin(*calibrations))
+    """The change between two settings on one simulated card, its interval and the verdict, from their rates alone."""
+    margin = noise.simulator_margin(*calibrations)
+    interval = around(candidate / baseline, margin, margin)
     return candidate / baseline - 1, interval, Estimate(interval).verdict
+
+
+def _server_differences(baseline: ComparedArm, candidate: ComparedArm) -> list[Difference]:
+    ours, theirs = baseline.typical, candidate.typical
+    found = server_differences(ours.run.info, theirs.run.info)
+    if not any(each.name == "--data-parallel-size" for each in found):
+        found += replica_differences(ours.summary, theirs.summary)
+    return found
+
+
+def _load_differences(baseline: ComparedArm, candidate: ComparedArm) -> list[Difference]:
+    rounds = zip(baseline.launches, candidate.launches, strict=False)
+    return next(filter(None, (load_differences(ours.run, theirs.run) for ours, theirs in rounds)), [])
 
 
 def _metric(baseline: ComparedArm, candidate: ComparedArm) -> Metric:
@@ -76,35 +122,6 @@ def _metric(baseline: ComparedArm, candidate: ComparedArm) -> Metric:
 
 def _metric_doubts(baseline: ComparedArm, candidate: ComparedArm, metric: Metric) -> Iterator[str]:
     bases = [arm.typical.summary.solved_basis for arm in (baseline, candidate)]
-    if metric == "solved_per_hour" or not all(arm.typical.summary.tasks for arm in (baseline, candidate)):
-        return
-    if all(bases) and baseline.rate("solved_per_hour") == 0:
-        yield "The baseline solved no task, so completed tasks are compared, right or wrong."
-    elif any(bases):
-        yield "Not every run was graded, so completed tasks are compared, right or wrong."
-
-
-def _control_rate(
-    control: ComparedArm, metric: Metric, *, set_like: ComparedArm, sized_like: ComparedArm
-) -> tuple[float | None, list[str]]:
-    if reason := comparability.why_unfit(control, sized_like):
-        return None, [f"{reason} It is left out."]
-    doubts = [
-        *comparability.control_doubts(control, sized_like=sized_like, set_like=set_like),
-        *comparability.differences(set_like, control),
-    ]
-    if (rate := control.rate(metric)) is None:
-        solve_rate = (set_like.rate(metric) or 0) / (set_like.rate("tasks_per_hour") or 1)
-        rate = solve_rate * (control.rate("tasks_per_hour") or 0)
-        doubts.append(f"The {control.name} was not graded, and is taken to solve as many as the {set_like.name}.")
-    return rate, doubts
-
-
-def _memory_share(comparison: Comparison, baseline: ComparedArm, candidate: ComparedArm) -> float | None:
-    """Needs a significant loss. One in completed tasks will do, where the luck of grading blurs that in solved ones."""
-    old, cut, new = comparison.baseline, comparison.control, comparison.candidate
-    if old is None or cut is None or new is None or new >= old:
-        return None
-    if comparison.verdict != "slower" and estimate_change(baseline, candidate, "tasks_per_hour").verdict != "slower":
-        return None
-    return min(max((old - cut) / (old - new), 0.0), 1.0)
+    if metric == "tasks_per_hour" and any(bases):
+        cause = "The baseline solved no task" if all(bases) else "Not every run was graded"
+        yield f"{cause}, so finished tasks are compared, whether right or wrong."

@@ -18,7 +18,7 @@ TAIL_TASKS = 0.35  # the margin on when a run ends, in the time of an average ta
 LEAST_MARGIN = 0.01  # assumed: clocks and temperature move a card by this much, however regular a run looks
 UNSEEN_LAUNCHES = 0.02  # assumed: how far two launches differ throughout, which neither can show by itself
 MIN_PAIRED_ROUNDS = 3  # two differences would leave one degree of freedom, and a margin of 12.7 standard errors
-UNCALIBRATED_ERROR = 0.15  # a change simulated from the data sheet missed the measured one by 14%
+UNSTATED_ERROR = 0.15
 
 
 def launch_margin(baseline: Sequence[float], candidate: Sequence[float]) -> float:
@@ -57,18 +57,30 @@ def batch_margin(baseline: Launch, candidate: Launch, metric: Metric) -> float |
 
 
 def simulator_margin(*calibrations: Calibration | None) -> float:
-    """For the rate of one simulation, or the ratio of two: the measured error, and the spread over seeds."""
-    model = hypot(*(log1p(known.error or known.profile_error or 0) for known in calibrations if known))
-    if not all(known and known.error is not None for known in calibrations):  # beyond its range a profile is no surer
-        model = max(model, log1p(UNCALIBRATED_ERROR))
+    """For the ratio of two settings on one card: the simulator's error in such ratios, and the spread over seeds."""
+    errors = (
+        known.ratio_error if known and known.ratio_error is not None else UNSTATED_ERROR for known in calibrations
+    )
+    return hypot(log1p(max(errors)), seed_margin(*calibrations))
+
+
+def rate_margins(calibration: Calibration | None) -> tuple[float, float]:
+    """How far a real server's rate may lie below a simulated one, and how far above."""
+    if calibration is None or calibration.rate_factors is None:
+        return log1p(UNSTATED_ERROR), log1p(UNSTATED_ERROR)
+    low, high = calibration.rate_factors
+    return max(-log(low), 0), max(log(high), 0)
+
+
+def seed_margin(*calibrations: Calibration | None) -> float:
     spreads = [known.spread for known in calibrations if known and known.spread and known.spread.lowest]
-    return hypot(model, *(log(spread.highest / spread.lowest) / 2 for spread in spreads))
+    return hypot(*(log(spread.highest / spread.lowest) / 2 for spread in spreads))
 
 
 def _pulls(tasks: Tasks, launch: Launch, metric: Metric) -> dict[Hashable, float]:
     """How much each task raises its run's rate: its share of the work done, less its share of the agents' time."""
     graded = metric == "solved_per_hour" and launch.summary.solved_basis == "graded"
-    starts = {step.task: step.start_s for step in launch.run.steps if step.step == 0}
+    starts = {step.task: step.start_s for step in launch.run.steps if step.step == 0 and not step.subagent}
     done = np.array([task.outcome == "completed" and (bool(task.solved) or not graded) for task in tasks.values()])
     time = np.array([max(task.end_s - starts.get(task.task, task.arrival_s), 1e-9) for task in tasks.values()])
     return dict(zip(tasks, (done / max(done.sum(), 1) - time / time.sum()).tolist(), strict=True))

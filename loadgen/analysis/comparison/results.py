@@ -2,12 +2,35 @@
 
 from typing import Literal
 
+from msgspec import Struct
+
 from loadgen.core.records import Source
 from loadgen.core.result import Result
 
 Verdict = Literal["faster", "slower", "inconclusive"]
 Metric = Literal["solved_per_hour", "tasks_per_hour"]
 IntervalBasis = Literal["launches", "batch_means", "simulator_error"]
+AcceptanceBasis = Literal["assumed", "synthetic", "forced_text"]
+DifferenceKind = Literal["flag", "environment", "metrics", "version", "start", "deployment", "load"]
+
+SPECULATION = "--speculative-config"
+
+
+class Difference(Struct, frozen=True):
+    """One thing that the two arms did not share. A value of `None` was not set."""
+
+    kind: DifferenceKind
+    name: str
+    baseline: str | None
+    candidate: str | None
+
+
+class Gate(Struct, kw_only=True):
+    """--max-loss."""
+
+    max_loss: float
+    passed: bool  # the runs can be compared, and the change is no worse than the limit
+    certain: bool  # the whole interval lies on one side of the limit
 
 
 class Comparison(Result, kw_only=True):
@@ -25,9 +48,15 @@ class Comparison(Result, kw_only=True):
     memory_share: float | None
     verdict: Verdict
     why_no_interval: str | None = None  # a sentence; the verdict is then inconclusive
+    too_short: bool = False  # that reason is only the runs' length
+    gate: Gate | None = None
 
     launches: tuple[int, int] = (1, 1)  # of the baseline and of the candidate
+    differences: list[Difference] = []  # between the servers
+    load_differences: list[Difference] = []
+    flags_recorded: bool | None = None  # by both arms; where not, `differences` may lack some
     adds_speculation: bool = False
+    acceptance_basis: AcceptanceBasis | None = None  # where an arm's draft acceptance was not its model's own
     like_for_like: bool = True  # the same tasks, agents, model, card and source
 
     # These need more than the runs: a plain benchmark, a simulation, a check of the answers.
@@ -37,3 +66,13 @@ class Comparison(Result, kw_only=True):
     answers: Literal["equivalent", "not_equivalent", "inconclusive"] | None = None  # from the lossless check
 
     warnings: list[str] = []
+
+    @property
+    def sole_difference(self) -> Difference | None:
+        """The one setting that may be credited with the change."""
+        alone = self.flags_recorded and len(self.differences) == 1 and not self.load_differences
+        return self.differences[0] if alone else None
+
+    @property
+    def only_adds_speculation(self) -> bool:
+        return self.adds_speculation and self.sole_difference is not None and self.sole_difference.name == SPECULATION

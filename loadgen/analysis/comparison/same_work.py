@@ -1,5 +1,6 @@
 """Whether two arms were given the same tasks, and did them equally well."""
 
+import json
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from math import sqrt
@@ -8,10 +9,14 @@ from statistics import fmean
 from scipy.special import bdtr, ndtr
 
 from loadgen.analysis.comparison.launches import ComparedArm
+from loadgen.analysis.comparison.results import Difference
 from loadgen.core.records import Run, TaskRecord
-from loadgen.core.shape import TaskShape
+from loadgen.core.shape import StepShape, TaskShape, conversations
 
-WORK_SETTINGS = ("rate", "duration", "tool_delay", "time_scale", "max_steps", "max_tokens", "temperature", "thinking")
+WORK_SETTINGS = (
+    *("rate", "duration", "tool_delay", "think_time", "time_scale", "max_steps", "natural", "warm_up"),
+    *("max_tokens", "temperature", "thinking", "strict_tools", "extra_body"),
+)
 PROMPT_TOLERANCE = 0.02
 MAX_UNLIKE_SHARE = 0.02
 SIZE_TOLERANCE = 0.05
@@ -45,36 +50,69 @@ def _sizes(run: Run) -> dict[int, Hashable]:
     seen = Counter[Hashable]()
     sizes: dict[int, Hashable] = {}
     for shape in sorted(run.workload, key=lambda shape: shape.task):
-        size = (shape.family, *((step.prompt_tokens, step.output.tokens) for step in shape.steps))
+        size = (shape.family, *((step.prompt_tokens, step.output.tokens) for step in _every_step(shape)))
         seen[size] += 1
         sizes[shape.task] = (size, seen[size])
     return sizes
 
 
-def work_differences(first: Run, second: Run) -> Iterator[str]:
-    """What the two workloads differ in."""
-    ours, theirs = first.info.settings, second.info.settings
-    for name in WORK_SETTINGS:
-        if name in ours and name in theirs and ours[name] != theirs[name]:
-            yield f"--{name.replace('_', '-')}"
-    timed = ours.get("duration") and theirs.get("duration")
-    if not timed and first.info.status == second.info.status == "finished" and len(first.tasks) != len(second.tasks):
-        yield f"the number of tasks ({len(first.tasks):,} and {len(second.tasks):,})"
+def load_differences(first: Run, second: Run) -> list[Difference]:
+    """What the agents were asked to do differently: by the runs' settings, or else by the tasks themselves."""
+    found = asked_differently(first, second)
+    # Another model has another tokenizer, and then the same tasks come to other sizes.
+    models = {first.info.server.model, second.info.server.model}
+    if len(models) > 1 and (named := _named_tasks(first)) and named == _named_tasks(second):
+        return found
+    return found or list(_other_tasks(first, second))
 
+
+def asked_differently(first: Run, second: Run) -> list[Difference]:
+    ours, theirs = _load(first), _load(second)
+    shared = (name for name in ours if name in theirs)
+    return [Difference("load", name, ours[name], theirs[name]) for name in shared if ours[name] != theirs[name]]
+
+
+def _load(run: Run) -> dict[str, str]:
+    info = run.info
+    load: dict[str, object] = {"agents": info.agents}
+    if info.workload:
+        load["workload"] = info.workload
+    if info.status == "finished" and not info.settings.get("duration"):
+        load["tasks"] = len(run.tasks)
+    load |= {f"--{name.replace('_', '-')}": info.settings[name] for name in WORK_SETTINGS if name in info.settings}
+    return {name: _setting_text(value) for name, value in load.items()}
+
+
+def _setting_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, int | float):
+        return f"{value:,.10g}"
+    return "not set" if not value else value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def _named_tasks(run: Run) -> list[object]:
+    settings = run.info.settings
+    return [settings[name] for name in ("tasks", "trace", "seed", "prompt_tokens", "output_tokens") if name in settings]
+
+
+def _other_tasks(first: Run, second: Run) -> Iterator[Difference]:
     shapes, twins = ({shape.task: shape for shape in run.workload} for run in (first, second))
     pairs = [
         (shapes[task.task], twins[twin.task])
         for _, task, twin in _completed_by_both(first, second)
         if task.task in shapes and twin.task in twins
     ]
-    if (unlike := sum(not _start_alike(*pair) for pair in pairs)) > MAX_UNLIKE_SHARE * len(pairs):
-        yield f"{unlike:,} of {len(pairs):,} tasks"
-    # A model's own answers shape a graded task's later steps, so those may differ.
-    if pairs and all(task.solved is None for task in (*first.tasks, *second.tasks)):
+    unlike = [pair for pair in pairs if not _start_alike(*pair)]
+    if len(unlike) > MAX_UNLIKE_SHARE * len(pairs):
+        examples = (f"{shape.family}, {shape.steps[0].prompt_tokens:,} tokens" for shape in unlike[0])
+        yield Difference("load", f"the first prompt of {len(unlike):,} of {len(pairs):,} tasks", *examples)
+    # A model's own answers shape the later steps of a graded task, and the lengths of replies that are not forced.
+    elif pairs and all(task.solved is None for task in (*first.tasks, *second.tasks)):
         before, after = (_mean_tokens(side) for side in zip(*pairs, strict=True))
-        for kind in before:
+        for kind in ("prompt", "output")[: 1 if first.info.settings.get("natural") else 2]:
             if apart(before[kind], after[kind], SIZE_TOLERANCE):
-                yield f"{kind} tokens a task ({before[kind]:,.0f} and {after[kind]:,.0f})"
+                yield Difference("load", f"{kind} tokens a task", f"{before[kind]:,.0f}", f"{after[kind]:,.0f}")
 
 
 def solved_differently(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
@@ -86,9 +124,9 @@ def solved_differently(baseline: ComparedArm, candidate: ComparedArm) -> Iterato
         chance = _unpaired_chance(solved, tasks)
     if chance < SIGNIFICANCE:
         yield (
-            f"The arms solved significantly different numbers of tasks: {solved[0]:,} of {tasks[0]:,} for the "
-            f"baseline, {solved[1]:,} of {tasks[1]:,} for the candidate "
-            f"({'p < 0.001' if chance < 0.001 else f'p = {chance:.3f}'}). So the change is not speed alone. "
+            f"The baseline solved {solved[0]:,} of {tasks[0]:,} tasks and the candidate {solved[1]:,} of {tasks[1]:,}, "
+            f"a larger gap than luck explains ({'p < 0.001' if chance < 0.001 else f'p = {chance:.3f}'}). "
+            "So the change is not only in speed. "
             "`loadgen lossless` checks whether the answers changed."
         )
 
@@ -100,6 +138,10 @@ def _completed_by_both(first: Run, second: Run) -> Iterator[tuple[Hashable, Task
             yield key, task, twin
 
 
+def _every_step(shape: TaskShape) -> Iterator[StepShape]:
+    return (step for conversation in conversations(shape.steps) for step in conversation)
+
+
 def _start_alike(first: TaskShape, second: TaskShape) -> bool:
     sizes = (first.steps[0].prompt_tokens, second.steps[0].prompt_tokens)
     return first.family == second.family and not apart(*sizes, PROMPT_TOLERANCE)
@@ -107,8 +149,8 @@ def _start_alike(first: TaskShape, second: TaskShape) -> bool:
 
 def _mean_tokens(shapes: Sequence[TaskShape]) -> dict[str, float]:
     return {
-        "prompt": fmean(sum(step.prompt_tokens for step in shape.steps) for shape in shapes),
-        "output": fmean(sum(step.output.tokens for step in shape.steps) for shape in shapes),
+        "prompt": fmean(sum(step.prompt_tokens for step in _every_step(shape)) for shape in shapes),
+        "output": fmean(sum(step.output.tokens for step in _every_step(shape)) for shape in shapes),
     }
 
 

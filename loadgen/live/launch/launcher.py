@@ -5,9 +5,9 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
@@ -31,6 +31,7 @@ class ServerCommands:
     start: str  # both are shell commands
     stop: str | None
     directory: Path
+    environment: Mapping[str, str] = field(repr=False)  # added to ours, for the start command
     host: str
     port: int
     start_timeout: float
@@ -71,11 +72,13 @@ class LaunchedServer:
         self._launch = launch
         self._memory_before = used_gpu_memory()
         self._known: set[psutil.Process] = set()
-        secrets = secrets_within_reach(launch.start)
+        environment = {**os.environ, **launch.environment}
+        secrets = secrets_within_reach(launch.start, environment)
         self._process = subprocess.Popen(
             launch.start,
             shell=True,
             cwd=launch.directory,
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from threading import Thread
 from typing import IO
@@ -49,9 +49,9 @@ class ServerLog:
                 file.write(masked)
 
 
-def secrets_within_reach(command: str) -> set[str]:
+def secrets_within_reach(command: str, environment: Mapping[str, str]) -> set[str]:
     """What a server might echo: the secrets in its command, and those in its environment, but no paths."""
-    words = [*shlex.split(command), *(f"{name}={value}" for name, value in os.environ.items())]
+    words = [*shlex.split(command), *(f"{name}={value}" for name, value in environment.items())]
     hidden = (word for word, masked in zip(words, mask_arguments(words), strict=True) if word != masked)
     values = (word.partition("=")[2].strip("=") or word for word in hidden)
     return {value for value in values if len(value) >= SHORTEST_SECRET and not os.path.exists(value)}  # noqa: PTH110

@@ -9,9 +9,8 @@ from loadgen.analysis.comparison.results import Comparison
 from loadgen.analysis.run.summary import Summary
 from loadgen.report.html import palette
 from loadgen.report.html.bars import Bar, Bars, Span, bar, bars
-from loadgen.report.study.comparison import signed_percent
-from loadgen.report.study.findings import is_control, results
-from loadgen.report.units import UNKNOWN, number, percent, whole
+from loadgen.report.study.tables import results
+from loadgen.report.units import UNKNOWN, number, percent, signed_percent, whole
 from loadgen.study.results import ArmReport, Study
 
 _ROLES = {
@@ -29,33 +28,31 @@ def arm_bars(study: Study, value_of: Callable[[str], float | None], *, controls:
     for name, arm, summary in results(study):
         value, before = values[name], values.get(arm.baseline or "")
         change = signed_percent(value / before - 1) if arm.role == "candidate" and before and value is not None else ""
-        if controls or not is_control(arm):
+        if controls or not arm.is_control:
             label = _label(study, arm, summary)
-            rows.append(bar(label, value, number(value), _colour(study, name), note=change, minor=is_control(arm)))
+            rows.append(bar(label, value, number(value), _colour(study, name), note=change, minor=arm.is_control))
     return bars(rows) if any(row.spans for row in rows) else None
 
 
 def waterfall(comparison: Comparison, *, baseline: str, candidate: str) -> Bars | None:
-    """From the baseline through the control to the candidate."""
+    """From the baseline through the control to the candidate. None where no control splits a loss."""
     old, cut, new = comparison.baseline, comparison.control, comparison.candidate
-    if old is None or new is None:
+    if old is None or cut is None or new is None or comparison.memory_share is None:
         return None
-    rows, joints = [bar(baseline, old, number(old), palette.SLATE)], [old]
-    if cut is None:
-        rows.append(_move("all causes", old, new, palette.RED))
-    else:
-        rows.append(_move("less KV cache", old, cut, palette.ORANGE))
-        rows.append(bar("control", cut, number(cut), palette.PALE_SLATE))
-        rows.append(_move("other causes", cut, new, palette.RED))
-        joints += [cut, cut]
+    rows = [
+        bar(baseline, old, number(old), palette.SLATE),
+        _move("less KV cache", old, cut, palette.ORANGE),
+        bar("control", cut, number(cut), palette.PALE_SLATE),
+        _move("other causes", cut, new, palette.RED),
+    ]
     rows.append(bar(candidate, new, number(new), palette.BLUE))
     if (roomy := comparison.reverse_control) is not None:
         rows.append(bar("with the baseline's KV", roomy, number(roomy), palette.PALE_BLUE, minor=True))
-    return bars(rows, joints=[*joints, new])
+    return bars(rows, joints=[old, cut, cut, new])
 
 
 def study_reuse(study: Study) -> Bars | None:
-    return reuse_bars((_label(study, arm, summary), summary, is_control(arm)) for _, arm, summary in results(study))
+    return reuse_bars((_label(study, arm, summary), summary, arm.is_control) for _, arm, summary in results(study))
 
 
 def reuse_bars(runs: Iterable[tuple[str, Summary, bool]]) -> Bars | None:

@@ -1,15 +1,15 @@
 """A study as Markdown and as CSV."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict
 
 from loadgen.analysis.comparison.results import Comparison
-from loadgen.report.markdown import bullets, command_blocks, document, escaped, section, table
+from loadgen.report.markdown import bullets, command_blocks, document, escaped, prose, section, table
 from loadgen.report.run.exports import summary_cells
 from loadgen.report.spreadsheet import Cell, csv_text
-from loadgen.report.study import findings as study_findings
-from loadgen.report.study import text as study_text
+from loadgen.report.study import conclusion, tables
 from loadgen.study.results import Study
 
 _PLAIN_STREAMS = (1, 8)
@@ -17,23 +17,35 @@ _COMPARISON_COLUMNS = "metric change interval_low interval_high interval_basis p
 
 
 def study_markdown(study: Study) -> str:
-    findings = study_findings.findings(study)
-    headline, *reasons = study_findings.verdict(study)
+    headline, *more = conclusion.conclusion(study)
+    several = len(study.comparisons) > 1
     blocks = [
         f"# {escaped(study.name)}",
-        f"**{escaped(headline)}** {escaped(' '.join(reasons))}".strip(),
-        escaped(study_text.study_subtitle(study)),
         escaped(study.description or ""),
-        table(*study_text.study_table(study)),
-        study_text.table_note(study),
-        *(f"## {escaped(finding.arm.label)}\n\n{escaped(' '.join(finding.sentences))}" for finding in findings),
-        *section("Arms without a result", list(study_text.study_failures(study))),
+        f"**{prose(headline)}** {prose(' '.join(more))}".strip(),
+        bullets(sentence for _, sentence in conclusion.gate_sentences(study)),
+        escaped(conclusion.subtitle(study)),
+        table(*tables.ranking_table(study), on_the_left=tables.RANKING_WORDS) if several else "",
+        table(*tables.work_table(study)),
+        f"{tables.work_note(study)} {tables.range_note(study)}".strip(),
+        *(section("Where the differences come from", conclusion.other_stories(study)) if several else _unlike(study)),
+        *section("Arms without a result", list(conclusion.failures(study))),
         *_answers(study),
-        *(("## Details", table(*study_findings.details_table(study))) if study.arms else ()),
+        *(
+            ("## Details", table(*tables.latency_table(study)), table(*tables.counts_table(study)))
+            if study.arms
+            else ()
+        ),
         *section("Warnings", study.warnings),
-        *command_blocks(study_findings.commands(study)),
+        *command_blocks(tables.commands(study)),
     ]
     return document(blocks)
+
+
+def _unlike(study: Study) -> Iterator[str]:
+    for name, comparison in study.comparisons.items():
+        yield table(*tables.differences_table(study, name), on_the_left=range(3))
+        yield prose(tables.differences_note(comparison))
 
 
 def _answers(study: Study) -> Iterator[str]:
@@ -63,7 +75,10 @@ def _arm_row(study: Study, name: str, streams: Sequence[int]) -> dict[str, Cell]
         "launches": len(arm.runs),
         **dict(summary_cells(summary)),
         **{f"plain_tokens_per_s_{count}": arm.plain_tokens_per_s.get(count) for count in streams},
-        **_differences(comparison),
+        **_change(comparison),
+        "rank": next((place for place, rank in enumerate(study.ranking, 1) if rank.arm == name), None),
+        "recommended": bool(study.recommendation and study.recommendation.arm == name),
+        "flags": shlex.join(arm.flags),
         "command": arm.command,
         "url": arm.url,
         "failure": arm.failure,
@@ -71,7 +86,7 @@ def _arm_row(study: Study, name: str, streams: Sequence[int]) -> dict[str, Cell]
     }
 
 
-def _differences(comparison: Comparison | None) -> dict[str, Cell]:
+def _change(comparison: Comparison | None) -> dict[str, Cell]:
     known = asdict(comparison) if comparison else {}
     known["interval_low"], known["interval_high"] = known.get("interval") or (None, None)
     return {column: known.get(column) for column in _COMPARISON_COLUMNS.split()}

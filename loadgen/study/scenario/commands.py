@@ -3,7 +3,6 @@
 import re
 import shlex
 from dataclasses import dataclass
-from os.path import expanduser, isfile
 from pathlib import Path
 
 from loadgen.core.errors import InputError, suggest
@@ -18,7 +17,7 @@ DEFAULT_PORT = 8000
 
 _PLACEHOLDERS = ("model", "port", "flags")
 _PLACEHOLDER = re.compile(r"""(?<![$\{])(["']?)\{(\w+)\}\1""")  # not ${NAME}, {{.Go}} or JSON
-_SCRIPT_SUFFIXES = (".sh", ".py", ".jinja", ".yaml", ".yml")  # no logs, which change with every start
+_VARIABLE = re.compile(r"[A-Z_][A-Z_\d]*=")
 _SETTINGS = {*ServerSettings.__struct_encode_fields__, "spec-method", "spec-model", "spec-tokens"}
 
 
@@ -34,10 +33,7 @@ class Commands:
             for _, name in _PLACEHOLDER.findall(template):
                 if name not in _PLACEHOLDERS:
                     raise InputError(f"server.{key} holds {{{name}}}. {suggest(name, _PLACEHOLDERS)}")
-        try:
-            words = shlex.split(self.keys.start.replace("\\\n", " "))
-        except ValueError as error:
-            raise InputError(f"server.start is not a whole shell command: {error}.") from error
+        words = self._words()
         for spelling in (re.split("[=.]", word)[0].replace("_", "-") for word in words if word.startswith("-")):
             if ALIASES.get(spelling, spelling.removeprefix("--").removeprefix("no-")) in _SETTINGS:
                 raise InputError(
@@ -54,6 +50,7 @@ class Commands:
             start=self._filled(start, flags),
             stop=keys.stop and self._filled(keys.stop, flags),
             directory=self.directory,
+            environment={**flags.environment, **flags.secret_environment},
             host=keys.host,
             port=self.port,
             start_timeout=keys.start_timeout,
@@ -61,13 +58,24 @@ class Commands:
         )
 
     def shown(self, flags: Flags) -> str:
-        return mask_text(self.launch(flags).start)
+        variables = (f"{name}={shlex.quote(value)}" for name, value in flags.environment.items())
+        return mask_text(" ".join([*variables, self.launch(flags).start]))
 
-    def scripts(self, flags: Flags) -> list[Path]:
-        """The scripts and templates that the start command names."""
-        words = (word.rpartition("=")[2] for word in shlex.split(self.launch(flags).start))
-        paths = (self.directory / expanduser(word) for word in words if word.endswith(_SCRIPT_SUFFIXES))  # noqa: PTH111
-        return [path.absolute() for path in paths if isfile(path)]  # noqa: PTH113
+    def to_record(self, flags: Flags) -> list[str]:
+        """The flags, after their own variables and those that the start command sets."""
+        variables = [word for word in self._words() if _VARIABLE.match(word)]
+        return Flags.parse(variables).override(flags.with_environment()).with_environment()
+
+    def program(self) -> list[str]:
+        """The start command without its variables."""
+        words = (word for word in self._words() if word not in ("env", "-e", "--env", "{flags}"))
+        return [mask_text(word) for word in words if not _VARIABLE.match(word)]
+
+    def _words(self) -> list[str]:
+        try:
+            return [word.removeprefix("--env=") for word in shlex.split(self.keys.start.replace("\\\n", " "))]
+        except ValueError as error:
+            raise InputError(f"server.start is not a whole shell command: {error}.") from error
 
     def _filled(self, template: str, flags: Flags) -> str:
         """Each value is quoted for the shell, so quotes that the user put around a placeholder are dropped."""

@@ -2,65 +2,94 @@
 
 import re
 from collections.abc import Iterator
-from difflib import get_close_matches
 
 from loadgen.core.vllm.flag_names import KNOWN
 from loadgen.core.vllm.flags import Flags
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.study.arm import Arm
 from loadgen.study.scenario.scenario import Scenario
+from loadgen.workload.long_shapes import LONG_SHAPES
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 _LOOPBACK = {"localhost", "127.0.0.1"}
 _NOT_PLAIN_HTTP = ("uds", "ssl-certfile")
-_FOR_A_SHELL = re.compile(r"\$[A-Za-z_{(]|^~/")
+_FOR_A_SHELL = re.compile(r"\$[A-Za-z_{(]|~/")
+_VLLM_ITSELF = re.compile(r"vllm serve|vllm-openai|vllm\.entrypoints")
+_CONTAINER = re.compile(r"\b(docker|podman) run\b")
 
 
 def why_unservable(scenario: Scenario, arm: Arm) -> str | None:
     if arm.url:
         return None
-    flags, server, place = arm.flags or Flags(), scenario.keys.server, f"{scenario.path}: arms.{arm.name}"
-    if name := next(filter(flags.text, _NOT_PLAIN_HTTP), None):
-        return f"{place}: a study reaches its own servers by plain HTTP. Leave out --{name}, or give the arm a url."
-    host = flags.text("host") or server.host
-    if host not in (server.host, *_EVERY_ADDRESS) and {host, server.host} != _LOOPBACK:
-        return f"{place}: with --host {host} it would not answer on {server.host}. Leave that out, or set server.host."
-    if "{model}" not in server.start:
-        return None
-    model = flags.model or scenario.commands.model
-    if model is None:
-        return f"{scenario.path}: the key model is missing. Add it, or give --model."
-    if model in MODELS:
-        return (
-            f"{model} is one of the simulator's presets, which vLLM cannot load. Give --model your checkpoint's "
-            "folder or Hugging Face id, or add --simulate."
-        )
-    return None
+    problem = next(_problems(scenario, arm), None)
+    return why_misspelt(scenario, arm) or (problem and f"{scenario.path}: {problem}")
+
+
+def why_misspelt(scenario: Scenario, arm: Arm) -> str | None:
+    """A flag that is nearly one of vLLM 0.32's is taken for a slip. Any other may be another version's."""
+    slip = next(iter(_unvouched(scenario, arm).misspelt()), None)
+    way_out = "If your version of vLLM has it, list it under server.other_flags."
+    return slip and f"{scenario.path}: arms.{arm.name}: {slip} {way_out}"
 
 
 def flag_warnings(scenario: Scenario) -> list[str]:
-    """Only warnings, since another version of vLLM may differ."""
     return list(dict.fromkeys(text for arm in scenario.arms if not arm.url for text in _doubts(scenario, arm)))
 
 
-def _doubts(scenario: Scenario, arm: Arm) -> Iterator[str]:
-    flags, start, load = arm.flags or Flags(), scenario.keys.server.start, arm.load
-    for name in flags.values:
-        if name not in KNOWN:
-            hint = "".join(f" Did you mean --{near}?" for near in get_close_matches(name, KNOWN, n=1))
-            yield f"--{name} is not a flag of vLLM 0.32, which would not start with it.{hint}"
-        if _FOR_A_SHELL.search(flags.text(name) or ""):
-            yield f"--{name} is passed on as text, so its $ or ~ is not expanded. Write it out, or use server.start."
-    if "vllm" not in start or "config" in flags or "--config" in start:
-        return  # a script or a file may add more flags
-
-    def lacks(name: str) -> bool:
-        return flags.values.get(name) is not True and f"--{name}" not in start.replace("_", "-")
-
-    if lacks("enable-auto-tool-choice") and not (load.scripted or load.plain or load.trace):
+def _problems(scenario: Scenario, arm: Arm) -> Iterator[str]:
+    flags, commands, load = arm.flags or Flags(), scenario.commands_of(arm), arm.load
+    server, place = commands.keys, f"arms.{arm.name}"
+    if arm.deployment.replicas > 1:
         yield (
-            "Graded tasks need --enable-auto-tool-choice and the model's --tool-call-parser. Add them to `flags`, or "
-            "set workload.scripted."
+            f"{place}: a study starts one real server at a time, not {arm.deployment.replicas} replicas. Add "
+            "--simulate; or start the replicas and their router yourself, and give the arm the router's url."
         )
-    if lacks("enable-prompt-tokens-details") and not load.plain:
-        yield "Without --enable-prompt-tokens-details the reuse buckets will be unknown. Add it to `flags`."
+    for name in filter(flags.text, _NOT_PLAIN_HTTP):
+        yield f"{place}: a study reaches its own servers by plain HTTP. Leave out --{name}, or give the arm a url."
+    host = flags.text("host") or server.host
+    if host not in (server.host, *_EVERY_ADDRESS) and {host, server.host} != _LOOPBACK:
+        yield f"{place}: with --host {host} it would not answer on {server.host}. Leave that out, or set server.host."
+    for name in flags.values:
+        if _FOR_A_SHELL.match(flags.text(name) or ""):
+            yield f"{place}: --{name} is passed on as text, so its $ or ~ is not expanded. Write it out."
+    for name in flags.environment if _CONTAINER.search(server.start) else ():
+        if name not in server.start:
+            yield f"{place}: {name} would not reach the container. Add `--env {name}` to the start command."
+    model = flags.model or commands.model
+    if "{model}" in server.start and model is None:
+        yield "the key model is missing. Add it, or give --model."
+    if "{model}" in server.start and model in MODELS:
+        yield (
+            f"{model} is one of the simulator's presets, which vLLM cannot load. Give --model your checkpoint's "
+            "folder or Hugging Face id, or add --simulate."
+        )
+    graded = not (load.scripted or load.plain or load.trace or load.tasks in LONG_SHAPES)
+    if (
+        graded
+        and "tool_choice" not in scenario.sampling.extra_body
+        and _lacks(scenario, arm, "enable-auto-tool-choice")
+    ):
+        yield (
+            f"{place}: graded tasks need --enable-auto-tool-choice and the model's --tool-call-parser. Add them to "
+            "`flags`, or set workload.scripted."
+        )
+
+
+def _doubts(scenario: Scenario, arm: Arm) -> Iterator[str]:
+    for name in () if why_misspelt(scenario, arm) else _unvouched(scenario, arm).values:
+        if name not in KNOWN:
+            yield f"--{name} is not a flag of vLLM 0.32. It is passed on, in case your version has it."
+    if _lacks(scenario, arm, "enable-prompt-tokens-details") and not arm.load.plain:
+        yield "Without --enable-prompt-tokens-details, prefix reuse will be unknown. Add it to `flags`."
+
+
+def _unvouched(scenario: Scenario, arm: Arm) -> Flags:
+    vouched = (name.lstrip("-").replace("_", "-") for name in scenario.keys.server.other_flags)
+    return (arm.flags or Flags()).without(*vouched)
+
+
+def _lacks(scenario: Scenario, arm: Arm, switch: str) -> bool:
+    """False where a script or a file may add more flags."""
+    flags, start = arm.flags or Flags(), scenario.commands_of(arm).keys.start.replace("_", "-")
+    all_in_view = _VLLM_ITSELF.search(start) and "config" not in flags and not re.search(r"--config|\$\{?\w*ARG", start)
+    return bool(all_in_view) and flags.values.get(switch) is not True and f"--{switch}" not in start

@@ -3,24 +3,27 @@
 from dataclasses import MISSING, fields
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, create_model
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, create_model
 
+from loadgen.core.errors import MAX_SECONDS
 from loadgen.core.user_files import UserFile
 from loadgen.live.settings import Endpoint, Metering, Sampling
+from loadgen.sim.fleet.routing import MAX_REPLICAS, SimulatedRouting
+from loadgen.sim.simulate import MAX_SEEDS
 from loadgen.workload.load import Load
 
 MAX_ARMS = 200
 MAX_LAUNCHES = 50
 
 
-def _keys_of(name: str, settings: type[Any], *, without: str = "") -> type[UserFile]:
+def _keys_of(name: str, settings: type[Any], *, without: str = "", **more: Any) -> type[UserFile]:
     """A section that has a key for each flag of `loadgen run`, so that the two cannot drift apart."""
     keys: dict[str, Any] = {
         field.name: (field.type, None if field.default is MISSING else field.default)
         for field in fields(settings)
         if field.name != without
     }
-    return create_model(name, __base__=UserFile, **keys)
+    return create_model(name, __base__=UserFile, **keys, **more)
 
 
 _LISTED = BeforeValidator(lambda value: value if isinstance(value, list) else [] if value is None else [value])
@@ -29,12 +32,14 @@ _OR_ONLY_FLAGS = BeforeValidator(lambda value: {"flags": value} if isinstance(va
 _OR_A_SWITCH = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Timeout = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
+Replicas = Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
 Words = Annotated[tuple[str, ...], _LISTED]
 
-WorkloadKeys = _keys_of("WorkloadKeys", Load)
+WorkloadKeys = _keys_of("WorkloadKeys", Load, warm_up=(bool, True))
 RequestKeys = _keys_of("RequestKeys", Sampling)
 ConnectionKeys = _keys_of("ConnectionKeys", Endpoint, without="url")
-EnergyKeys = _keys_of("EnergyKeys", Metering)
+EnergyKeys = _keys_of("EnergyKeys", Metering, card=(str | None, None))
 
 
 class ServerKeys(UserFile):
@@ -42,8 +47,9 @@ class ServerKeys(UserFile):
     stop: str | None = None
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    start_timeout: PositiveFloat = 1200.0
-    stop_timeout: PositiveFloat = 60.0
+    start_timeout: Timeout = 1200.0
+    stop_timeout: Timeout = 60.0
+    other_flags: Words = ()
 
 
 class ArmSimulationKeys(UserFile):
@@ -57,13 +63,17 @@ class SimulationKeys(UserFile):
     trace: str | None = None
     flags: Words = ()
     solve_rate: Share | None = None
-    seeds: PositiveInt | None = None
+    seeds: Annotated[int, Field(ge=1, le=MAX_SEEDS)] | None = None
 
 
 class ArmKeys(UserFile):
     label: str | None = None
     flags: Words | None = None
     url: str | None = None
+    start: str | None = None
+    stop: str | None = None
+    replicas: Replicas | None = None
+    routing: SimulatedRouting | None = None
     agents: PositiveInt | None = None
     baseline: str | None = None
     simulation: Annotated[ArmSimulationKeys, _MAY_BE_EMPTY] = ArmSimulationKeys()
@@ -88,6 +98,8 @@ class ScenarioFile(UserFile):
     model: str | None = None
     card: str | None = None
     flags: Words = ()
+    replicas: Replicas = 1
+    routing: SimulatedRouting = "sticky"
     arms: Annotated[dict[str, Annotated[ArmKeys, _OR_ONLY_FLAGS]], Field(min_length=1, max_length=MAX_ARMS)]
     server: Annotated[ServerKeys, _MAY_BE_EMPTY] = ServerKeys()
     workload: Annotated[WorkloadKeys, _MAY_BE_EMPTY] = WorkloadKeys()  # type: ignore[valid-type]

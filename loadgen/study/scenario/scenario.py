@@ -1,27 +1,27 @@
 """From a scenario's name or file to its arms, with everything checked that can be before a server starts."""
 
-import re
-import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loadgen.core.errors import InputError, require_range, suggest
+from loadgen.analysis.comparison.compare import check_max_loss
+from loadgen.core.errors import InputError, require_range
 from loadgen.core.user_files import UserFile, read_user_file
 from loadgen.core.vllm.flags import Flags
 from loadgen.live.settings import Endpoint, Metering, Sampling
+from loadgen.sim.fleet.routing import Deployment, SimulatedRouting
+from loadgen.sim.resolve import resolve_hardware
+from loadgen.sim.resolve_names import require_same_model
 from loadgen.study.arm import Arm
+from loadgen.study.scenario.arms import CONTROL_PREFIXES as CONTROL_PREFIXES
+from loadgen.study.scenario.arms import make_arms, with_flags
 from loadgen.study.scenario.commands import DEFAULT_PORT, Commands
-from loadgen.study.scenario.keys import MAX_LAUNCHES, ArmKeys, LosslessKeys, ScenarioFile
+from loadgen.study.scenario.keys import MAX_LAUNCHES, LosslessKeys, ScenarioFile
+from loadgen.study.scenario.paths import at_key, beside, card_in, families_in, model_in
 from loadgen.study.scenario.shipped import SHIPPED, find_scenario
+from loadgen.study.scenario.simulated_server import SimulatedServer
 from loadgen.workload.load import Load
-
-CONTROL_PREFIXES = {"control": "control-", "reverse_control": "reverse-control-"}
-
-_ARM_NAME = re.compile(r"\w[\w.+=@,-]{0,63}")
-_TAKEN_NAMES = ("earlier", "study.json", "report.html", "report.md", "report.csv")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,14 +31,25 @@ class Scenario:
     keys: ScenarioFile
     simulated: bool
     arms: Sequence[Arm]
+    shared_flags: Flags
     commands: Commands
-    simulated_model: str | None
-    card: str | None
-    profile: Path | None
+    simulated_server: SimulatedServer
     sampling: Sampling
     metering: Metering
     lossless: LosslessKeys | None
+    warm_up: bool
+    card_to_record: str | None
+    max_loss: float | None
     warnings: Sequence[str]
+
+    def commands_of(self, arm: Arm) -> Commands:
+        own = _without_none(start=arm.start, stop=arm.stop)
+        return replace(self.commands, keys=self.commands.keys.model_copy(update=own))
+
+    def flags_to_record(self, arm: Arm) -> list[str] | None:
+        if arm.flags is None:
+            return None
+        return arm.flags.with_environment() if arm.url else self.commands_of(arm).to_record(arm.flags)
 
     def endpoint(self, url: str, flags: Flags | None) -> Endpoint:
         """A server that we start with --api-key is asked with that key."""
@@ -46,7 +57,7 @@ class Scenario:
         if flags and (key := flags.text("api-key")):
             given["headers"] = {"Authorization": f"Bearer {key}", **given.get("headers", {})}
         if "ca_file" in given:
-            given["ca_file"] = _beside(self.path, given["ca_file"])
+            given["ca_file"] = beside(self.path, given["ca_file"])
         return Endpoint(url, **given)
 
     def plain_loads(self) -> dict[int, Load]:
@@ -76,123 +87,131 @@ class Overrides(NamedTuple):
     trace: Path | str | None = None
     launches: int | None = None
     reverse_controls: bool = False
+    replicas: int | None = None
+    routing: SimulatedRouting | None = None
+    max_loss: float | None = None
 
 
 def load_scenario(name: Path | str, simulated: bool, overrides: Overrides = Overrides()) -> Scenario:  # noqa: B008
-    model, card, profile, agents, limit, trace, launches, reverse_controls = overrides
-    require_range("--launches", launches, 1, MAX_LAUNCHES)
+    check_max_loss(overrides.max_loss)
     path = find_scenario(name)
-    keys = read_user_file(path, ScenarioFile)
-    keys = keys.model_copy(
-        update={"launches": launches or keys.launches, "reverse_controls": reverse_controls or keys.reverse_controls}
-    )
-    with _at(path, "workload"):
-        load = _load(path, keys, simulated)
-    if trace:
-        load = replace(load, trace=Path(trace).absolute(), tasks=Load.tasks, scripted=False, plain=False)
-        ungraded = keys.simulation.model_copy(update={"solve_rate": None})  # it was assumed of other tasks
-        keys = keys.model_copy(update={"simulation": ungraded})
-    load = replace(load, **_without_none(agents=agents, limit=limit))
-    with _at(path, "flags"):
-        shared = _with_flags(path, Flags(), keys.flags)
-    served = _file_or_name(Path.cwd(), model) or _file_or_name(path.parent, keys.model or shared.model)
-    with _at(path):
+    keys = _overridden(read_user_file(path, ScenarioFile), overrides)
+    load = _load(path, keys, simulated, overrides)
+    with at_key(path, "flags"):
+        shared = with_flags(path, Flags(), keys.flags)
+        if keys.model:
+            require_same_model(
+                str(model_in(path.parent, keys.model)), replace(shared, model=model_in(path.parent, shared.model))
+            )
+    served = model_in(Path.cwd(), overrides.model) or model_in(path.parent, keys.model or shared.model)
+    with at_key(path):
         port = keys.server.port or _port(shared)
         commands = Commands(keys.server, served, port, Path.cwd() if path.parent == SHIPPED else path.parent)
-    with _at(path, "requests"):
+    with at_key(path, "requests"):
         sampling = Sampling(**_given(keys.requests))
-    with _at(path, "energy"):
-        metering = Metering(**_given(keys.energy))
-    if not (profile or card) and keys.simulation.profile:
-        profile = _beside(path, keys.simulation.profile)
+    energy = _given(keys.energy)
+    card_to_record = energy.pop("card", None)
+    with at_key(path, "energy"):
+        metering = Metering(**energy)
     lossless = keys.lossless
     if lossless and lossless.prompts:
-        lossless = lossless.model_copy(update={"prompts": str(_beside(path, lossless.prompts))})
+        lossless = lossless.model_copy(update={"prompts": str(beside(path, lossless.prompts))})
+    own, chosen = _simulated_servers(path, keys, keys.model or shared.model, overrides)
+    own_server = not simulated or _is_same_server(own, chosen)
+    arms = make_arms(path, keys, replace(shared, model=None), load, simulated=simulated, own_server=own_server)
     scenario = Scenario(
         name=path.stem,
         path=path,
         keys=keys,
         simulated=simulated,
-        arms=list(_arms(path, keys, Flags(shared.values), load, simulated)),
+        arms=list(arms),
+        shared_flags=shared,
         commands=commands,
-        simulated_model=served if model else _file_or_name(path.parent, keys.simulation.model) or served,
-        card=_file_or_name(Path.cwd(), card) or (None if profile else _file_or_name(path.parent, keys.card)),
-        profile=Path(profile).absolute() if profile else None,
+        simulated_server=chosen,
         sampling=sampling,
         metering=metering,
         lossless=lossless,
+        warm_up=_given(keys.workload).get("warm_up", True),
+        card_to_record=card_to_record,
+        max_loss=overrides.max_loss,
         warnings=list(_warnings(keys, simulated, overrides)),
     )
-    for arm in scenario.arms:
-        with _at(path, f"arms.{arm.name}.url" if arm.url else "connection"):
-            scenario.endpoint(arm.url or commands.launch(Flags()).url, arm.flags)
+    _check_arms(scenario)
     return scenario
 
 
-def _load(path: Path, keys: ScenarioFile, simulated: bool) -> Load:
+def _overridden(keys: ScenarioFile, overrides: Overrides) -> ScenarioFile:
+    require_range("--launches", overrides.launches, 1, MAX_LAUNCHES)
+    Deployment(**_without_none(replicas=overrides.replicas, routing=overrides.routing))
+    for key, keepers in _arms_with_their_own(keys, overrides).items():
+        if len(keepers) == len(keys.arms):
+            raise InputError(f"--{key} would change nothing, since every arm sets its own. Change the scenario's file.")
+    update = _without_none(launches=overrides.launches, replicas=overrides.replicas, routing=overrides.routing)
+    update["reverse_controls"] = overrides.reverse_controls or keys.reverse_controls
+    if overrides.trace:  # the solve rate was assumed of other tasks
+        update["simulation"] = keys.simulation.model_copy(update={"solve_rate": None})
+    return keys.model_copy(update=update)
+
+
+def _arms_with_their_own(keys: ScenarioFile, overrides: Overrides) -> dict[str, list[str]]:
+    given = (key for key in ("agents", "replicas", "routing") if getattr(overrides, key))
+    return {key: [name for name, arm in keys.arms.items() if getattr(arm, key)] for key in given}
+
+
+def _load(path: Path, keys: ScenarioFile, simulated: bool, overrides: Overrides) -> Load:
     given = _given(keys.workload)
+    given.pop("warm_up", None)
     if simulated and keys.simulation.trace:
-        kept = {
-            key: given[key] for key in ("agents", "rate", "limit", "duration", "tool_delay", "seed") if key in given
-        }
-        given = kept | {"trace": keys.simulation.trace}
+        kept = ("agents", "rate", "limit", "duration", "tool_delay", "think_time", "seed")
+        given = {key: given[key] for key in kept if key in given} | {"trace": keys.simulation.trace}
     if given.get("trace"):
-        given["trace"] = _beside(path, given["trace"])
+        given["trace"] = beside(path, given["trace"])
     if "tasks" in given:
-        given["tasks"] = ",".join(str(_file_or_name(path.parent, name.strip())) for name in given["tasks"].split(","))
+        given["tasks"] = families_in(path.parent, given["tasks"])
     if given.get("tokenizer"):
-        given["tokenizer"] = _file_or_name(path.parent, str(given["tokenizer"]))
-    return Load(**given)
+        given["tokenizer"] = model_in(path.parent, str(given["tokenizer"]))
+    with at_key(path, "workload"):
+        load = Load(**given)
+    if overrides.trace:
+        load = replace(load, trace=Path(overrides.trace).absolute(), tasks=Load.tasks, scripted=False, plain=False)
+    return replace(load, **_without_none(agents=overrides.agents, limit=overrides.limit))
 
 
-def _arms(path: Path, keys: ScenarioFile, shared: Flags, load: Load, simulated: bool) -> Iterator[Arm]:
-    first = next(iter(keys.arms))
-    for name, arm in keys.arms.items():
-        with _at(path, f"arms.{name}"):
-            _check_name(name, keys.arms)
-            if arm.baseline is not None and arm.baseline not in keys.arms:
-                raise InputError(f"its baseline {arm.baseline} is not an arm. {suggest(arm.baseline, keys.arms)}")
-            flags = _with_flags(path, shared, arm.flags or ())
-            if simulated:
-                flags = _with_flags(path, _with_flags(path, flags, keys.simulation.flags), arm.simulation.flags)
-            flags.json("speculative-config")
-            if flags.text("port") != shared.text("port"):
-                raise InputError("all arms share one port. Set server.port, or give this arm a url.")
-            is_baseline = name == (arm.baseline or first) or (
-                arm.baseline is None and any(other.baseline == name for other in keys.arms.values())
-            )
-            yield Arm(
-                name=name,
-                label=arm.label or name,
-                role="baseline" if is_baseline else "candidate",
-                flags=None if arm.url and arm.flags is None else flags,
-                load=replace(load, agents=arm.agents) if arm.agents else load,
-                url=arm.url,
-                baseline=None if is_baseline else arm.baseline or first,
-                acceptance=arm.simulation.acceptance,
-            )
+def _simulated_servers(
+    path: Path, keys: ScenarioFile, served: str | None, overrides: Overrides
+) -> tuple[SimulatedServer, SimulatedServer]:
+    """As the file has it, and with the command line's choices. A profile brings its own card."""
+    profile = beside(path, keys.simulation.profile) if keys.simulation.profile else None
+    card = None if profile else card_in(path.parent, keys.card)
+    own = SimulatedServer(path, model_in(path.parent, keys.simulation.model or served), card, profile)
+    chosen = replace(own, model=model_in(Path.cwd(), overrides.model) or own.model)
+    if overrides.card or overrides.profile:
+        profile = Path(overrides.profile).absolute() if overrides.profile else None
+        chosen = replace(chosen, card=card_in(Path.cwd(), overrides.card), profile=profile)
+    return own, chosen
 
 
-def _check_name(name: str, arms: dict[str, ArmKeys]) -> None:
-    if not _ARM_NAME.fullmatch(name):
-        raise InputError(
-            "the name becomes a folder, so use up to 64 letters, digits and - _ . + Put the rest in `label`."
-        )
-    others = [other for other in arms if other != name]
-    taken = [*_TAKEN_NAMES, *others, *(prefix + other for other in others for prefix in CONTROL_PREFIXES.values())]
-    if name.casefold() in map(str.casefold, taken):
-        raise InputError("the study uses this name for another folder. Rename the arm.")
+def _is_same_server(own: SimulatedServer, chosen: SimulatedServer) -> bool:
+    """What the file leaves to the command line counts as its own."""
+    if own.model and own.model.lower() != str(chosen.model).lower():
+        return False
+    if (own.card, own.profile) in ((None, None), (chosen.card, chosen.profile)):
+        return True
+    ours, theirs = (resolve_hardware(server.card, server.profile).card for server in (own, chosen))
+    return ours == theirs
 
 
-def _with_flags(path: Path, flags: Flags, lines: Sequence[str]) -> Flags:
-    """An item of a YAML list is a line of flags, or one value of the flag before it."""
-    if not lines:
-        return flags
-    first, *rest = lines
-    flags = flags.override(" ".join([first, *(line if line.startswith("-") else shlex.quote(line) for line in rest)]))
-    if config := flags.text("config"):
-        flags = flags.override(["--config", str(_beside(path, config))])
-    return flags
+def _check_arms(scenario: Scenario) -> None:
+    for arm in scenario.arms:
+        with at_key(scenario.path, f"arms.{arm.name}"):
+            url = scenario.commands_of(arm).launch(Flags()).url
+        with at_key(scenario.path, f"arms.{arm.name}.url" if arm.url else "connection"):
+            scenario.endpoint(arm.url or url, arm.flags)
+    with at_key(scenario.path, "plain_benchmark"):
+        scenario.plain_loads()
+    deployments = [arm.deployment for arm in scenario.arms]
+    if all(each.replicas == 1 for each in deployments) and any(each != Deployment() for each in deployments):
+        raise InputError(f"{scenario.path}: routing spreads requests over replicas. Set replicas, or leave it out.")
 
 
 def _port(flags: Flags) -> int:
@@ -203,15 +222,9 @@ def _port(flags: Flags) -> int:
 
 
 def _warnings(keys: ScenarioFile, simulated: bool, overrides: Overrides) -> Iterator[str]:
-    if overrides.agents and (own := [name for name, arm in keys.arms.items() if arm.agents]):
-        yield f"--agents does not change the arms that set their own: {', '.join(own)}."
-    if simulated and (overrides.card or overrides.model or overrides.profile):
-        lines = [*keys.simulation.flags, *(line for arm in keys.arms.values() for line in arm.simulation.flags)]
-        if any("num-gpu-blocks-override" in line.replace("_", "-") for line in lines):
-            yield (
-                "The scenario's `simulation` flags fix the KV sizes, so they are not those of another card or model. "
-                "To change that, copy it with --show, and leave out their --num-gpu-blocks-override."
-            )
+    for key, keepers in _arms_with_their_own(keys, overrides).items():
+        if keepers:
+            yield f"--{key} does not change the arms that set their own: {', '.join(keepers)}."
     if simulated and keys.simulation.trace and overrides.limit and not overrides.trace:
         yield (
             f"--limit keeps the first {overrides.limit:,} tasks of {keys.simulation.trace}. If those are not typical "
@@ -219,8 +232,6 @@ def _warnings(keys: ScenarioFile, simulated: bool, overrides: Overrides) -> Iter
         )
     if simulated and keys.lossless:
         yield "A simulation has no answers, so the lossless check was not made. It needs real servers."
-    if not simulated and keys.launches > 1 and any(arm.url for arm in keys.arms.values()):
-        yield "An arm with a url is measured again, not launched again, so its interval leaves out what launches vary."
 
 
 def _without_none(**values: Any) -> dict[str, Any]:
@@ -229,22 +240,3 @@ def _without_none(**values: Any) -> dict[str, Any]:
 
 def _given(section: UserFile) -> dict[str, Any]:
     return section.model_dump(exclude_unset=True)
-
-
-def _beside(scenario: Path, name: Path | str) -> Path:
-    return (scenario.parent / Path(name).expanduser()).absolute()
-
-
-def _file_or_name(folder: Path, name: str | None) -> str | None:
-    """A bare word is a preset's or a family's name, even where a folder is called the same."""
-    if name and (path := folder / Path(name).expanduser()).exists() and ("/" in name or path.suffix):
-        return str(path.absolute())
-    return name
-
-
-@contextmanager
-def _at(path: Path, key: str = "") -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(": ".join(filter(None, (str(path), key, str(error))))) from error

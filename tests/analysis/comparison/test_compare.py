@@ -11,7 +11,7 @@ from loadgen.analysis.comparison.compare import compare_runs, simulated_change
 from loadgen.core.accuracy import Calibration, Spread
 from loadgen.core.records import SolveRate
 from loadgen.core.run_folder import write_run
-from tests.analysis.made_up_runs import MTP, made_up_run, uneven
+from tests.analysis.made_up_runs import MTP, made_up_run, relaunched, uneven
 from tests.places import RECORDINGS
 
 SOLVED_TASKS = {
@@ -64,7 +64,7 @@ def test_recorded_runs_in_the_smallest_form():
 
 def test_perfectly_regular_runs_do_not_make_a_tiny_change_significant():
     def verdict(wall_s, launches):
-        return compare_runs([made_up_run(600)] * launches, [made_up_run(wall_s)] * launches).verdict
+        return compare_runs(relaunched(made_up_run(600), launches), relaunched(made_up_run(wall_s), launches)).verdict
 
     assert [verdict(597, 1), verdict(597, 3), verdict(570, 1), verdict(570, 3)] == 2 * ["inconclusive"] + 2 * ["faster"]
 
@@ -132,18 +132,17 @@ def test_a_run_too_short_for_batches_has_no_interval():
     assert "--limit 12" in comparison.why_no_interval
 
 
-def simulated(wall_s, **calibration):
+def simulated(wall_s, card="l4", **calibration):
     rate = SolveRate(value=0.6, basis="assumed")
-    return [made_up_run(wall_s, source="simulated", calibration=Calibration(**calibration), solve_rate=rate)]
+    return [made_up_run(wall_s, source="simulated", card=card, calibration=Calibration(**calibration), solve_rate=rate)]
 
 
 @pytest.mark.parametrize(
     ("calibration", "verdict"),
     [
-        ({"status": "calibrated", "error": 0.03}, "faster"),
-        ({"status": "calibrated", "error": 0.09}, "inconclusive"),
-        ({"status": "calibrated", "error": 0.03, "spread": Spread(seeds=7, lowest=90, highest=110)}, "inconclusive"),
-        ({"status": "data_sheet"}, "inconclusive"),
+        ({"status": "data_sheet", "ratio_error": 0.08, "rate_factors": (0.7, 1.2)}, "faster"),
+        ({"status": "data_sheet", "ratio_error": 0.11}, "inconclusive"),
+        ({"status": "fitted", "ratio_error": 0.03, "spread": Spread(seeds=7, lowest=90, highest=110)}, "inconclusive"),
     ],
 )
 def test_a_simulated_change_must_exceed_the_simulators_error(calibration, verdict):
@@ -156,7 +155,7 @@ def test_a_simulated_change_must_exceed_the_simulators_error(calibration, verdic
 def test_memory_share_is_held_within_0_and_1_and_needs_a_loss():
     def share(candidate_s, control_s):
         return compare_runs(
-            [made_up_run(600)], [made_up_run(candidate_s)], control=[made_up_run(control_s)]
+            [made_up_run(600)], [made_up_run(candidate_s, kv=20_000)], control=[made_up_run(control_s, kv=20_000)]
         ).memory_share
 
     assert [share(1200, 800), share(1200, 1500), share(1200, 590)] == [pytest.approx(0.5), 1, 0]
@@ -181,7 +180,16 @@ def test_two_simulated_runs_of_a_thrashing_cache_are_seldom_called_different():
         assert score.smallest_gain < found
 
 
-@pytest.mark.parametrize(("profile_error", "highest"), [(0.03, 1.15), (0.3, 1.3 ** sqrt(2))])
-def test_leaving_a_profiles_range_never_narrows_the_interval(profile_error, highest):
-    beyond = Calibration(status="extrapolated", profile_error=profile_error)
-    assert simulated_change(100, 100, beyond, beyond)[1][1] == pytest.approx(highest - 1)
+def test_two_settings_on_one_card_get_the_error_of_a_ratio_and_two_cards_that_of_both_rates():
+    errors = {"status": "data_sheet", "ratio_error": 0.05, "rate_factors": (0.7, 1.1), "spread": None}
+    assert simulated_change(100, 200, *[Calibration(**errors)] * 2)[1] == pytest.approx((2 / 1.05 - 1, 2 * 1.05 - 1))
+    one_card = compare_runs(simulated(600, **errors), simulated(300, **errors))
+    two_cards = compare_runs(simulated(600, **errors), simulated(300, card="b200", **errors))
+    assert width(one_card) == pytest.approx(log(1.05), abs=0.01)
+    assert width(two_cards) == pytest.approx(sqrt(log(0.7) ** 2 + log(1.1) ** 2), abs=0.01)
+
+
+def test_against_a_real_server_a_simulation_that_reads_fast_widens_the_interval_downwards():
+    real = [made_up_run(600, solve_rate=SolveRate(value=0.6, basis="assumed"))]
+    comparison = compare_runs(real, simulated(600, status="data_sheet", rate_factors=(0.7, 1.1)))
+    assert comparison.interval == pytest.approx((-0.3, 0.1), abs=0.01)

@@ -1,0 +1,145 @@
+"""What a study ends in: one recommendation, and a few sentences on it."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from loadgen.analysis.comparison.results import Comparison, Gate
+from loadgen.analysis.run.summary import Summary
+from loadgen.core.accuracy import STATUS_WORDS
+from loadgen.report.run.text import provenance
+from loadgen.report.study import sentences
+from loadgen.report.study.sentences import Contest
+from loadgen.report.units import counted, number, signed_percent
+from loadgen.study.results import ArmReport, Recommendation, Study
+
+
+def subtitle(study: Study) -> str:
+    arms = study.arms.values()
+    least_trusted = {arm.source: provenance(arm) for arm in sorted(arms, key=_doubt)}
+    facts = (
+        (arm.model, arm.card, counted(arm.agents, "agent"), counted(arm.tasks + arm.errored + arm.too_long, "task"))
+        for arm in arms
+    )
+    shared = (values[0] for values in zip(*facts, strict=True) if len(set(values)) == 1)
+    interrupted = "INTERRUPTED" if study.status != "finished" else None
+    return " · ".join(filter(None, [" and ".join(least_trusted.values()) or study.source, interrupted, *shared]))
+
+
+def conclusion(study: Study) -> list[str]:
+    """The first sentence stands alone."""
+    advice, name = study.recommendation, explained_arm(study)
+    if name is None:
+        return ["No recommendation: no candidate could be compared with its baseline."]
+    contest = Contest.of(study, name)
+    if advice is None and (len(study.own_arms) == 2 or not study.ranking):
+        return [sentences.verdict(contest), *sentences.reasons(contest)]
+    if advice is None:
+        why = "the study was interrupted" if study.status != "finished" else "no candidate got a verdict"
+        return [f"No recommendation: {why}. The warnings say what to do."]
+    if advice.arm == name:
+        use = f"Use {named(study.details[name])}{contest.mark}: it {sentences.result(contest)}."
+        return [use, *sentences.reasons(contest), *_ties(study, advice)]
+    if len(study.comparisons) == 1:
+        return [_against_the_candidate(study.details[name], contest), *sentences.reasons(contest)]
+    if contest.comparison.answers == "not_equivalent":
+        return [_for_a_baseline(study, advice, contest), *_ties(study, advice), sentences.verdict(contest)]
+    return [_for_a_baseline(study, advice, contest), *_ties(study, advice), story(contest)]
+
+
+def explained_arm(study: Study) -> str | None:
+    """The recommended candidate. Or else the first with a clear result, against the recommended baseline if any is."""
+    best = study.recommendation and study.recommendation.arm
+
+    def interest(name: str) -> tuple[bool, ...]:
+        comparison = study.comparisons[name]
+        clear = comparison.verdict != "inconclusive" or comparison.answers == "not_equivalent"
+        return name == best, study.details[name].baseline == best, clear, comparison.interval is not None
+
+    return max(study.comparisons, key=interest, default=None)
+
+
+def other_stories(study: Study) -> list[str]:
+    """Why each clearly faster or slower candidate is so, but for the one that the conclusion explains."""
+    clear = (name for name, each in study.comparisons.items() if each.verdict != "inconclusive")
+    contests = (Contest.of(study, name) for name in clear if name != explained_arm(study))
+    return [story(contest) for contest in contests if sentences.reasons(contest)]
+
+
+def story(contest: Contest) -> str:
+    return " ".join([f"{contest.label} {sentences.result(contest)}.", *sentences.reasons(contest)])
+
+
+def named(arm: ArmReport) -> str:
+    """Such as "fp8, with `--kv-cache-dtype fp8` and 8 agents"."""
+    choices = [*([f"`{shlex.join(arm.flags)}`"] if arm.flags else []), *arm.choices]
+    return f"{arm.label}, with {_listed(choices)}" if choices else arm.label
+
+
+def gate_sentences(study: Study) -> list[tuple[bool, str]]:
+    """For each outcome of --max-loss, whether it is a pass, and a sentence that names the candidates which had it."""
+    mark = " (simulated)" if study.source == "simulated" else ""
+    outcomes = defaultdict(list)
+    for name, comparison in study.comparisons.items():
+        if gate := comparison.gate:
+            lead = f"{'Passed' if gate.passed else 'Failed'} --max-loss {100 * gate.max_loss:g}%{mark}"
+            is_known = comparison.change is not None and (comparison.interval or comparison.too_short)
+            change = f" ({signed_percent(comparison.change or 0)})" if is_known else ""
+            outcomes[gate.passed, lead, _gate_remark(gate, comparison)].append(study.details[name].label + change)
+    return [(passed, f"{lead}: {_listed(arms)}{remark}.") for (passed, lead, remark), arms in sorted(outcomes.items())]
+
+
+def failures(study: Study) -> Iterator[str]:
+    for name, report in study.details.items():
+        if report.failure:
+            orphans = [other for other, its in study.details.items() if its.baseline == name and other in study.arms]
+            loss = f" Without it there is no verdict on {_listed(orphans)}." if orphans else ""
+            yield f"{name} has no result. {report.failure.rstrip('.')}.{loss}"
+
+
+def _gate_remark(gate: Gate, comparison: Comparison) -> str:
+    if gate.certain:
+        return ""
+    if not comparison.too_short and (comparison.interval is None or comparison.interval[0] == -1):
+        return ", since these runs cannot tell how large a loss is"
+    if comparison.interval_basis == "simulator_error":
+        return ", but the simulator's error is too wide to tell for certain. Real servers would settle it"
+    return ", but the runs are too short to tell for certain. More tasks or more launches would settle it"
+
+
+def _against_the_candidate(candidate: ArmReport, contest: Contest) -> str:
+    comparison, mark = contest.comparison, contest.mark
+    if comparison.answers == "not_equivalent":
+        return f"Do not use {named(candidate)}: it changes the answers, which no speed makes up for."
+    if comparison.verdict == "inconclusive":
+        result = sentences.result(contest, name_baseline=False)
+        return f"Keep the baseline{mark}: there is no clear gain from {named(candidate)}. It {result}."
+    advice = "Do not turn on" if comparison.only_adds_speculation else "Do not use"
+    return f"{advice} {named(candidate)}{mark}: it {sentences.result(contest)}."
+
+
+def _for_a_baseline(study: Study, advice: Recommendation, contest: Contest) -> str:
+    report, verb = study.details[advice.arm], sentences.verb(contest.comparison)
+    others = [rank for rank in study.ranking if rank.arm != advice.arm]
+    if sum(study.details[name].role == "baseline" for name in study.own_arms) > 1:
+        rate = number(study.rate(advice.arm))
+        return f"Use {named(report)}{contest.mark}: it {verb} {rate} tasks an hour, and no arm is clearly faster."
+    which = "" if named(report) == "baseline" else f", {named(report)}"
+    if all(rank.verdict == "slower" for rank in others):
+        return f"Keep the baseline{which}{contest.mark}: every other arm {verb} fewer tasks an hour."
+    kept = " with the same answers" * any(rank.verdict == "changes_answers" for rank in others)
+    return f"Keep the baseline{which}{contest.mark}: no other arm is clearly faster{kept}."
+
+
+def _ties(study: Study, advice: Recommendation) -> Iterator[str]:
+    noise = "the simulator's error" if study.source == "simulated" else "the noise"
+    if labels := [study.details[name].label for name in advice.ties]:
+        yield f"The gap to {_listed(labels)} is within {noise}."
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
+
+
+def _doubt(arm: Summary) -> int:
+    return list(STATUS_WORDS).index(arm.calibration.status) if arm.calibration else 0

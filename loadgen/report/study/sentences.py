@@ -1,0 +1,210 @@
+"""One comparison in words, for whichever view shows it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from loadgen.analysis.comparison.comparability import KV_TOLERANCE
+from loadgen.analysis.comparison.differences import SIZING_FLAGS
+from loadgen.analysis.comparison.results import SPECULATION, Comparison
+from loadgen.analysis.run.summary import Summary
+from loadgen.report.units import percent, signed_percent, size_of_change
+from loadgen.study.results import Study
+
+NOTABLE_SHARE = 0.1  # of steps, moved from one reuse bucket to another
+NOTABLE_CHANGE = 0.05
+_FRACTIONS = {
+    1 / 10: "A tenth",
+    1 / 5: "A fifth",
+    1 / 4: "A quarter",
+    1 / 3: "A third",
+    1 / 2: "Half",
+    2 / 3: "Two thirds",
+    3 / 4: "Three quarters",
+    4 / 5: "Four fifths",
+    9 / 10: "Nine tenths",
+}
+
+
+@dataclass(frozen=True)
+class Contest:
+    """A candidate and its baseline, with all that the sentences speak of."""
+
+    comparison: Comparison
+    label: str
+    baseline_label: str
+    baseline: Summary
+    candidate: Summary
+    control: Summary | None
+
+    @classmethod
+    def of(cls, study: Study, name: str) -> "Contest":
+        report = study.details[name]
+        baseline = str(report.baseline)
+        summaries = study.arms[baseline], study.arms[name], study.arms.get(report.control or "")
+        return cls(study.comparisons[name], report.label, study.details[baseline].label, *summaries)
+
+    @property
+    def mark(self) -> str:
+        return " (simulated)" if self.comparison.source == "simulated" else ""
+
+    @property
+    def kv_ratio(self) -> float:
+        ours, theirs = self.baseline.kv_cache_tokens, self.candidate.kv_cache_tokens
+        return theirs / ours if ours and theirs else 1.0
+
+
+def verdict(contest: Contest) -> str:
+    """A sentence that can stand alone."""
+    comparison, label, mark = contest.comparison, contest.label, contest.mark
+    if comparison.answers == "not_equivalent":
+        return f"Do not use {label}: it changes the answers, which no speed makes up for."
+    if comparison.interval is None:
+        return f"No verdict on {label}{mark}. {comparison.why_no_interval or ''}".strip()
+    lead = "No clear difference" if comparison.verdict == "inconclusive" else comparison.verdict.capitalize()
+    return f"{lead}{mark}: {label} {result(contest)}."
+
+
+def result(contest: Contest, *, name_baseline: bool = True) -> str:
+    """Such as "solves 56% fewer tasks an hour than plain (−57% to −55%)"."""
+    comparison = contest.comparison
+    change, plain = comparison.change or 0, comparison.plain_change or 0
+    word = "as" if _more(change) == "about as many" else "than"
+    against = f" {word} {contest.baseline_label}" if name_baseline else ""
+    text = f"{verb(comparison)} {_more(change)} tasks an hour{against} ({interval_text(comparison.interval)})"
+    if abs(plain) >= NOTABLE_CHANGE and (plain > 0) != (change > 0):
+        text += f", though it makes {_more(plain)} tokens a second on short prompts"
+    return text
+
+
+def verb(comparison: Comparison) -> str:
+    return "solves" if comparison.metric == "solved_per_hour" else "finishes"
+
+
+def interval_text(interval: tuple[float, float] | None) -> str:
+    return " to ".join(map(signed_percent, interval or ()))
+
+
+def reasons(contest: Contest) -> list[str]:
+    """What the change may be put down to, and what it depends on."""
+    comparison = contest.comparison
+    if comparison.interval is None:
+        return []
+    if comparison.answers == "not_equivalent":
+        return [f"It {result(contest)}."]
+    return [*_credit(comparison), *_causes(contest), *_reverse_control(comparison), *_conditions(comparison)]
+
+
+def interval_meaning(comparison: Comparison) -> str:
+    if comparison.interval_basis == "simulator_error":
+        return "Ranges come from the simulator's own error."
+    if comparison.provisional:
+        return "Ranges are at 95%, and provisional until each server has been launched more than once."
+    ours, theirs = comparison.launches
+    return (
+        f"Ranges are at 95%, from {f'{ours} launches of each' if ours == theirs else f'{ours} and {theirs} launches'}."
+    )
+
+
+def _credit(comparison: Comparison) -> Iterator[str]:
+    servers = comparison.differences
+    if comparison.load_differences:
+        what = "The loads differ as well as the servers" if servers else "The loads differ"
+        yield f"{what}, so this compares the two runs, and does not say that either server is the faster."
+    elif len(servers) > 1:
+        yield f"The servers differ in {len(servers)} settings, so the change cannot be put down to any one of them."
+    elif comparison.flags_recorded is False:
+        yield "The servers' flags were not all recorded, so the change cannot be put down to any one flag."
+
+
+def _causes(contest: Contest) -> Iterator[str]:
+    comparison, baseline, candidate = contest.comparison, contest.baseline, contest.candidate
+    share, ratio = comparison.memory_share, contest.kv_ratio
+    again = f"{percent(_lost(candidate))} of its steps compute their history again, against {percent(_lost(baseline))}"
+    if share is not None:
+        if comparison.verdict == "inconclusive":
+            yield "It does finish fewer tasks an hour, but the luck of grading blurs how many fewer it solves."
+        smaller = f"its KV cache, which is {percent(1 - ratio)} smaller"
+        yield f"{_fraction(share)} of the loss comes from {smaller if ratio < 1 else 'the size of its KV cache'}."
+        if share < 0.9 and contest.control:
+            yield from _other_loss("The rest" if share >= 0.05 else "The loss", contest, contest.control)
+    elif comparison.verdict == "slower":
+        if ratio < 1 - KV_TOLERANCE and _evicted(candidate) - _evicted(baseline) >= NOTABLE_SHARE / 2:
+            yield f"Its KV cache is {percent(1 - ratio)} smaller, and {again}."
+            if comparison.adds_speculation and contest.control is None:
+                yield "A control would say how much of the loss that explains."
+        elif ratio >= 1 - KV_TOLERANCE or _evicted(candidate) < NOTABLE_SHARE:
+            yield from _other_loss("The loss", contest, baseline)
+    elif comparison.verdict == "faster" and candidate.reuse and _lost(baseline) - _lost(candidate) >= NOTABLE_SHARE:
+        cause = f"Its KV cache is {percent(ratio - 1)} larger" if ratio > 1 + KV_TOLERANCE else "It reuses more"
+        yield f"{cause}: {again}."
+
+
+def _other_loss(subject: str, contest: Contest, reference: Summary) -> Iterator[str]:
+    """What the reuse buckets say of the candidate's loss against the baseline or the control."""
+    comparison, candidate = contest.comparison, contest.candidate
+    if reference.reuse is None or candidate.reuse is None:
+        return
+    whose = "the control" if reference is contest.control else "the baseline"
+    evened_out = (*SIZING_FLAGS, "--max-model-len") if reference is contest.control else ()
+    left = [
+        each.name for each in (*comparison.differences, *comparison.load_differences) if each.name not in evened_out
+    ]
+    only_drafts = comparison.adds_speculation and comparison.flags_recorded and left == [SPECULATION]
+    short, was_short = candidate.reuse.one_block_short, reference.reuse.one_block_short
+    ours, theirs = reference.preemptions, candidate.preemptions
+    if short - was_short >= NOTABLE_SHARE:
+        when = "at every step" if candidate.reuse.full < 0.01 else f"in {percent(short)} of its steps"
+        lead = f"{subject} is lost prefix reuse: speculation" if only_drafts else f"It reuses less than {whose}: it"
+        yield f"{lead} recomputes the last cached block {when}."
+    elif _evicted(candidate) - _evicted(reference) >= NOTABLE_SHARE:
+        yield (
+            f"It reuses less than {whose}: {percent(_lost(candidate))} of its steps compute their history again, "
+            f"against {percent(_lost(reference))}."
+        )
+    elif ours is not None and theirs is not None and theirs - ours >= max(ours, NOTABLE_SHARE * candidate.steps):
+        yield f"It reuses as much as {whose}, but it preempts {theirs:,} requests, against {ours:,}."
+    elif only_drafts:
+        yield f"It reuses as much as {whose}, so {subject.lower()} is most likely the cost of drafting."
+    else:
+        yield f"It reuses as much as {whose}, so {subject.lower()} does not come from the prefix cache."
+
+
+def _evicted(summary: Summary) -> float:
+    """Where speculation drops the last block, a step with only one to reuse counts as `none` without any eviction."""
+    drops_a_block = summary.reuse is not None and summary.reuse.one_block_short >= NOTABLE_SHARE
+    return _lost(summary) - ((summary.only_block_missed or 0) if drops_a_block else 0)
+
+
+def _lost(summary: Summary) -> float:
+    return summary.reuse.partial + summary.reuse.none if summary.reuse else 0.0
+
+
+def _reverse_control(comparison: Comparison) -> Iterator[str]:
+    if comparison.reverse_control is not None and comparison.baseline:
+        change = comparison.reverse_control / comparison.baseline - 1
+        yield f"With as large a KV cache as the baseline's, it {verb(comparison)} {_more(change)} tasks an hour."
+
+
+def _conditions(comparison: Comparison) -> Iterator[str]:
+    if comparison.acceptance_can_turn is False:
+        outcome = "wins however few" if (comparison.change or 0) > 0 else "loses however many"
+        yield f"In simulation, it {outcome} of its drafts are accepted."
+    elif (acceptance := comparison.turning_acceptance) is not None:
+        yield f"In simulation, it breaks even when {percent(acceptance)} of its first draft tokens are accepted."
+    if comparison.answers:
+        finding = "found no change" if comparison.answers == "equivalent" else "was inconclusive"
+        yield f"The check of its answers {finding}."
+
+
+def _fraction(share: float) -> str:
+    if share < 0.05:
+        return "None" if share == 0 else "Almost none"
+    if share > 0.95:
+        return "All" if share == 1 else "Almost all"
+    nearest = min(_FRACTIONS, key=lambda fraction: abs(fraction - share))
+    return _FRACTIONS[nearest] if abs(nearest - share) <= 0.025 else percent(share)
+
+
+def _more(change: float) -> str:
+    size = size_of_change(change)
+    return "about as many" if size == "0%" else f"{size} {'more' if change > 0 else 'fewer'}"

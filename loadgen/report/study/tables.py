@@ -1,0 +1,156 @@
+"""A study's tables and commands, for whichever view shows them."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from loadgen.analysis.comparison.results import Comparison, Difference
+from loadgen.analysis.run.summary import Percentiles, Summary
+from loadgen.core.files import decode_json, read_text
+from loadgen.core.records import RunInfo
+from loadgen.report.run.commands import load_command
+from loadgen.report.study.sentences import interval_meaning, interval_text
+from loadgen.report.units import number, percent, seconds, signed_percent, whole
+from loadgen.study.results import ArmReport, Rank, Study
+
+Table = tuple[list[str], list[list[str]]]
+Columns = Mapping[str, Callable[[str, Summary], str]]  # each cell, from an arm's name and its summary
+
+RANKING_WORDS = (0, 4, 5)  # the columns that hold no figures
+_CONTROL_ROWS = {"control": "  control, same KV size", "reverse_control": "  with the baseline's KV size"}
+_VERDICTS = {
+    "inconclusive": "no clear difference",
+    "no_verdict": "no verdict",
+    "changes_answers": "changes the answers",
+}
+
+
+def results(study: Study) -> Iterator[tuple[str, ArmReport, Summary]]:
+    return ((name, study.details[name], summary) for name, summary in study.arms.items())
+
+
+def work_table(study: Study) -> Table:
+    solved = study.metric == "solved_per_hour"
+    columns: Columns = {
+        "KV tokens": lambda _, s: whole(s.kv_cache_tokens),
+        "Solved/h" if solved else "Tasks/h": lambda name, _: number(study.rate(name)),
+        "Cached": lambda _, s: percent(s.cached_fraction),
+        "Full": lambda _, s: percent(s.reuse.full if s.reuse else None),
+        "One short": lambda _, s: percent(s.reuse.one_block_short if s.reuse else None),
+        "None": lambda _, s: percent(s.reuse.none if s.reuse else None),
+        "J/solved" if solved else "J/task": lambda _, s: number(
+            s.joules_per_solved_task if solved else s.joules_per_task
+        ),
+    }
+    return _by_arm(study, columns)
+
+
+def work_note(study: Study) -> str:
+    repeated = any(max(comparison.launches) > 1 for comparison in study.comparisons.values())
+    return "The rate is the mean over the launches. The other figures are the median launch's." * repeated
+
+
+def latency_table(study: Study) -> Table:
+    """A study that release 0.1.0 stored has one time to the first token, over all steps."""
+    apart = any(summary.first_ttft_s for summary in study.arms.values())
+    first_tokens = (
+        {"TTFT, first step": "first_ttft_s", "TTFT, later steps": "later_ttft_s"} if apart else {"TTFT": "ttft_s"}
+    )
+    figures = first_tokens | {"TPOT": "tpot_s", "Task time": "task_s"}
+    header, rows = _by_arm(study, {title: _median_and_tail(figure) for title, figure in figures.items()})
+    return ["Median (p95)", *header[1:]], rows
+
+
+def counts_table(study: Study) -> Table:
+    streams = sorted({count for arm in study.details.values() for count in arm.plain_tokens_per_s})
+    columns: Columns = {
+        "Tasks": lambda _, s: whole(s.tasks),
+        "Not completed": lambda _, s: whole(s.errored + s.too_long + s.unfinished),
+        "Preempted": lambda _, s: whole(s.preemptions),
+        "Drafts accepted": lambda _, s: percent(s.acceptance_rate),
+    }
+    return _by_arm(study, {**columns, **{f"Tokens/s at {count}": _plain_rate(study, count) for count in streams}})
+
+
+def ranking_table(study: Study) -> Table:
+    title = "Ranking (simulated)" if study.source == "simulated" else "Ranking"
+    rate = "Solved/h" if study.metric == "solved_per_hour" else "Tasks/h"
+    rows = [_ranking_row(study, place, rank) for place, rank in enumerate(study.ranking, 1)]
+    return [title, rate, "Change", "Range", "Verdict", "Flags"], rows
+
+
+def range_note(study: Study) -> str:
+    return " ".join(dict.fromkeys(interval_meaning(each) for each in study.comparisons.values() if each.interval))
+
+
+def differences_table(study: Study, name: str) -> Table:
+    comparison, report = study.comparisons[name], study.details[name]
+    found = [*comparison.differences, *comparison.load_differences]
+    rows = [[_name_of(each), *(value or "not set" for value in (each.baseline, each.candidate))] for each in found]
+    return ["What differs", study.details[str(report.baseline)].label, report.label], rows
+
+
+def differences_note(comparison: Comparison) -> str:
+    if comparison.flags_recorded is False:
+        return "Flags were not recorded for both runs, so more may differ. `loadgen run` records those given after --."
+    nothing = comparison.flags_recorded and not (comparison.differences or comparison.load_differences)
+    return "The two runs recorded the same flags, version and load." if nothing else ""
+
+
+def commands(study: Study) -> list[tuple[str, str]]:
+    """How each arm's server was started or where it was found, and then each different load."""
+    servers = [
+        (arm.label + ", already up" * (not arm.command), text)
+        for arm in study.details.values()
+        if (text := arm.command or arm.url)
+    ]
+    loads = defaultdict(list)
+    for _, arm, _ in results(study):
+        for path in (Path(study.folder, run, "run.json") for run in arm.runs[:1]):
+            if path.exists() and (info := decode_json(read_text(path), RunInfo, str(path))).settings:
+                loads[load_command(info)].append(arm.label)
+    return servers + [
+        ("The load" if len(labels) == len(study.arms) else f"The load on {'; '.join(labels)}", command)
+        for command, labels in loads.items()
+    ]
+
+
+def _by_arm(study: Study, columns: Columns) -> Table:
+    """Each control is indented under the first candidate that it serves."""
+    sources = {summary.source for summary in study.arms.values()}
+    rows = []
+    for name, arm, summary in results(study):
+        label = _CONTROL_ROWS.get(arm.role, arm.label)
+        if arm.role == "control" and all(each.control is None for each in study.comparisons.values()):
+            label = "  control, left out"
+        marks = {"simulated": summary.source == "simulated" and len(sources) > 1, "partial": summary.partial}
+        label += "".join(f" ({mark})" for mark, applies in marks.items() if applies)
+        rows.append([label, *(cell(name, summary) for cell in columns.values())])
+    return ["Server (simulated)" if sources == {"simulated"} else "Server", *columns], rows
+
+
+def _median_and_tail(figure: str) -> Callable[[str, Summary], str]:
+    def cell(_: str, summary: Summary) -> str:
+        times: Percentiles | None = getattr(summary, figure)
+        return f"{seconds(times.p50)} ({seconds(times.p95)})" if times else seconds(None)
+
+    return cell
+
+
+def _plain_rate(study: Study, streams: int) -> Callable[[str, Summary], str]:
+    return lambda name, _: number(study.details[name].plain_tokens_per_s.get(streams))
+
+
+def _ranking_row(study: Study, place: int, rank: Rank) -> list[str]:
+    arm = study.details[rank.arm]
+    verdict = _VERDICTS.get(rank.verdict, rank.verdict)
+    if arm.baseline and rank.interval and sum(each.role == "baseline" for each in study.details.values()) > 1:
+        verdict += f" {'from' if rank.verdict == 'inconclusive' else 'than'} {study.details[arm.baseline].label}"
+    change = "" if rank.change is None else signed_percent(rank.change)
+    setting = ", ".join(filter(None, (shlex.join(rank.flags), *arm.choices)))
+    return [f"{place}. {arm.label}", number(rank.rate), change, interval_text(rank.interval), verdict, setting]
+
+
+def _name_of(difference: Difference) -> str:
+    return difference.name + " (from the metrics)" * (difference.kind == "metrics")
