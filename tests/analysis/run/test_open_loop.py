@@ -1,4 +1,6 @@
-from functools import cache
+"""The verdict on overload, against a textbook queue whose capacity is known."""
+
+import heapq
 from itertools import pairwise
 from statistics import fmean, stdev
 
@@ -6,29 +8,26 @@ import pytest
 
 from loadgen import InputError, Load
 from loadgen.analysis.run.summarize import summarize
-from loadgen.core.vllm.flags import Flags
+from loadgen.core.records import Run, RunInfo, StepRecord, TaskRecord
 from loadgen.report.run.text import subtitle
 from loadgen.report.run.verdicts import load_verdict
-from loadgen.sim.simulation import Simulation
-from loadgen.sim.sizing.cards import load_card
-from loadgen.sim.sizing.model_config import load_model
-from loadgen.sim.sizing.server import size_server
-from loadgen.sim.timing.profile import Hardware
 from loadgen.workload.sources import agent_count, make_workload
 
-
-def simulated(**options):
-    load, card = Load(plain=True, output_tokens=20, **options), load_card("h100-sxm")
-    server = size_server(load_model("qwen3-8b"), card, Flags.parse("--max-num-seqs 4"))
-    workload = make_workload(load)
-    simulation = Simulation(server=server, hardware=Hardware(card), agents=agent_count(load, workload))
-    return summarize(simulation.run(map(workload.shape, range(workload.count))))
+SLOTS, SERVICE_S = 4, 1.0
+CAPACITY = SLOTS * 3600 / SERVICE_S
 
 
-@cache
-def capacity():
-    """With a queue at the server, and requests that do not move in step: any that start together stay so and gain."""
-    return min(simulated(rate=120_000, limit=600, seed=seed).tasks_per_hour for seed in range(4))
+def queued(rate, limit, agents=None, seed=0):
+    """M/D/4: Poisson arrivals, served in turn. Beyond `agents`, a task waits in the client and not at the server."""
+    agents, free_s, ends_s = agents or limit, [0.0] * SLOTS, []
+    run = Run(info=RunInfo(source="simulated", agents=agents, settings={"rate": rate}))
+    for task, arrival_s in enumerate(map(Load(rate=rate, seed=seed).arrival_s, range(limit))):
+        sent_s = max(arrival_s, ends_s[-agents] if task >= agents else 0)
+        ends_s.append(max(sent_s, free_s[0]) + SERVICE_S)
+        heapq.heapreplace(free_s, ends_s[-1])
+        run.add(StepRecord(task=task, step=0, start_s=sent_s, latency_s=ends_s[-1] - sent_s))
+        run.add(TaskRecord(task=task, arrival_s=arrival_s, end_s=ends_s[-1], outcome="completed"))
+    return summarize(run)
 
 
 def test_arrivals_are_poisson_and_a_rate_only_stretches_them():
@@ -60,11 +59,11 @@ def test_a_rate_that_makes_no_sense_is_refused(options):
         Load(**options)
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", range(5))
 def test_just_under_capacity_the_server_keeps_up(seed):
-    summary = simulated(rate=0.85 * capacity(), limit=1000, seed=seed)
+    summary = queued(rate=0.85 * CAPACITY, limit=1000, seed=seed)
     assert summary.overloaded is False
-    assert summary.offered_per_hour == pytest.approx(0.85 * capacity(), rel=0.1)
+    assert summary.offered_per_hour == pytest.approx(0.85 * CAPACITY, rel=0.1)
     assert summary.steady_tasks_per_hour == pytest.approx(summary.offered_per_hour, rel=0.02)
     assert summary.wait_s.p99 == 0
     assert "not the most that it can do" in load_verdict(summary)
@@ -73,10 +72,10 @@ def test_just_under_capacity_the_server_keeps_up(seed):
 
 @pytest.mark.parametrize("agents", [None, 8])
 def test_just_over_capacity_is_overload_wherever_the_tasks_wait(agents):
-    short, long = (simulated(rate=1.15 * capacity(), limit=limit, agents=agents) for limit in (500, 1500))
+    short, long = (queued(rate=1.15 * CAPACITY, limit=limit, agents=agents) for limit in (500, 1500))
     assert long.overloaded
     assert long.task_s.p95 > 2 * short.task_s.p95
-    assert long.tasks_per_hour == pytest.approx(capacity(), rel=0.03)
+    assert long.tasks_per_hour == pytest.approx(CAPACITY, rel=0.03)
     assert long.steady_tasks_per_hour is None
     assert "OVERLOADED" in subtitle(long)
     assert "depend on the run's length" in " ".join(long.warnings)
@@ -84,7 +83,7 @@ def test_just_over_capacity_is_overload_wherever_the_tasks_wait(agents):
 
 
 def test_a_short_run_does_not_claim_to_know():
-    summary = simulated(rate=0.5 * capacity(), limit=20)
+    summary = queued(rate=0.5 * CAPACITY, limit=20)
     assert summary.overloaded is None
     assert "Run for longer" in " ".join(summary.warnings)
 
