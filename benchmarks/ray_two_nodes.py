@@ -6,6 +6,8 @@ Each node has one CPU and each worker reserves one, so two workers cannot share 
 import asyncio
 import sys
 import tempfile
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import loadgen
@@ -39,11 +41,12 @@ def main():
         print(f"One process: {totals(alone)}\nTwo nodes:   {totals(spread)}")
         print(f"The workers' clocks were set to within {clock_error_s * 1000:.1f} ms.")
         server.script = answer_and_kill
-        lost = run("lost", workers=2, ray=address)
+        with redirect_stdout(StringIO()) as printed:  # with --json, standard output is the summary's alone
+            lost = run("lost", workers=2, ray=address)
         print(f"With one node killed: {lost.status}, {lost.tasks} completed, {lost.unfinished} unfinished.")
         print(lost.warnings[0])
     all_accounted_for = lost.tasks + lost.unfinished == LOAD.limit and 0 < lost.unfinished <= LOAD.agents // 2
-    return totals(alone) == totals(spread) and lost.status == "failed" and all_accounted_for
+    return totals(alone) == totals(spread) and lost.status == "failed" and all_accounted_for and not printed.getvalue()
 
 
 if __name__ == "__main__":

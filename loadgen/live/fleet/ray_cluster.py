@@ -4,8 +4,9 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from threading import current_thread, main_thread
 from types import ModuleType
 from urllib.parse import urlsplit
@@ -38,7 +39,8 @@ def connected(address: str) -> Iterator[ModuleType]:
             raise InputError(f"--ray {address}: cannot join the cluster: {' '.join(str(error).split())}") from error
         if current_thread() is main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler would exit without saving results
-        yield ray
+        with redirect_stdout(sys.stderr):  # where Ray would print a dead node's log, amid our JSON
+            yield ray
     finally:
         ray.shutdown()
 

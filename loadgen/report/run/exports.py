@@ -27,7 +27,7 @@ def run_markdown(summary: Summary, info: RunInfo) -> str:
         f"# {escaped(summary_text.headline(summary))}{' (simulated)' * (summary.source == 'simulated')}",
         escaped(summary_text.subtitle(summary)),
         *map(escaped, verdicts(summary)),
-        table(("Figure", summary.source.capitalize()), summary_text.rows(summary), align="---"),
+        table(("Figure", summary.source.capitalize()), summary_text.rows(summary), on_the_left=(0, 1)),
         *map(escaped, simulation_sentences(summary)),
         escaped(memory_sentence(summary.memory) if summary.memory else ""),
         *section("Warnings", summary.warnings),
