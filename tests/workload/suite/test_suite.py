@@ -7,7 +7,7 @@ from loadgen import InputError
 from loadgen.workload.suite.families import BUILT_IN, Suite
 from tests.places import ROOT
 
-PAGE = (ROOT / "docs/reference/tasks.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/how-to/write-tasks.md").read_text(encoding="utf-8")
 [EXAMPLE] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
