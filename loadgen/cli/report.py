@@ -20,7 +20,7 @@ def report(
     from loadgen.cli.output import show
     from loadgen.report.plan.terminal import print_plan
     from loadgen.report.run.terminal import print_summary
-    from loadgen.report.study.text import print_study
+    from loadgen.report.study.terminal import print_study
     from loadgen.report.terminal import print_note
 
     result = write_report(folder, html, markdown=markdown, csv=csv)

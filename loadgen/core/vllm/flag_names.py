@@ -80,7 +80,10 @@ WITH_MANY_VALUES = _names("""
 KNOWN = SWITCHES | WITH_ONE_VALUE | WITH_MANY_VALUES
 
 # Flags of earlier versions that look like a misspelling of one of today's.
-FORMER = _names("disable-log-requests cuda-graph-sizes speculative-model override-pooler-config num-lookahead-slots")
+FORMER = _names("""
+    disable-log-requests enable-lora-bias logits-processor-pattern override-neuron-config override-pooler-config
+    speculative-model cuda-graph-sizes quantization-param-path
+""")
 
 ALIASES = {
     "-asc": "api-server-count",

@@ -117,7 +117,7 @@ class Flags:
             f"vLLM has no flag --{name}, and would not start. Did you mean --{near}?"
             for name in self.values
             if name not in KNOWN | FORMER
-            for near in get_close_matches(name, spellings, n=1, cutoff=0.9)
+            for near in get_close_matches(name, spellings, n=1, cutoff=0.85)
         ]
 
 
