@@ -11,6 +11,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.core.vllm.server_settings import FIT_TO_MEMORY, read_settings, with_config_file
 from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.sizing.cache_labels import cache_labels, hit_alignment
 from loadgen.sim.sizing.cache_layout import CacheLayout, lay_out_cache
 from loadgen.sim.sizing.cards import Card
 from loadgen.sim.sizing.drafter import Drafter, make_drafter
@@ -87,6 +88,10 @@ class Server:
             kv_cache_basis="stated" if self.pool_is_stated else "estimated" if self.extra_bytes is None else "measured",
         )
 
+    @property
+    def cache_labels(self) -> dict[str, str]:
+        return cache_labels(self.model, self.flags, self.engine, self.pool)
+
     def info(self) -> ServerInfo:
         """Of one engine."""
         return ServerInfo(
@@ -97,6 +102,7 @@ class Server:
             blocks=self.engine.blocks,
             kv_cache_tokens=self.pool.tokens,
             max_model_len=self.engine.max_model_len,
+            cache_config=self.cache_labels | {"cache_hit_alignment_tokens": str(hit_alignment(self.engine))},
             memory=self.memory,
         )
 
