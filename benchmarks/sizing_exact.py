@@ -31,7 +31,7 @@ SIBLINGS: list[tuple[str, Config]] = [
     ("gemma-4-26b-a4b", {"attention_k_eq_v": False, "num_key_value_heads": 2, "num_kv_shared_layers": 12}),
     ("llama-4-scout-17b-16e-instruct", {"interleave_moe_layer_step": 2, "attention_chunk_size": 4096}),
     ("llama-3.1-8b", {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 4096}),
-    ("qwen3-8b", {"use_sliding_window": True, "sliding_window": 2048, "max_window_layers": 12}),
+    ("qwen3-8b", {"use_sliding_window": True, "sliding_window": 2048, "max_window_layers": 0}),
     ("deepseek-v3.2", {"model_type": "glm_moe_dsa", "architectures": ["GlmMoeDsaForCausalLM"], "index_topk_freq": 4}),
     ("deepseek-v4-flash", {"num_hidden_layers": 61, "compress_ratios": [128, 128, *[4, 128] * 29, 4, 0]}),
     ("nemotron-3-nano-30b-a3b-bf16", {"mamba_num_heads": 128, "moe_latent_size": 1024, "num_nextn_predict_layers": 1}),
@@ -87,11 +87,12 @@ def ours(folder: Path, flags: str) -> Config:
         server = size_server(load_model(folder), CARDS["h100-sxm"], Flags.parse(flags), extra_bytes=2.0**40)
     except InputError as error:
         return {"refused": str(error)}
+    caching = server.engine.prefix_caching
     return {
         "tokens": server.pool.tokens,
         "blocks": server.engine.blocks,
-        "block_sizes": [group.block_size for group in server.engine.groups],
-        "match_unit": int(server.info().cache_config["cache_hit_alignment_tokens"]),
+        "block_sizes": [group.block_size if caching else 0 for group in server.engine.groups],
+        "match_unit": caching and int(server.info().cache_config["cache_hit_alignment_tokens"]),
     }
 
 

@@ -2,7 +2,7 @@
 
 Usage: VLLM_PYTHON benchmarks/sizing_oracle.py MODELS_FOLDER
 
-The folder's truth.py lets vLLM's CPU wheel build CUDA models without weights. This adds pipeline stages and EAGLE heads.
+The folder's truth.py lets vLLM's CPU wheel build CUDA models without weights. This adds pipelines and EAGLE heads.
 """
 
 import json
@@ -46,12 +46,13 @@ def size_cache(folder, flags):
             get_supported_kv_cache_layouts=lambda: [layouts],
             determine_available_memory=lambda: [cache.kv_cache_memory_bytes] * len(specs),
         )
-        made = core.EngineCore._initialize_kv_caches(SimpleNamespace(model_executor=executor), config)
+        made = core.EngineCore._initialize_kv_caches(MagicMock(model_executor=executor), config)
+    caching = cache.enable_prefix_caching  # without it, a state's block is as long as the context
     return {
         "tokens": cache.kv_cache_size_tokens,
         "blocks": made.num_blocks,
-        "block_sizes": [group.kv_cache_spec.block_size for group in made.kv_cache_groups],
-        "match_unit": made.cache_hit_alignment_tokens,
+        "block_sizes": [group.kv_cache_spec.block_size if caching else 0 for group in made.kv_cache_groups],
+        "match_unit": caching and made.cache_hit_alignment_tokens,
     }
 
 

@@ -25,7 +25,6 @@ def cache_labels(model: Model, flags: Flags, engine: EngineConfig, pool: KvPool)
     settings = model.settings
     full = next((group.block_size for group in engine.groups if isinstance(group, FullGroup)), None)
     state = next((group.block_size for group in engine.groups if isinstance(group, StateGroup)), None)
-    spans = {layer.attention.span for layer in model.layer_counts if layer.attention}
     offload_gib = flags.text("kv-offloading-size")
     labels = _FIXED | {
         "block_size": engine.block_size,
@@ -48,7 +47,7 @@ def cache_labels(model: Model, flags: Flags, engine: EngineConfig, pool: KvPool)
         "prefix_cache_retention_interval": engine.retention_interval,
         "prefix_caching_hash_algo": flags.text("prefix-caching-hash-algo") or "sha256",
         "prefix_match_unit": engine.prefix_match_unit,
-        "sliding_window": (spans.pop() or None) if len(spans) == 1 else None,  # only where all layers have it
+        "sliding_window": model.common_window,
         "user_specified_block_size": settings.block_size is not None,
     }
     return {name: str(value) for name, value in sorted(labels.items())}

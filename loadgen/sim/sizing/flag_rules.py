@@ -24,6 +24,10 @@ def broken_rules(model: Model, drafter: Drafter, engine: EngineConfig, max_num_s
         yield "--async-scheduling does not work with ngram, only with ngram_gpu"
     if model.keys.index_topk and card.generation in ("ampere", "ada"):
         yield f"sparse attention needs a Hopper or Blackwell card, which {card.name} is not"
+    backend = (settings.attention_backend or "auto").upper()
+    needs = {"MLA": bool(model.keys.kv_lora_rank), "SPARSE": bool(model.keys.index_topk)}
+    if backend != "AUTO" and not model.keys.compress_ratios and any((word in backend) != needs[word] for word in needs):
+        yield f"--attention-backend {backend} is not for this model's kind of attention"
     yield from _parallel_rules(model)
     yield from _cache_rules(model, engine)
 
@@ -35,6 +39,8 @@ def _parallel_rules(model: Model) -> Iterator[str]:
     heads += [keys.linear_num_key_heads] * ("gated-delta" in kinds) + [keys.mamba_num_heads] * ("mamba2" in kinds)
     if any(count % gpus for count in heads):
         yield f"--tensor-parallel-size must divide the model's {heads[0]} attention heads, and its KV and state heads"
+    if model.parallelism.pipeline > 1 and keys.num_kv_shared_layers:
+        yield "--pipeline-parallel-size cannot split layers that share a KV cache"
     if model.parallelism.whole_experts and not any(layer.experts for layer in model.layer_counts):
         yield "--enable-expert-parallel is for models with experts"
 
@@ -45,8 +51,8 @@ def _cache_rules(model: Model, engine: EngineConfig) -> Iterator[str]:
     multiple = COMPRESSED_BLOCK_SIZE if model.keys.compress_ratios else 64 if model.keys.index_topk else 16
     if (settings.block_size or multiple) % multiple:
         yield f"--block-size must be a multiple of {multiple} for this model's attention kernels"
-    if hybrid and settings.disable_hybrid_kv_cache_manager:
-        yield "a model with recurrent layers cannot run with --disable-hybrid-kv-cache-manager"
+    if (hybrid or model.keys.compress_ratios) and settings.disable_hybrid_kv_cache_manager:
+        yield "a model with recurrent or compressed layers cannot run with --disable-hybrid-kv-cache-manager"
     if settings.mamba_block_size not in (None, engine.max_model_len) and not engine.prefix_caching:
         yield "--mamba-block-size needs --enable-prefix-caching"
     if not engine.prefix_caching:

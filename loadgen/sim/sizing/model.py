@@ -109,6 +109,12 @@ class Model:
         return (4 * self.hidden_size + max(map(_inner_width, self.layer_counts))) * self.value_bytes
 
     @property
+    def common_window(self) -> int | None:
+        """The sliding window, if every layer has it. vLLM then gives it to a drafter too."""
+        windowed = all(layer.attention and layer.attention.kind == "window" for layer in self.layer_counts)
+        return self.keys.window if windowed else None
+
+    @property
     def mtp_layers(self) -> int:
         return self.keys.mtp_num_hidden_layers
 
