@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
+
 from loadgen.analysis.run.server_counters import acceptance_by_position
 from loadgen.core.errors import InputError
-from loadgen.core.records import Run, SolveRate
+from loadgen.core.records import Run, ServerInfo, SolveRate
 from loadgen.core.run_folder import read_run
 from loadgen.core.shape import TaskShape
+from loadgen.core.vllm.flag_names import KNOWN
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.server_settings import speculative_config
 from loadgen.sim.setup import Setup
@@ -19,7 +22,7 @@ from loadgen.sim.sizing.cards import Card, find_card
 from loadgen.sim.sizing.model import shape_model
 from loadgen.sim.sizing.model_config import ModelConfig, load_model
 from loadgen.sim.sizing.presets import MODELS
-from loadgen.sim.sizing.server import Server, draft_server
+from loadgen.sim.sizing.server import VLLM_VERSION, Server, draft_server
 from loadgen.sim.timing.profile import Hardware, ModelIdentity
 
 # Labels of vllm:cache_config_info, with the flag that sets each and the value that needs no flag.
@@ -40,6 +43,8 @@ _POOL_FLAGS = ("num-gpu-blocks-override", "kv-cache-memory-bytes", "gpu-memory-u
 # Where a run recorded no flags, these among the new ones are taken to say how it ran, as no metric does.
 _UNSEEN_FLAGS = (
     "tensor-parallel-size",
+    "pipeline-parallel-size",
+    "enable-expert-parallel",
     "quantization",
     "language-model-only",
     "max-num-seqs",
@@ -61,6 +66,20 @@ class RecordedRun:
     run: Run
 
     @cached_property
+    def reported(self) -> ServerInfo:
+        """One engine of the run's first server."""
+        info = self.run.info
+        first = info.replicas[0].server if info.replicas else info.server
+        blocks, tokens = (size and size // first.engines for size in (first.blocks, first.kv_cache_tokens))
+        return msgspec.structs.replace(first, blocks=blocks, kv_cache_tokens=tokens)
+
+    @property
+    def replicas(self) -> int:
+        """A server with --data-parallel-size counts as one."""
+        engines_each = self._own_flags.text("data-parallel-size") or "1"
+        return max(1, self.run.info.server.engines // int(engines_each)) if engines_each.isdecimal() else 1
+
+    @cached_property
     def tasks(self) -> list[TaskShape]:
         """Of a task that did not complete, only the beginning is known."""
         completed = {task.task for task in self.run.tasks if task.outcome == "completed"}
@@ -76,7 +95,7 @@ class RecordedRun:
         return find_card(self.run.info.card or "")
 
     def model(self) -> ModelConfig:
-        if not (name := self._own_flags.model or self.run.info.server.model):
+        if not (name := self._own_flags.model or self.reported.model):
             raise UnknownModelError(f"{self.folder} does not name its model. Give --model.")
         try:
             return load_model(name)
@@ -95,7 +114,7 @@ class RecordedRun:
             return DraftRates(tuple(rates), calibration.acceptance or "assumed")
         return DraftRates(tuple(rates), "synthetic" if _sets_rates(self._own_flags) else "measured")
 
-    def setup(self, model: ModelConfig, hardware: Hardware, overrides: Sequence[str] = ()) -> Setup:
+    def setup(self, model: ModelConfig, hardware: Hardware, overrides: str | Sequence[str] = ()) -> Setup:
         """The run's server with some flags changed. Its pool keeps its memory, unless the new flags say otherwise."""
         stated, card = Flags.parse(overrides), hardware.card
         as_it_ran = draft_server(model, card, self._guess_flags(model, card, stated))
@@ -115,7 +134,7 @@ class RecordedRun:
 
     def _memory_correction(self, as_it_ran: Server) -> float | None:
         """How much more memory was free than estimated, if vLLM sized the run's pool for this card and model."""
-        reported = self.run.info.server
+        reported = self.reported
         if not reported.blocks or as_it_ran.pool_is_stated or self.run.info.source != "measured":
             return None
         if self.card not in (as_it_ran.card, None) or not self.may_have_run(as_it_ran):
@@ -123,12 +142,12 @@ class RecordedRun:
         return (reported.blocks + 0.5) * as_it_ran.layout.block_bytes - as_it_ran.free_bytes
 
     def may_have_run(self, server: Server) -> bool:
-        same_blocks = self.run.info.server.block_size in (server.engine.block_size, None)
+        same_blocks = self.reported.block_size in (server.engine.block_size, None)
         return same_blocks and not self._names_another_model(server)
 
     def _names_another_model(self, server: Server) -> bool:
         """Only a preset's name tells: a server may call its model anything."""
-        if (name := self.run.info.server.model) not in MODELS:
+        if (name := self.reported.model) not in MODELS:
             return False
         theirs = shape_model(load_model(str(name)), server.model.settings)
         return not ModelIdentity.of(theirs).is_like(ModelIdentity.of(server.model))
@@ -136,32 +155,47 @@ class RecordedRun:
     @cached_property
     def _own_flags(self) -> Flags:
         """The flags that the run recorded, over those that the server's metrics gave away."""
-        reported = self.run.info.server
+        reported = self.reported
         values: dict[str, bool | tuple[str, ...]] = {}
+        labels = {} if self.run.info.source == "simulated" and reported.args is not None else reported.cache_config
         for label, (flag, default) in _CACHE_LABELS.items():
-            if (value := reported.cache_config.get(label, default)) != default:
+            if (value := labels.get(label, default)) != default:
                 values[flag] = {"True": True, "False": False}.get(value, (value,))
-        if reported.block_size and reported.cache_config.get("user_specified_block_size") == "True":
+        if reported.block_size and labels.get("user_specified_block_size") == "True":
             values["block-size"] = (str(reported.block_size),)
-        flags = Flags(values).override(reported.args or ())
+        if reported.engines > 1:
+            values["data-parallel-size"] = (str(reported.engines),)
+        flags = Flags(values).override(reported.args or ()).without(*self._foreign_flags)
         return flags.override(["--max-model-len", str(reported.max_model_len)]) if reported.max_model_len else flags
+
+    @property
+    def _foreign_flags(self) -> list[str]:
+        """Those that the run's vLLM had, and the simulated one has not."""
+        return [name for name in Flags.parse(self.reported.args or ()).values if name not in KNOWN]
 
     def _guess_flags(self, model: ModelConfig, card: Card, stated: Flags) -> Flags:
         """Where the run recorded no flags, add those that it cannot have done without."""
-        flags, reported = self._own_flags, self.run.info.server
+        flags, reported = self._own_flags, self.reported
         if reported.args is not None:
             return flags
-        flags = Flags({name: stated.values[name] for name in _UNSEEN_FLAGS if name in stated} | dict(flags.values))
+        unseen = {name: stated.values[name] for name in _UNSEEN_FLAGS if name in stated}
+        flags = replace(flags, values=unseen | dict(flags.values), environment=stated.environment)
         guess = draft_server(model, card, flags)
         if depth := len(acceptance_by_position(self.run.info) or ()):
             method = (speculative_config(stated) or {}).get("method") or ("mtp" if guess.model.mtp_layers else "ngram")
             flags = flags.override(["-sc.method", str(method), "-sc.num_speculative_tokens", str(depth)])
-        if guess.engine.state_groups and reported.blocks and reported.blocks < guess.max_num_seqs:
+        if guess.layout.state_groups and reported.blocks and reported.blocks < guess.max_num_seqs:
             flags = flags.override(f"--max-num-seqs {min(reported.blocks, max(16, self.run.info.agents))}")
         return flags
 
     def _doubts(self, as_it_ran: Server, server: Server) -> Iterator[str]:
-        reported, engine = self.run.info.server, as_it_ran.engine
+        reported, engine = self.reported, as_it_ran.engine
+        if reported.version and reported.version.split(".")[:2] != VLLM_VERSION.split(".")[:2]:
+            foreign = ", ".join(f"--{name}" for name in self._foreign_flags)
+            yield (
+                f"{self.folder} ran on version {reported.version}, and the simulation follows the rules and defaults "
+                f"of vLLM {VLLM_VERSION}.{foreign and f' That has no {foreign}, so it is left out.'}"
+            )
         if reported.args is None:
             method = as_it_ran.drafter.method
             yield (
@@ -178,10 +212,10 @@ class RecordedRun:
             yield f"{left_out} of the tasks in {self.folder} did not complete there, and are left out."
 
 
-def open_recorded_run(folder: Path) -> RecordedRun:
+def open_recorded_run(folder: Path, *, several_engines: bool = False) -> RecordedRun:
     recording = RecordedRun(folder, read_run(folder))
-    if (engines := recording.run.info.server.engines) > 1:
-        raise InputError(f"{folder} ran on {engines} engines, and the simulator models one. Record a run on one.")
+    if (engines := recording.run.info.server.engines) > 1 and not several_engines:
+        raise InputError(f"{folder} ran on {engines} engines, and this needs a run on one.")
     if not recording.tasks:
         raise InputError(f"{folder} holds no completed task in its workload.jsonl, so there is nothing to replay.")
     return recording
@@ -191,7 +225,7 @@ def _sets_rates(flags: Flags) -> bool:
     return any(key.startswith("synthetic") for key in speculative_config(flags) or ())
 
 
-def _overridden(own: Flags, overrides: Sequence[str]) -> Flags:
+def _overridden(own: Flags, overrides: str | Sequence[str]) -> Flags:
     """Take away what would outrank or contradict the new flags."""
     new = Flags.parse(overrides)
     for rank, name in enumerate(_POOL_FLAGS):

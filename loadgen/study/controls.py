@@ -7,6 +7,7 @@ from itertools import compress
 from loadgen.core.records import ServerInfo
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
+from loadgen.core.vllm.server_settings import speculative_config
 from loadgen.study.arm import Arm
 from loadgen.study.results import Role
 from loadgen.study.scenario.scenario import CONTROL_PREFIXES
@@ -41,6 +42,13 @@ def plan_controls(arms: Sequence[Arm], servers: Mapping[str, ServerInfo], *, cut
         if ours is None or theirs is None:
             controls.warnings.append(f"{candidate.name} has no control: a server's metrics did not give its KV size.")
             continue
+        if ours.has_several_groups and not ours.has_states and _in_flight(baseline) != _in_flight(candidate):
+            controls.warnings.append(
+                f"{candidate.name} has no control: vLLM's KV size for a sliding-window model depends on the tokens in "
+                f"flight, and {baseline.name} has other ones. Give both the same --max-num-batched-tokens and "
+                "--no-async-scheduling."
+            )
+            continue
         large, small = ours.at_context(theirs.context).tokens, theirs.tokens
         if small > (1 - SMALLEST_CUT) * large:
             continue
@@ -67,6 +75,14 @@ def resized(control: Arm, reported: ServerInfo) -> Arm | None:
     return None if blocks == pool.blocks else replace(control, flags=_with_blocks(control.flags, pool, blocks))
 
 
+def _in_flight(arm: Arm) -> object:
+    """What sets how many tokens are scheduled and not yet done. N-gram drafts turn asynchronous scheduling off."""
+    flags = arm.flags or Flags()
+    lookup = (speculative_config(flags) or {}).get("method") == "ngram"
+    overlapped = flags.values.get("async-scheduling") is not False and not lookup
+    return flags.text("max-num-batched-tokens"), flags.text("pipeline-parallel-size") or "1", overlapped
+
+
 def _control(candidate: Arm, role: Role, model: Arm, pool: KvPool, context: int, tokens: int) -> Arm:
     flags = model.flags or Flags()
     if context != pool.context:
@@ -86,7 +102,7 @@ def _with_blocks(flags: Flags, pool: KvPool, blocks: int) -> Flags:
     """A hybrid does not start with more sequences than blocks, and could never run that many. `pool` did start."""
     stated = flags.text(SEQUENCES_FLAG) or ""
     possible = [int(stated)] if stated.isdecimal() else DEFAULT_SEQUENCES
-    if pool.is_hybrid and any(blocks < sequences <= pool.blocks for sequences in possible):
+    if pool.has_states and any(blocks < sequences <= pool.blocks for sequences in possible):
         flags = flags.override([f"--{SEQUENCES_FLAG}", str(blocks)])
     return flags.override([f"--{BLOCKS_FLAG}", str(blocks)])
 

@@ -12,10 +12,11 @@ class KvPool:
     """vLLM logs `blocks ÷ blocks of one longest request × context`, so a running server shows all three."""
 
     blocks: int  # of each engine
-    block_size: int
+    block_size: int  # of the layers that keep the whole context
     context: int
     blocks_per_request: int
     engines: int = 1
+    has_states: bool = False  # of recurrent layers
 
     @classmethod
     def reported_by(cls, server: ServerInfo) -> Self | None:
@@ -23,14 +24,18 @@ class KvPool:
             return None
         per_request = round(server.blocks * server.max_model_len / server.kv_cache_tokens)
         blocks = server.blocks // server.engines
-        return cls(blocks, server.block_size, server.max_model_len, per_request, server.engines)
+        full = server.cache_config.get("effective_attention_block_size", "")
+        pool = cls(blocks, int(full) if full.isdecimal() else server.block_size, server.max_model_len, per_request)
+        labelled = server.cache_config.get("mamba_block_size")  # older servers and runs have no such label
+        has_states = pool.has_several_groups if labelled is None else labelled != "None"
+        return replace(pool, engines=server.engines, has_states=has_states)
 
     @property
     def tokens(self) -> int:
         return self.engines * int(self.blocks / self.blocks_per_request * self.context)
 
     @property
-    def is_hybrid(self) -> bool:
+    def has_several_groups(self) -> bool:
         return self.blocks_per_request > ceil(self.context / self.block_size)
 
     def at_context(self, context: int) -> Self:

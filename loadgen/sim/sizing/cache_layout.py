@@ -28,11 +28,6 @@ class CacheLayout:
     in_flight_tokens: int
 
     @property
-    def block_size(self) -> int:
-        """The smallest of the groups', which vLLM reports."""
-        return min(group.block_size for group in self.groups)
-
-    @property
     def state_groups(self) -> int:
         return sum(isinstance(group, StateGroup) for group in self.groups)
 
@@ -40,7 +35,8 @@ class CacheLayout:
         return sum(group.most_blocks(context, self.in_flight_tokens) for group in self.groups)
 
     def pool(self, blocks: int, context: int) -> KvPool:
-        return KvPool(blocks, self.block_size, context, self.blocks_for(context))
+        size = next((group for group in self.groups if isinstance(group, FullGroup)), self.groups[0]).block_size
+        return KvPool(blocks, size, context, self.blocks_for(context), has_states=self.state_groups > 0)
 
     def longest_context(self, blocks: int) -> int:
         """One block of the pool is the null block, which no request gets."""

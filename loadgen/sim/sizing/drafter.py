@@ -94,7 +94,9 @@ def _with_eagle_head(drafter: Drafter, config: Speculation, model: Model) -> Dra
     if keys.layer_types[:1] == ["sliding_attention"]:
         keys = msgspec.structs.replace(keys, mixer="window")
     elif model.common_window:
-        keys = msgspec.structs.replace(keys, mixer="window", sliding_window=model.common_window, use_sliding_window=True)
+        keys = msgspec.structs.replace(
+            keys, mixer="window", sliding_window=model.common_window, use_sliding_window=True
+        )
     first = builder.build(keys, "layers.0", (("eh_proj", (3 if third else 2) * model.hidden_size, keys.hidden_size),))
     others = (builder.build(keys, f"layers.{index}") for index in range(1, keys.num_hidden_layers))
     if third:

@@ -19,6 +19,7 @@ def memory_fault(server: "Server") -> str | None:
     card, engine, settings = server.card, server.engine, server.model.settings
     weights, cache = server.weight_bytes / GIB, server.pool_bytes / GIB
     room = card.memory_gib + max(0, server.extra_bytes or 0) / GIB - weights
+    about = "" if server.pool_is_stated else "an estimated "
     if room <= 0 or (server.free_bytes <= 0 and not server.pool_is_stated):
         return (
             f"memory is short. Of each card's {card.memory_gib:g} GiB, vLLM may use "
@@ -34,7 +35,7 @@ def memory_fault(server: "Server") -> str | None:
     if (needed := server.layout.blocks_for(engine.max_model_len)) >= engine.blocks:
         return (
             f"memory is short. One request of {engine.max_model_len:,} tokens needs {needed:,} blocks "
-            f"({needed * server.layout.block_bytes / GIB:.2f} GiB), and the KV cache ({cache:.2f} GiB) has "
+            f"({needed * server.layout.block_bytes / GIB:.2f} GiB), and the KV cache ({about}{cache:.2f} GiB) has "
             f"{max(0, engine.blocks - 1):,} to give."
         )
     if _has_too_many_sequences(server):

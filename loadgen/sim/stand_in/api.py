@@ -45,10 +45,13 @@ class StandIn:
         self._speed = speed
         self._cost = StepCost(server, simulation.hardware.terms)
         rates = simulation.draft_rates.rates if simulation.draft_rates else ()
-        self._clock = RealTimeEngine(Engine(server.engine, self._cost, RandomAcceptance(rates, suite.seed)), speed)
+        seeds, origin = range(suite.seed, suite.seed + server.engines), time.perf_counter()
+        engines = (Engine(server.engine, self._cost, RandomAcceptance(rates, seed)) for seed in seeds)
+        self._clocks = [RealTimeEngine(engine, speed, origin) for engine in engines]
+        self._clock = self._clocks[0]  # they all show the same time
         served_names = server.flags.values.get("served-model-name")
         self._names = served_names if served_names and isinstance(served_names, tuple) else (server.model.name,)
-        self._metrics = Metrics(self._clock, server, self._names[0])
+        self._metrics = Metrics(self._clocks, server, self._names[0])
         self._answers = AnswerBook(suite, warn)
         self._started = int(time.time())
 
@@ -66,12 +69,12 @@ class StandIn:
 
     async def _running(self, _: web.Application) -> AsyncIterator[None]:
         await self._answers.prepare()
-        engine = asyncio.create_task(self._clock.run())
+        engines = asyncio.gather(*(clock.run() for clock in self._clocks))
         yield
-        engine.cancel()
+        engines.cancel()
         self._answers.close()
         with suppress(asyncio.CancelledError):
-            await engine
+            await engines
 
     async def _chat(self, http: web.Request) -> web.StreamResponse:
         received_s, body = self._clock.now(), await self._body(http)
@@ -103,24 +106,25 @@ class StandIn:
         received_s: float,
     ) -> web.StreamResponse:
         await self._clock.sleep_until(received_s + self._cost.frontend_s(_length(prompt)))
-        with self._clock.generate(prompts.salted(prompt, body.cache_salt), output, limit) as generation:
+        engine = min(range(len(self._clocks)), key=lambda number: self._clocks[number].requests)
+        with self._clocks[engine].generate(prompts.salted(prompt, body.cache_salt), output, limit) as generation:
             reply = StreamedReply(body, body.model or self._names[0], message, generation.request, output.tokens)
-            progress = self._observed(generation, received_s)
+            progress = self._observed(engine, generation, received_s)
             if body.stream:
                 return await _stream(http, reply, progress)
             async for _ in progress:
                 pass
             return _json(reply.whole())
 
-    async def _observed(self, generation: Generation, received_s: float) -> AsyncIterator[int]:
+    async def _observed(self, engine: int, generation: Generation, received_s: float) -> AsyncIterator[int]:
         queued_s, last_s = self._clock.now(), None
         try:
             async for tokens in generation:
                 now_s = self._clock.now()
-                self._metrics.observe_tokens(now_s - (last_s or received_s), first=last_s is None)
+                self._metrics.observe_tokens(engine, now_s - (last_s or received_s), first=last_s is None)
                 last_s = now_s
                 if generation.request.prompt_tokens + tokens == generation.request.stop:
-                    self._metrics.observe_request(generation.request, received_s, queued_s)
+                    self._metrics.observe_request(engine, generation.request, received_s, queued_s)
                 yield tokens
         except SchedulerStuck as error:
             raise ApiError(str(error), status=500) from error

@@ -1,6 +1,7 @@
 """The stand-in server's /metrics page, with vLLM's names, labels and buckets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -28,26 +29,27 @@ _HELP = "Simulated by loadgen."
 
 
 class Metrics:
-    def __init__(self, clock: RealTimeEngine, server: Server, model: str) -> None:
-        self._clock = clock
+    def __init__(self, clocks: Sequence[RealTimeEngine], server: Server, model: str) -> None:
+        self._clocks = clocks
         self._server = server
-        self._labels = {"engine": "0", "model_name": model}
+        self._model = model
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._histograms = {
-            name: Histogram(
-                f"vllm:{name}_seconds", _HELP, self._labels, registry=self._registry, buckets=buckets
-            ).labels(**self._labels)
+            name: Histogram(f"vllm:{name}_seconds", _HELP, self._labels(0), registry=self._registry, buckets=buckets)
             for name, buckets in _BUCKETS.items()
         }
+        for histogram, engine in product(self._histograms.values(), range(len(clocks))):
+            histogram.labels(**self._labels(engine))
 
     def page(self) -> bytes:
         return generate_latest(self._registry)
 
-    def observe_tokens(self, waited_s: float, *, first: bool) -> None:
-        self._histograms["time_to_first_token" if first else "inter_token_latency"].observe(waited_s)
+    def observe_tokens(self, engine: int, waited_s: float, *, first: bool) -> None:
+        name = "time_to_first_token" if first else "inter_token_latency"
+        self._histograms[name].labels(**self._labels(engine)).observe(waited_s)
 
-    def observe_request(self, request: EngineRequest, received_s: float, queued_s: float) -> None:
+    def observe_request(self, engine: int, request: EngineRequest, received_s: float, queued_s: float) -> None:
         decode_s = request.end_s - request.first_token_s
         durations = {
             "e2e_request_latency": request.end_s - received_s,
@@ -58,19 +60,29 @@ class Metrics:
             "request_time_per_output_token": decode_s / max(1, request.output_tokens - 1),
         }
         for name, seconds in durations.items():
-            self._histograms[name].observe(max(0.0, seconds))
+            self._histograms[name].labels(**self._labels(engine)).observe(max(0.0, seconds))
 
     def collect(self) -> Iterator[Metric]:
-        scheduler = self._clock.engine.scheduler
         yield from self._counters()
-        yield CounterMetricFamily("loadgen:simulated_energy_joules_total", _HELP, self._clock.joules())
-        yield _gauge("vllm:num_requests_running", len(scheduler.running), self._labels)
-        yield _gauge("vllm:num_requests_waiting", len(scheduler.waiting), self._labels)
-        yield _gauge("vllm:kv_cache_usage_perc", scheduler.cache.pool.usage, self._labels)
-        yield _gauge("vllm:cache_config_info", 1, self._cache_config())
+        joules = sum(clock.joules() for clock in self._clocks)
+        yield CounterMetricFamily("loadgen:simulated_energy_joules_total", _HELP, joules)
+        schedulers = [clock.engine.scheduler for clock in self._clocks]
+        yield self._gauge("vllm:num_requests_running", [len(each.running) for each in schedulers])
+        yield self._gauge("vllm:num_requests_waiting", [len(each.waiting) for each in schedulers])
+        yield self._gauge("vllm:kv_cache_usage_perc", [each.cache.pool.usage for each in schedulers])
+        yield self._cache_config()
+
+    def _labels(self, engine: int) -> dict[str, str]:
+        return {"engine": str(engine), "model_name": self._model}
+
+    def _gauge(self, name: str, values: Sequence[float]) -> Metric:
+        family = GaugeMetricFamily(name, _HELP)
+        for engine, value in enumerate(values):
+            family.add_sample(name, self._labels(engine), value)
+        return family
 
     def _counters(self) -> Iterator[Metric]:
-        drafts, counts = self._server.engine.draft_tokens, self._clock.engine.counters()
+        drafts, counts = self._server.engine.draft_tokens, [clock.engine.counters() for clock in self._clocks]
         series: dict[str, list[dict[str, str]]] = {name: [{}] for name in counters.ALWAYS_EXPORTED}
         series[counters.REQUESTS] = [{"finished_reason": reason} for reason in _FINISH_REASONS]
         if drafts:
@@ -78,31 +90,14 @@ class Metrics:
             series[counters.ACCEPTED_BY_POSITION] = [{"position": str(position)} for position in range(drafts)]
         for name, label_sets in series.items():
             family = CounterMetricFamily(name, _HELP)
-            for labels in label_sets:
-                family.add_sample(name, self._labels | labels, counts.get(counters.labelled(name, **labels), 0))
+            for (engine, own), labels in product(enumerate(counts), label_sets):
+                family.add_sample(name, self._labels(engine) | labels, own.get(counters.labelled(name, **labels), 0))
             yield family
 
-    def _cache_config(self) -> dict[str, str]:
-        config, settings = self._server.engine, self._server.model.settings
-        labels = {
-            "engine": 0,
-            "block_size": config.block_size,
-            "num_gpu_blocks": config.blocks,
-            "num_gpu_blocks_override": settings.num_gpu_blocks_override,
-            "kv_cache_size_tokens": self._server.pool.tokens,
-            "kv_cache_memory_bytes": settings.kv_cache_memory_bytes,
-            "gpu_memory_utilization": settings.gpu_memory_utilization,
-            "cache_dtype": settings.kv_cache_dtype,
-            "enable_prefix_caching": config.prefix_caching,
-            "mamba_cache_mode": "align" if config.state_groups and config.prefix_caching else "none",
-            "mamba_ssm_cache_dtype": settings.mamba_ssm_cache_dtype,
-            "prefix_match_unit": config.prefix_match_unit,
-            "prefix_cache_retention_interval": config.retention_interval,
-        }
-        return {name: str(value) for name, value in labels.items()}
-
-
-def _gauge(name: str, value: float, labels: dict[str, str]) -> Metric:
-    family = GaugeMetricFamily(name, _HELP)
-    family.add_sample(name, labels, value)
-    return family
+    def _cache_config(self) -> Metric:
+        """As in vLLM, each engine shows its own tokens and the blocks of all."""
+        family = GaugeMetricFamily("vllm:cache_config_info", _HELP)
+        labels = self._server.cache_labels | {"num_gpu_blocks": str(len(self._clocks) * self._server.engine.blocks)}
+        for engine in range(len(self._clocks)):
+            family.add_sample(family.name, labels | {"engine": str(engine)}, 1)
+        return family

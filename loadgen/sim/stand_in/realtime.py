@@ -34,12 +34,17 @@ class Generation:
 
 
 class RealTimeEngine:
-    def __init__(self, engine: Engine, speed: float) -> None:
+    def __init__(self, engine: Engine, speed: float, origin: float) -> None:
+        """`origin` is the `perf_counter` at which simulated time starts."""
         self.engine = engine
         self._speed = speed
-        self._origin = perf_counter()
+        self._origin = origin
         self._generations: set[Generation] = set()
         self._has_work = asyncio.Event()
+
+    @property
+    def requests(self) -> int:
+        return len(self._generations)
 
     def now(self) -> float:
         return (perf_counter() - self._origin) * self._speed

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from loadgen.core.errors import InputError, require_range
+from loadgen.core.errors import InputError, listed, require_range
 from loadgen.core.event_loop import run_to_end
 from loadgen.core.records import RunInfo
 from loadgen.sim.resolve import resolve_setup
@@ -28,8 +28,8 @@ def serve(
     *,
     card: Path | str | None = None,
     profile: Path | str | None = None,
-    vllm_flags: Sequence[str] = (),
-    acceptance: Sequence[float] = (),
+    vllm_flags: str | Sequence[str] = (),
+    acceptance: float | Sequence[float] = (),
     host: str = "127.0.0.1",
     port: int = 8000,
     speed: float = 1.0,
@@ -45,7 +45,7 @@ def serve(
     server = setup.start()
     load = Load(tasks=tasks, seed=seed, limit=TRIAL_TASKS)
     simulation = Simulation(
-        server=server, hardware=setup.hardware, agents=TRIAL_TASKS, acceptance=given_rates(acceptance, server)
+        server=server, hardware=setup.hardware, agents=TRIAL_TASKS, acceptance=given_rates(listed(acceptance), server)
     )
     trial = simulation.run(shapes_of(make_workload(load))).info  # says how far the profile covers such work
     stand_in = StandIn(simulation, trial.calibration, Suite(tasks, seed), speed, on_warning)

@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -10,34 +9,31 @@ from benchmarks.rtx4090.published import COMMON_FLAGS, FITTED, HELD_OUT
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.flag_names import KNOWN
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.core.vllm.server_settings import ServerSettings
-from loadgen.sim.engine.groups import FullGroup, StateGroup
+from loadgen.report.run.memory import memory_sentence
 from loadgen.sim.sizing import unmodelled
-from loadgen.sim.sizing.cache_layout import CacheLayout
 from loadgen.sim.sizing.cards import CARDS, load_card
 from loadgen.sim.sizing.memory import GIB
-from loadgen.sim.sizing.model_config import ModelConfig, load_model
-from loadgen.sim.sizing.presets import MODELS
-from loadgen.sim.sizing.server import WouldNotStartError, draft_server, size_server
+from loadgen.sim.sizing.model_config import load_model
+from loadgen.sim.sizing.server import WouldNotStartError, size_server
 
 CONFIG = Path(__file__).with_name("qwen3.5-27b-int4.json")
 STUDY = Flags.parse(COMMON_FLAGS)
 MTP = "--spec-method mtp --spec-tokens 1"
 
 
+def start(model, flags="", card="h100-sxm"):
+    return size_server(load_model(model), load_card(card), Flags.parse(flags))
+
+
 def hybrid(flags="", card="rtx-4090", model="qwen3.5-27b-int4"):
     return size_server(load_model(model), load_card(card), STUDY.override(flags))
 
 
-def custom(preset, flags="", **changes):
-    return draft_server(ModelConfig("custom", MODELS[preset] | changes), CARDS["h200-sxm"], Flags.parse(flags))
-
-
 @pytest.mark.parametrize("setup", FITTED | HELD_OUT, ids=lambda setup: setup.name)
-def test_the_published_sizes(setup):
+def test_the_studys_block_counts_give_its_published_sizes(setup):
     assert setup.server().pool.tokens == setup.kv_tokens
-    if not setup.name.startswith("cut"):
-        assert setup.server(given_blocks=False).pool.tokens == pytest.approx(setup.kv_tokens, rel=0.1)
 
 
 @pytest.mark.parametrize(("flags", "block_size", "blocks", "gib"), [("", 400, 114, 16.73), (MTP, 416, 103, 17.52)])
@@ -68,12 +64,12 @@ def test_the_controls_of_the_study():
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.integers(0, 10**7), st.integers(1, 10**5), st.sampled_from([16, 400]), st.integers(0, 15))
-def test_a_control_is_the_largest_that_fits(tokens, context, block_size, state_blocks):
-    states = StateGroup(block_size=block_size, scratch_blocks=state_blocks)
-    layout = CacheLayout((states, FullGroup(block_size=block_size)), 1, 2048)
-    blocks = layout.pool(1, context).most_blocks_within(tokens)
-    assert layout.pool(blocks, context).tokens <= tokens < layout.pool(blocks + 1, context).tokens
+@given(st.integers(0, 10**7), st.integers(1, 10**5), st.integers(1, 10**4))
+def test_a_control_is_the_largest_that_fits(tokens, context, per_request):
+    blocks = KvPool(1, 16, context, per_request).most_blocks_within(tokens)
+    assert (
+        KvPool(blocks, 16, context, per_request).tokens <= tokens < KvPool(blocks + 1, 16, context, per_request).tokens
+    )
 
 
 def test_a_refusal_names_the_longest_context_that_starts():
@@ -89,10 +85,17 @@ def test_a_refusal_names_the_longest_context_that_starts():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--max-num-seqs 256", "set --max-num-seqs to"),
+        ("--max-num-seqs 256", "It starts with --max-num-seqs 16"),
         ("--gpu-memory-utilization 0.5", "leaves no KV cache"),
         ("--max-model-len 300000", "at most the model's own 262,144"),
         ("-tp 3", "must divide"),
+        ("--block-size 24", "multiple of 16"),
+        ("--attention-backend FLASHMLA", "not for this model"),
+        ("--enable-expert-parallel", "for models with experts"),
+        ("--disable-hybrid-kv-cache-manager", "recurrent or compressed layers"),
+        ("--mamba-block-size 800 --no-enable-prefix-caching", "needs --enable-prefix-caching"),
+        ("--kv-cache-memory-bytes 30G", "asks for a KV cache of 30.0 GiB"),
+        ("--num-gpu-blocks-override 1000", "asks for a KV cache of 24.4 GiB"),
         ("--max-num-batched-tokens 8", "--max-num-seqs must lie between"),
         ("--no-enable-chunked-prefill", "needs --enable-chunked-prefill"),
         ("--prefix-match-unit 64", "must divide the block size, 400"),
@@ -107,28 +110,6 @@ def test_what_vllm_would_refuse(flags, message):
 
 def test_without_whole_graphs_a_hybrid_may_have_more_sequences_than_blocks():
     assert hybrid("--max-num-seqs 256 --enforce-eager").engine.blocks < 256
-
-
-@pytest.mark.parametrize(
-    "flags",
-    ["--pipeline-parallel-size 2", "--cpu-offload-gb 4", "--kv-cache-dtype nvfp4", "--spec-method suffix"],
-)
-def test_what_is_not_modelled_is_refused_by_name(flags):
-    with pytest.raises(InputError, match=rf"({flags.split()[0]}|suffix).* is not modelled"):
-        hybrid(flags)
-
-
-def test_flags_are_accepted_in_silence_unless_they_matter():
-    harmless = "--num-gpu-blocks-override 99 --port 1 --api-key s3cret -pp 1 --tool-call-parser x --no-enable-lora"
-    assert hybrid(harmless).warnings == ()
-    assert "s3cret" not in hybrid(harmless).info().args
-    named = [re.match(r"\S+", text)[0] for text in hybrid(f"{harmless} --enable-lora --enforce-egaer").warnings]
-    assert named == ["--enforce-egaer", "--enable-lora"]
-
-
-def test_every_flag_that_is_named_exists():
-    ignored = " ".join(unmodelled._IGNORED.values()).split()
-    assert {*ServerSettings.__struct_encode_fields__, *unmodelled._REFUSED, *ignored} <= KNOWN
 
 
 def test_speculation_reaches_the_engine():
@@ -153,151 +134,97 @@ def test_batch_defaults_follow_the_card():
     assert limits == [(256, 2048), (256, 2048), (1024, 8192), (1024, 16384)]
 
 
-def test_a_dense_cache_is_so_many_bytes_a_token():
-    def tokens(flags):
-        return custom("llama-3.1-8b", f"--kv-cache-memory-bytes 16G {flags}").pool.tokens
-
-    assert tokens("") == 16 * GIB // (2 * 8 * 128 * 2 * 32) == 131_072
-    assert tokens("--kv-cache-dtype fp8") == tokens("-tp 2") == 2 * 131_072
-    assert tokens("-tp 16") == tokens("-tp 8")
-
-
 @pytest.mark.parametrize(
-    ("preset", "billions"),
-    [("llama-3.1-8b", 8.03), ("llama-3.3-70b", 70.6), ("qwen3-8b", 8.19), ("qwen3-32b", 32.8), ("qwen3-30b-a3b", 30.5)],
-)
-def test_presets_have_their_known_parameter_counts(preset, billions):
-    assert custom(preset).model.weight_bytes / 2e9 == pytest.approx(billions, rel=0.003)
-
-
-def test_latent_attention_and_shared_experts():
-    deepseek_v3 = json.loads("""{"model_type": "deepseek_v3", "num_hidden_layers": 61, "hidden_size": 7168,
-        "num_attention_heads": 128, "num_key_value_heads": 128, "intermediate_size": 18432, "vocab_size": 129280,
-        "moe_intermediate_size": 2048, "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8,
-        "first_k_dense_replace": 3, "kv_lora_rank": 512, "q_lora_rank": 1536, "qk_rope_head_dim": 64,
-        "qk_nope_head_dim": 128, "v_head_dim": 128}""")
-    model = custom("llama-3.1-8b", "-tp 8", **deepseek_v3).model
-    assert 8 * model.weight_bytes / 2e9 == pytest.approx(671, rel=0.003)
-    assert model.kv_bytes == 576 * 2
-
-
-@pytest.mark.parametrize(
-    ("config", "bits"),
+    ("model", "flags", "card", "short"),
     [
-        ({"quant_method": "awq", "bits": 4, "group_size": 128}, 4 + 20 / 128),
-        ({"quant_method": "gptq", "bits": 8, "group_size": -1}, 8),
-        ({"quant_method": "fp8"}, 8),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4.5),
-        ({"quant_method": "fp8", "modules_to_not_convert": ["self_attn", "model.language_model.layers.*.mlp"]}, 16),
-        ({"quant_method": "gptq", "dynamic": {"-:.*attn.*": {}, "-:.*mlp.*": {}}}, 16),
+        ("qwen3-8b", "", "rtx-4090", "memory"),
+        ("llama-3.3-70b", "", "h100-sxm", "memory"),
+        ("deepseek-r1", "", "h100-sxm", "memory"),
+        ("qwen3.5-27b", "", "h100-sxm", "memory"),
+        ("gpt-oss-20b", "--kv-cache-memory-bytes 100G", "l40s", "memory"),
+        ("qwen3-8b", "--max-model-len 50000", "b200", "context limit"),
     ],
 )
-def test_bits_a_weight(config, bits):
-    body = custom("llama-3.1-8b", quantization_config=config).model.body
-    assert 8 * body.bytes / body.active_parameters == pytest.approx(bits)
+def test_a_refusal_says_what_is_short_and_names_flags_that_start(model, flags, card, short):
+    with pytest.raises(WouldNotStartError) as refusal:
+        start(model, flags, card)
+    assert refusal.value.short == short
+    cure = re.search(r"(?:It starts with|Set) (--.*?)(,|\.$)", str(refusal.value))[1]
+    assert start(model, f"{flags} {cure}", card).engine.blocks > 0
 
 
-def test_a_multimodal_config_is_read_through_its_text_config():
-    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304}
-    config = ModelConfig("vl", {"text_config": MODELS["qwen3.5-9b"], "vision_config": tower})
-    whole, text = (size_server(config, CARDS["h200-sxm"], STUDY.override(f)) for f in ("", "--language-model-only"))
-    assert text.model.weight_bytes == custom("qwen3.5-9b").model.weight_bytes
-    assert (whole.model.weight_bytes - text.model.weight_bytes) / 2e9 == pytest.approx(0.41, abs=0.01)
-    assert any("vision" in warning for warning in whole.warnings)
+def test_qwen3_8b_starts_at_32k_on_an_rtx_4090_as_it_really_does():
+    assert start("qwen3-8b", "--max-model-len 32768", "rtx-4090").pool.tokens >= 32_768
 
 
-def test_tied_embeddings_are_held_once():
-    saved = custom("qwen3-8b").model.weight_bytes - custom("qwen3-8b", tie_word_embeddings=True).model.weight_bytes
-    assert saved == 151936 * 4096 * 2
+@pytest.mark.parametrize("flags", ["", "--kv-cache-memory-bytes 11.05GiB", "--kv-cache-memory-bytes 11.05 GiB"])
+def test_the_memory_adds_up_to_the_card(flags):
+    memory = start("llama-3.1-8b", f"--max-model-len 8192 {flags}").info().memory
+    parts = memory.weights_gib + memory.overhead_gib + memory.kv_cache_gib + memory.unclaimed_gib
+    assert parts == pytest.approx(79.2, abs=0.01)
+    sentence = memory_sentence(memory)
+    assert "the weights take 15.0" in sentence
+    assert ("the KV cache 11.0 (as the flags set it)" if flags else "(estimated). vLLM leaves 6.3 unused") in sentence
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("flags", "name"),
     [
-        ({"mamba_d_state": 16}, "Mamba layers"),
-        ({"compress_ratios": [0, 4, 128]}, "compressed attention"),
-        ({"moe_num_experts": 64, "moe_k": 6}, "has experts"),
-        ({"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes is not modelled"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "cannot be read"),
-        ({"hidden_size": None}, "hidden_size"),
-        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ("--cpu-offload-gb 4", "--cpu-offload-gb"),
+        ("--kv-cache-dtype nvfp4", "nvfp4"),
+        ("--spec-method suffix", "suffix"),
+        ("--enable-lora", "--enable-lora"),
+        ("--scheduling-policy priority", "--scheduling-policy"),
+        ("--attention-backend B12X", "B12X"),
+        (f"{MTP} -sc.parallel_drafting true", "parallel_drafting"),
+        ("""--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'""", "(transfer|Nixl)"),
+        ("VLLM_BATCH_INVARIANT=1 vllm serve", "VLLM_BATCH_INVARIANT=1"),
     ],
 )
-def test_a_model_that_cannot_be_sized_is_refused(changes, message):
-    with pytest.raises(InputError, match=message):
-        custom("qwen3-8b", **changes)
+def test_what_is_not_modelled_is_refused_by_name(flags, name):
+    with pytest.raises(InputError, match=name) as refusal:
+        hybrid(flags)
+    assert not isinstance(refusal.value, WouldNotStartError)
 
 
-@pytest.mark.parametrize(
-    ("key", "name"), [("sliding_window", "Sliding"), ("attention_chunk_size", "Sliding"), ("index_topk", "Sparse")]
-)
-def test_attention_that_skips_tokens_is_named(key, name):
-    config = ModelConfig("windowed", MODELS["qwen3-8b"] | {key: 4096})
-    assert any(name in text for text in size_server(config, CARDS["l40s"], Flags()).warnings)
+def test_a_misspelt_flag_is_refused():
+    with pytest.raises(InputError, match="Did you mean --num-gpu-blocks-override"):
+        hybrid("--num-gpu-block-override 30")
 
 
-GEMMA_3_12B = """{"model_type": "gemma3_text", "hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48,
-    "num_attention_heads": 16, "num_key_value_heads": 8, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}"""
-GEMMA_4_26B = """{"model_type": "gemma4_text", "hidden_size": 2816, "intermediate_size": 2112, "num_hidden_layers": 30,
-    "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256, "vocab_size": 262144, "num_experts": 128,
-    "top_k_experts": 8, "moe_intermediate_size": 704, "max_position_embeddings": 131072}"""
-MAVERICK = """{"model_type": "llama4_text", "hidden_size": 5120, "intermediate_size": 8192, "num_hidden_layers": 48,
-    "intermediate_size_mlp": 16384, "num_attention_heads": 40, "num_key_value_heads": 8, "vocab_size": 202048,
-    "num_local_experts": 128, "interleave_moe_layer_step": 2, "max_position_embeddings": 131072}"""
+def test_flags_that_change_no_figure_are_accepted_in_silence():
+    harmless = "--num-gpu-blocks-override 99 --port 1 --api-key s3cret -pp 1 --tool-call-parser x --no-enable-lora"
+    assert hybrid(harmless).warnings == ()
+    assert "s3cret" not in hybrid(harmless).info().args
+    assert hybrid(f"{harmless} --mamba-block-size 800").engine == hybrid(harmless).engine  # vLLM overwrites it
 
 
-@pytest.mark.parametrize(
-    ("text", "total", "active"), [(GEMMA_3_12B, 11.8, 11.8), (GEMMA_4_26B, 25.2, 3.8), (MAVERICK, 400, 16.2)]
-)
-def test_families_whose_configs_leave_things_unsaid(text, total, active):
-    server = draft_server(ModelConfig("custom", {"text_config": json.loads(text)}), CARDS["b200"], Flags())
-    model = server.model
-    assert model.weight_bytes / 2e9 == pytest.approx(total, rel=0.01)
-    assert (model.body.active_parameters + model.head.active_parameters) / 1e9 == pytest.approx(active, rel=0.03)
-    assert server.engine.max_model_len == 131_072
+def test_every_flag_that_is_named_exists():
+    named = " ".join([*unmodelled._REFUSED.values(), unmodelled._KERNEL_FLAGS]).split()
+    assert {*ServerSettings.__struct_encode_fields__, *named} - KNOWN == {"environment"}
 
 
-@pytest.mark.parametrize(
-    ("changes", "flags", "default", "longest"),
-    [
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "", 81_920, 81_920),
-        ({"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}}, "", 40960, 40960),
-        ({"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 4096}, "", 4096, 40_960),
-        ({"sliding_window": 4096}, "--disable-sliding-window", 4096, 4096),
-    ],
-)
-def test_the_context_that_vllm_derives(changes, flags, default, longest):
-    server = custom("qwen3-8b", flags, **changes)
-    assert (server.engine.max_model_len, server.model.longest_context) == (default, longest)
+def test_variables_in_front_of_the_command_are_followed():
+    assert start("qwen3-8b", "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 vllm serve --max-model-len 50000").pool.context == 50_000
+    uneven = start("llama-3.1-8b", "VLLM_PP_LAYER_PARTITION=24,8 vllm serve -pp 2 --kv-cache-memory-bytes 24G")
+    assert uneven.pool.tokens == 24 * GIB // (24 * 4096)
+    with pytest.raises(InputError, match="VLLM_ALLOW_LONG_MAX_MODEL_LEN must be 0 or 1"):
+        start("qwen3-8b", "VLLM_ALLOW_LONG_MAX_MODEL_LEN=yes vllm serve")
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"},
-        MODELS["qwen3-8b-int4"]["quantization_config"] | {"kv_cache_scheme": {"num_bits": 8, "type": "float"}},
-    ],
-)
-def test_a_checkpoint_may_ask_for_an_fp8_cache(config):
-    flags = ("", "--kv-cache-dtype bfloat16")
-    assert [custom("qwen3-8b", each, quantization_config=config).model.kv_bytes for each in flags] == [2048, 4096]
+def test_data_parallel_engines_share_the_experts_and_nothing_else():
+    one, two = (start("qwen3-30b-a3b", f"-ep --kv-cache-memory-bytes 8G -dp {count}") for count in (1, 2))
+    assert (two.engines, two.pool.tokens) == (2, one.pool.tokens)
+    assert one.weight_bytes - two.weight_bytes == 48 * 64 * 3 * 2048 * 768 * 2
 
 
-def test_models_and_cards_by_name_or_file(tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_bytes(b"\xef\xbb\xbf" + CONFIG.read_bytes())
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, name: tmp_path / name)
-    assert load_model(tmp_path).content == load_model("org/model").content == load_model(CONFIG).content
-    with pytest.raises(InputError, match=r"Did you mean qwen3\.5-27b-int4"):
-        load_model("qwen35-27b-int4")
-
-    (tmp_path / "card.yaml").write_text("name: mine\nmemory_gib: 48\nbandwidth_gb_s: 900\ntflops: 150\nwatts: 300\n")
-    assert hybrid(card=tmp_path / "card.yaml").engine.blocks > 5 * hybrid().engine.blocks
-    assert [load_card(name).name for name in ("NVIDIA GeForce RTX 4090", "RTX 4090", "NVIDIA L4", "NVIDIA L40S")] == [
-        "rtx-4090",
-        "rtx-4090",
-        "l4",
-        "l40s",
-    ]
-    with pytest.raises(InputError, match="not known"):
-        load_card("NVIDIA GeForce RTX 4090 Laptop GPU")
+def test_an_eagle_head_is_read_from_its_own_config_and_known_by_its_name(tmp_path):
+    head = tmp_path / "my-EAGLE3"
+    head.mkdir()
+    (head / "config.json").write_text("""{"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 4096,
+        "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 128256,
+        "draft_vocab_size": 16000}""")
+    server = start("llama-3.1-8b", f"-sc.model {head} -sc.num_speculative_tokens 3 --kv-cache-memory-bytes 20G")
+    assert (server.drafter.method, server.drafter.lm_head.outputs, server.warnings) == ("eagle3", 16_000, ())
+    assert server.layout.block_bytes == 16 * (32 * 4096 + 2048)
+    assert start("llama-3.1-8b", "--spec-method eagle3 --spec-tokens 3").drafter.shape_is_assumed

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
@@ -17,7 +17,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import loadgen
 from loadgen.core.run_folder import read_run
+from loadgen.sim.recorded_run import open_recorded_run
 from loadgen.sim.stand_in.answers import AnswerBook
+from loadgen.sim.timing.profile import Hardware
 from loadgen.workload.messages import ToolCall, assistant_message, tool_message
 from loadgen.workload.suite.families import Suite
 
@@ -27,15 +29,21 @@ COMMAND = [sys.executable, "-c", "from loadgen.cli.main import main; main()", "s
 HELLO = [{"role": "user", "content": "Hello " * 100}]
 
 
-@pytest.fixture(scope="module")
-def url():
-    command = [*COMMAND, "--card", "h100-sxm", "--port", "0", "--speed", "20", "--", *FLAGS]
+@contextmanager
+def serving(*options):
+    command = [*COMMAND, "--card", "h100-sxm", "--port", "0", "--speed", "20", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         try:
             yield next(found[0] for line in server.stdout if (found := re.search(r"http://127\.0\.0\.1:\d+", line)))
         finally:
             server.send_signal(signal.SIGINT)
         assert "Traceback" not in server.communicate(timeout=20)[1]
+
+
+@pytest.fixture(scope="module")
+def url():
+    with serving("--", *FLAGS) as url:
+        yield url
 
 
 @pytest.fixture
@@ -239,3 +247,15 @@ def test_tasks_that_look_alike_are_told_apart_however_many_a_run_takes(tmp_path)
 
     assert asyncio.run(solve_all()) == ([True] * 100, False)
     assert ["--seed" in warning for warning in warnings] == [True]
+
+
+def test_data_parallel_engines_of_a_sliding_window_model_share_a_run(tmp_path):
+    flags = "-dp 2 --max-model-len 131072 --kv-cache-memory-bytes 20G"
+    with serving("--model", "gemma-4-26b-a4b", "--", flags) as url:
+        served = loadgen.run(loadgen.Endpoint(url=url), loadgen.Load(agents=4, limit=4), out=tmp_path / "run")
+        generated = re.findall(r'generation_tokens_total{engine="\d".*} (\S+)', fetch(f"{url}/metrics")[1])
+    assert (served.solved, served.kv_cache_tokens) == (4, 2 * 450_159)
+    assert [float(count) > 0 for count in generated] == [True, True]
+    recorded = open_recorded_run(tmp_path / "run", several_engines=True)
+    again = recorded.setup(recorded.model(), Hardware(recorded.card)).start()
+    assert (recorded.replicas, again.engines, again.pool.tokens) == (1, 2, 450_159)

@@ -1,0 +1,80 @@
+"""KV cache sizes beside those of vLLM 0.32.0. benchmarks/sizing_exact.py tries many more."""
+
+import pytest
+
+from benchmarks import kv_sizes
+from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.kv_pool import KvPool
+from loadgen.sim.sizing.cards import CARDS
+from loadgen.sim.sizing.memory import GIB
+from loadgen.sim.sizing.model_config import load_model
+from loadgen.sim.sizing.server import size_server
+from tests.places import SHARED
+
+needs_shared = pytest.mark.skipif(not (SHARED / "models").is_dir(), reason="others' configs are not at hand")
+
+
+def start(preset, flags):
+    common = "--max-model-len 131072 --max-num-batched-tokens 8192 --max-num-seqs 64"
+    return size_server(load_model(preset), CARDS["h200-sxm"], Flags.parse(f"{common} {flags}"))
+
+
+@pytest.mark.parametrize(
+    ("preset", "gib", "flags", "block_size", "tokens"),
+    [
+        ("gemma-2-9b", 32, "--max-model-len 8192 --max-num-batched-tokens 2048", 16, 99_766),
+        ("gemma-3-27b", 19, "", 16, 138_530),
+        ("gemma-4-26b-a4b", 20, "", 16, 450_159),
+        ("gemma-4-26b-a4b", 48, "--kv-cache-dtype fp8", 64, 2_157_338),
+        ("gpt-oss-20b", 5, "--max-num-batched-tokens 2048", 16, 211_602),
+        ("llama-4-scout", 16, "-tp 4", 16, 894_781),
+        ("deepseek-r1", 32, "-tp 8", 16, 488_944),
+        ("deepseek-v3.2", 32, "-tp 8", 64, 438_656),
+        ("deepseek-v3.2", 32, "-tp 8 --kv-cache-dtype fp8", 64, 714_752),
+        ("deepseek-v4-flash", 24, "-tp 4", 4, 468_463),
+        ("kimi-k2.5", 32, "-tp 8", 16, 488_944),
+        ("kimi-k3", 24, "-tp 16", 384, 906_301),
+        ("nemotron-3-nano", 12, "", 2096, 1_747_626),
+        ("qwen3.5-27b", 32, "-tp 2 --spec-method mtp --spec-tokens 2", 800, 918_248),
+    ],
+)
+def test_a_preset_has_the_cache_that_vllm_gives_the_published_config(preset, gib, flags, block_size, tokens):
+    server = start(preset, f"--kv-cache-memory-bytes {gib}G {flags}")
+    assert (server.engine.block_size, server.pool.tokens) == (block_size, tokens)
+    assert KvPool.reported_by(server.info()) == server.pool
+
+
+@pytest.mark.parametrize(("preset", "unit"), [("gemma-4-26b-a4b", "32"), ("deepseek-v4-flash", "256")])
+def test_prefixes_match_at_the_blocks_that_all_groups_share(preset, unit):
+    assert start(preset, "-tp 4").info().cache_config["cache_hit_alignment_tokens"] == unit
+
+
+@pytest.mark.parametrize(
+    ("preset", "flags", "gib"),
+    [("llama-3.1-8b", "", 14.99), ("llama-3.1-8b", "-tp 4", 3.77), ("llama-3.1-8b", "-pp 4", 4.26)],
+)
+def test_weights_are_split_as_in_public_logs(preset, flags, gib):
+    assert start(preset, flags).weight_bytes / GIB == pytest.approx(gib, abs=0.02)
+
+
+@needs_shared
+def test_published_configs_have_vllms_sizes():
+    for case in kv_sizes.exact_cases(SHARED):
+        server = case.server()
+        assert (server.engine.block_size, server.pool.tokens) == (case.block_size, case.kv_tokens), case
+        assert not case.weights_gib or server.weight_bytes / GIB == pytest.approx(case.weights_gib, rel=0.01), case
+
+
+@needs_shared
+def test_the_estimate_stays_near_the_logs_that_its_terms_were_set_on():
+    for case in kv_sizes.logged_cases(SHARED):
+        assert case.server().pool.tokens == pytest.approx(case.kv_tokens, rel=kv_sizes.TOLERANCE), case
+
+
+@needs_shared
+def test_the_labels_are_those_of_a_real_servers_metrics():
+    folder = SHARED / "measured/h100/llama-8b"
+    line = next(line for line in (folder / "metrics.txt").read_text().splitlines() if line.startswith("vllm:cache_c"))
+    real = dict(pair.rstrip('"').split('="') for pair in line[line.index("{") + 1 : line.index("}")].split(","))
+    flags = Flags.parse("--max-model-len 65536 --gpu-memory-utilization 0.2 --kv-cache-memory-bytes 14000000000")
+    assert size_server(load_model(folder), CARDS["h100-sxm"], flags).cache_labels | {"engine": "0"} == real

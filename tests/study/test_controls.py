@@ -1,0 +1,40 @@
+import pytest
+
+from loadgen import Load
+from loadgen.core.vllm.flags import Flags
+from loadgen.sim.sizing.cards import CARDS
+from loadgen.sim.sizing.model_config import load_model
+from loadgen.sim.sizing.server import size_server
+from loadgen.study.arm import Arm
+from loadgen.study.controls import plan_controls, resized
+
+COMMON = Flags.parse("--max-model-len 32768 --max-num-seqs 16 -tp 8 --kv-cache-memory-bytes 8G")
+
+
+def report(model, arm):
+    return size_server(load_model(model), CARDS["h200-sxm"], arm.flags).info()
+
+
+def controls_for(model, flags):
+    baseline = Arm(name="a", label="a", role="baseline", flags=COMMON, load=Load())
+    candidate = Arm(name="b", label="b", role="candidate", flags=COMMON.override(flags), load=Load(), baseline="a")
+    servers = {arm.name: report(model, arm) for arm in (baseline, candidate)}
+    return plan_controls([baseline, candidate], servers, cut=True, reverse=False), servers["b"]
+
+
+@pytest.mark.parametrize("flags", ["--kv-cache-memory-bytes 5G", "--kv-cache-memory-bytes 3G --max-model-len 8192"])
+@pytest.mark.parametrize(
+    "model",
+    ["gpt-oss-20b", "gemma-4-26b-a4b", "llama-4-scout", "nemotron-3-nano", "deepseek-v4-flash", "deepseek-v3.2"],
+)
+def test_a_control_gets_the_candidates_kv_size_in_every_family(model, flags):
+    controls, candidate = controls_for(model, flags)
+    [control] = controls.arms
+    control = resized(control, report(model, control)) or control
+    assert 0.995 * candidate.kv_cache_tokens < report(model, control).kv_cache_tokens <= candidate.kv_cache_tokens
+
+
+def test_more_tokens_in_flight_are_not_taken_for_a_smaller_cache():
+    controls, _ = controls_for("gpt-oss-20b", "--max-num-batched-tokens 16384")
+    assert controls.arms == []
+    assert "--max-num-batched-tokens" in controls.warnings[0]
