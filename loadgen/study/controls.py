@@ -10,7 +10,7 @@ from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.core.vllm.server_settings import speculative_config
 from loadgen.study.arm import Arm
 from loadgen.study.results import Role
-from loadgen.study.scenario.scenario import CONTROL_PREFIXES
+from loadgen.study.scenario.arms import CONTROL_PREFIXES
 
 BLOCKS_FLAG = "num-gpu-blocks-override"
 SEQUENCES_FLAG = "max-num-seqs"
@@ -25,7 +25,7 @@ class Controls:
     warnings: list[str] = field(default_factory=list)
 
     def add(self, candidate: Arm, control: Arm, existing: Sequence[Arm]) -> None:
-        twins = (arm for arm in (*existing, *self.arms) if _same_work(arm, control))
+        twins = (arm for arm in (*existing, *self.arms) if arm.work == control.work)
         if (twin := next(twins, None)) is None:
             self.arms.append(twin := control)
         self.names[candidate.name, control.role] = twin.name
@@ -38,6 +38,8 @@ def plan_controls(arms: Sequence[Arm], servers: Mapping[str, ServerInfo], *, cut
         if not (cut or reverse) or candidate.name not in servers or candidate.baseline not in servers:
             continue
         baseline = by_name[str(candidate.baseline)]
+        if candidate.deployment != baseline.deployment:
+            continue
         ours, theirs = KvPool.reported_by(servers[baseline.name]), KvPool.reported_by(servers[candidate.name])
         if ours is None or theirs is None:
             controls.warnings.append(f"{candidate.name} has no control: a server's metrics did not give its KV size.")
@@ -105,10 +107,3 @@ def _with_blocks(flags: Flags, pool: KvPool, blocks: int) -> Flags:
     if pool.has_states and any(blocks < sequences <= pool.blocks for sequences in possible):
         flags = flags.override([f"--{SEQUENCES_FLAG}", str(blocks)])
     return flags.override([f"--{BLOCKS_FLAG}", str(blocks)])
-
-
-def _same_work(first: Arm, second: Arm) -> bool:
-    def work(arm: Arm) -> object:
-        return arm.flags, arm.url, arm.load, arm.acceptance
-
-    return work(first) == work(second)

@@ -8,7 +8,9 @@ from loadgen.sim.sizing.server import size_server
 from loadgen.study.arm import Arm
 from loadgen.study.controls import plan_controls, resized
 
-COMMON = Flags.parse("--max-model-len 32768 --max-num-seqs 16 -tp 8 --kv-cache-memory-bytes 8G")
+COMMON = Flags.parse(
+    "--max-model-len 32768 --max-num-batched-tokens 1024 --max-num-seqs 16 -tp 8 --kv-cache-memory-bytes 8G"
+)
 
 
 def report(model, arm):

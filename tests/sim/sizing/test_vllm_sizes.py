@@ -46,7 +46,7 @@ def test_a_preset_has_the_cache_that_vllm_gives_the_published_config(preset, gib
 
 @pytest.mark.parametrize(("preset", "unit"), [("gemma-4-26b-a4b", "32"), ("deepseek-v4-flash", "256")])
 def test_prefixes_match_at_the_blocks_that_all_groups_share(preset, unit):
-    assert start(preset, "-tp 4").info().cache_config["cache_hit_alignment_tokens"] == unit
+    assert start(preset, "-tp 2").info().cache_config["cache_hit_alignment_tokens"] == unit
 
 
 @pytest.mark.parametrize(
