@@ -7,9 +7,7 @@ from loadgen.core.records import RunInfo
 from loadgen.report.markdown import command_blocks, document, escaped, section, table
 from loadgen.report.run import text as summary_text
 from loadgen.report.run.commands import run_commands
-from loadgen.report.run.memory import memory_sentence
-from loadgen.report.run.simulation import simulation_sentences
-from loadgen.report.run.verdicts import verdicts
+from loadgen.report.run.verdicts import simulation_notes, verdicts
 from loadgen.report.spreadsheet import Cell, csv_text
 
 _SUMMARY_COLUMNS = """
@@ -28,8 +26,7 @@ def run_markdown(summary: Summary, info: RunInfo) -> str:
         escaped(summary_text.subtitle(summary)),
         *map(escaped, verdicts(summary)),
         table(("Figure", summary.source.capitalize()), summary_text.rows(summary), on_the_left=(0, 1)),
-        *map(escaped, simulation_sentences(summary)),
-        escaped(memory_sentence(summary.memory) if summary.memory else ""),
+        *map(escaped, simulation_notes(summary)),
         *section("Warnings", summary.warnings),
         *command_blocks(run_commands(info)),
     ]

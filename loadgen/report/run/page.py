@@ -10,9 +10,7 @@ from loadgen.report.html.histories import draw_histories, history
 from loadgen.report.html.page import render
 from loadgen.report.run import text as summary_text
 from loadgen.report.run.commands import run_commands
-from loadgen.report.run.memory import memory_sentence
-from loadgen.report.run.simulation import simulation_sentences
-from loadgen.report.run.verdicts import verdicts
+from loadgen.report.run.verdicts import simulation_notes, verdicts
 
 MOST_LANES = 64
 
@@ -25,8 +23,7 @@ def run_page(run: Run, summary: Summary) -> str:
         summary=summary,
         text=summary_text,
         verdicts=verdicts(summary),
-        simulation=list(simulation_sentences(summary)),
-        memory=memory_sentence(summary.memory) if summary.memory else None,
+        simulation=simulation_notes(summary),
         reuse=reuse_bars([("", summary, False)]),
         reuse_legend=palette.REUSE,
         histories=draw_histories(

@@ -5,9 +5,8 @@ import shlex
 from rich.text import Text
 
 from loadgen.analysis.run.summary import Probe, Summary
-from loadgen.report.run.simulation import simulation_sentences
 from loadgen.report.run.text import headline, rows, subtitle
-from loadgen.report.run.verdicts import verdicts
+from loadgen.report.run.verdicts import simulation_notes, verdicts
 from loadgen.report.terminal import console, print_table, printable
 from loadgen.report.units import number, seconds, whole
 
@@ -18,7 +17,7 @@ def print_summary(summary: Summary) -> None:
     out.print(printable(subtitle(summary)), style="dim", end="\n\n")
     for label, text in rows(summary):
         out.print(Text.assemble((f"  {label:<17}", "cyan"), printable(text)))
-    if sentences := [*verdicts(summary), *simulation_sentences(summary)]:
+    if sentences := [*verdicts(summary), *simulation_notes(summary)]:
         out.print("", *map(printable, sentences), sep="\n")
     if summary.folder:
         out.print(printable(f"\nRun folder: {summary.folder}"), style="dim")

@@ -1,6 +1,8 @@
 """What a run's figures mean, in a sentence for each question."""
 
 from loadgen.analysis.run.summary import Summary
+from loadgen.report.run.memory import memory_sentence
+from loadgen.report.run.simulation import simulation_sentences
 from loadgen.report.units import counted, number, percent
 
 NOTABLE_SHARE = 0.1
@@ -9,6 +11,11 @@ NOTABLE_REWRITING = 0.02
 
 def verdicts(summary: Summary) -> list[str]:
     return list(filter(None, (load_verdict(summary), cache_verdict(summary))))
+
+
+def simulation_notes(summary: Summary) -> list[str]:
+    """Nothing for a measured run."""
+    return [*simulation_sentences(summary), *([memory_sentence(summary.memory)] if summary.memory else [])]
 
 
 def load_verdict(summary: Summary) -> str | None:
