@@ -4,6 +4,7 @@ import io
 import re
 import signal
 import sys
+from errno import ENAMETOOLONG
 from types import FrameType
 from typing import Annotated, Any
 
@@ -75,7 +76,8 @@ def main() -> None:
     except LoadgenError as error:
         _fail(str(error), error.exit_status)
     except OSError as error:
-        _fail(f"{error.filename or 'The system refused'}: {error.strerror or error}.", 1)
+        status = InputError.exit_status if error.errno == ENAMETOOLONG else 1
+        _fail(f"{error.filename or 'The system refused'}: {error.strerror or error}.", status)
     except UnicodeEncodeError as error:
         place = ascii(mask_text(error.object[max(0, error.start - 40) : error.end]))
         _fail(f"A file or its name holds a character that is not valid Unicode, at the end of {place}. Remove it.", 2)

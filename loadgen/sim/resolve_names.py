@@ -12,8 +12,10 @@ from loadgen.sim.sizing.model_config import ModelConfig, load_model, read_archit
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.sim.timing.profile import ModelIdentity
 
-_FORMATS = {"awq": "int4", "gptq": "int4", "w4a16": "int4", "autoround": "int4"}
-_SAME_SIZE = {"meta", "instruct", "it", "chat", "base", "thinking", "hf", "quantized", "dynamic", "bf16"}
+_FORMATS = {"awq": "int4", "gptq": "int4", "w4a16": "int4", "autoround": "int4", "4bit": "int4"}
+_SAME_SIZE = {"meta", "nvidia", "instruct", "it", "chat", "base", "thinking", "hf", "quantized", "dynamic", "bf16"}
+_SIZE = re.compile(r"a?\d+(?:\.\d+)?[be]\b")
+_NAME_PART = re.compile(rf"(?:int|fp|bf|nvfp|mxfp)\d+|w\da\d+|\dbit|{_SIZE.pattern}|\d+(?:\.\d+)?|[a-z]+")
 _PLACEHOLDER = re.compile(r"\$\W?\w+\W?|\{\w+\}|(.*/)?(m|(my|your)?[-_]?models?([-_](name|id|path|dir))?)/?", re.I)
 
 
@@ -30,17 +32,22 @@ def require_same_model(model: Path | str, flags: Flags) -> None:
 
 def preset_for(checkpoint: str) -> str | None:
     """The preset that a name such as meta-llama/Llama-3.1-8B-Instruct or Qwen/Qwen3-32B-AWQ plainly stands for."""
-    return next((preset for preset in MODELS if _name_parts(preset) == _name_parts(checkpoint)), None)
+    fitting = [preset for preset in MODELS if _stands_for(_name_parts(preset), _name_parts(checkpoint))]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _stands_for(preset: set[str], checkpoint: set[str]) -> bool:
+    """A folder may leave out the version, as llama-8b does, and a preset the size, as llama-4-scout does."""
+    if not any(map(_SIZE.fullmatch, preset)):
+        return preset == {part for part in checkpoint if not _SIZE.fullmatch(part)}
+    return checkpoint in (preset, {part for part in preset if not re.fullmatch(r"[\d.]+", part)})
 
 
 def _is_same(ours: str, theirs: str, flags: Flags) -> bool:
     """Configs decide where both can be had. Hugging Face is asked last, since it may be out of reach."""
     is_here = theirs.lower() in MODELS or Path(theirs).expanduser().exists()
-    if not is_here:
-        if _PLACEHOLDER.fullmatch(theirs) or _name_parts(theirs) == _name_parts(ours):
-            return True
-        if _name_parts(theirs) == {part for part in _name_parts(ours) if not re.fullmatch(r"[\d.]+", part)}:
-            return True  # llama-8b for llama-3.1-8b
+    if not is_here and (_PLACEHOLDER.fullmatch(theirs) or _name_parts(theirs) == _name_parts(ours)):
+        return True
     settings = read_settings(flags)
     with suppress(InputError):
         first, second = map(_config, (ours, theirs))
@@ -62,10 +69,8 @@ def _config(name: str) -> ModelConfig:
 
 
 def _name_parts(name: str) -> set[str]:
-    """Qwen/Qwen3-32B-GPTQ-Int4 gives qwen, 3, 32b and int4."""
+    """Qwen/Qwen3-32B-GPTQ-Int4 gives qwen, 3, 32b and int4. A release's date, such as 2507, is left out."""
     path = name.lower().removesuffix("/config.json").removesuffix(".json").rstrip("/")
     last = re.split("/|--", path.partition("/snapshots/")[0])[-1]
-    parts = re.findall(
-        r"(?:int|fp|bf|nvfp|mxfp)\d+|w\da\d+|a?\d+(?:\.\d+)?b\b|\d+(?:\.\d+)?|[a-z]+", last.replace("_", "-")
-    )
-    return {_FORMATS.get(part, part) for part in parts if not re.fullmatch(r"2\d[01]\d", part)} - _SAME_SIZE
+    parts = _NAME_PART.findall(re.sub(r"(?<=\d)_(?=\d\b)", ".", last).replace("_", "-"))
+    return {_FORMATS.get(part, part) for part in parts if not re.fullmatch(r"\d{4}", part)} - _SAME_SIZE

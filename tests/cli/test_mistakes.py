@@ -1,6 +1,12 @@
 """A new user's slips each get one message with the way out."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
+
+from tests.warehouse import FAMILY
 
 SIMULATE = ("simulate", "--model", "qwen3-8b", "--card", "l40s")
 
@@ -18,6 +24,13 @@ SIMULATE = ("simulate", "--model", "qwen3-8b", "--card", "l40s")
         ((*SIMULATE, "--", "--profile=h100.json"), "--profile is an option of loadgen"),
         (("plan", "--agents", 1, 2, "--card", "l40s"), "A word after --agents belongs to no option"),
         (("simulate", "qwen3-8b", "--card", "l40s"), "The first word belongs to no option"),
+        ((*SIMULATE, "--", "--max-model-len 4096 --limit 8"), "--limit is an option of loadgen"),
+        ((*SIMULATE, "--limit", 10**12), "--limit must be from 1 to 2,000,000"),
+        ((*SIMULATE, "--duration", 1e300), "--duration must be from"),
+        ((*SIMULATE, "--tool-delay", 1e300), "--tool-delay must be from"),
+        ((*SIMULATE, "--seed", 10**400), "--seed must be from"),
+        ((*SIMULATE, "--out", "caf\udce9"), "Argument 7 is not UTF-8 text"),
+        ((*SIMULATE, "--out", "x" * 300), "File name too long"),
         (("report", "nowhere"), "it does not exist"),
         (("report", "runs/a/run.json"), "it is a file. Give the folder"),
         (("report", "runs"), "such as runs/a."),
@@ -52,3 +65,20 @@ def test_help_shows_no_value_for_a_switch(command, arguments):
     ended = command(*arguments, "-h")
     assert "--help" in ended.out
     assert "<bool>" not in ended.out
+
+
+def test_a_character_that_cannot_be_saved_gives_no_traceback(command, tmp_path, server):
+    (tmp_path / "family.py").write_text(Path(FAMILY).read_text().replace("You run", "You \\ud800 run"))
+    ended = command("run", "--url", server.url, "--tasks", "family.py", "--limit", 1)
+    assert (ended.status, "You \\ud800" in ended.err) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["simulate", "report"])
+def test_a_full_disk_names_its_file(command, name):
+    simulate = (*SIMULATE, "--limit", 8, "--out", "run")
+    if name == "report":
+        command(*simulate)
+    program = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (6000, 6000)); import loadgen.__main__ as m; m.main()"
+    arguments = simulate if name == "simulate" else ("report", "run", "--html", "run/page.html")
+    ended = subprocess.run([sys.executable, "-B", "-c", program, *map(str, arguments)], capture_output=True, text=True)
+    assert (ended.returncode, "Cannot write run/" in ended.stderr) == (1, True)

@@ -8,6 +8,7 @@ from loadgen.core.errors import InputError
 from loadgen.core.vllm.flags import Flags
 from loadgen.sim.resolve_names import require_same_model
 from loadgen.sim.sizing.presets import MODELS
+from tests.places import SHARED
 
 SIMULATE = ("simulate", "--card", "h100-sxm", "--limit", 1, "--json")
 
@@ -48,6 +49,10 @@ def test_3000_blocks_of_16_hold_48000_tokens(command, words):
         ("qwen3-32b-int4", "/hub/models--Qwen--Qwen3-32B-AWQ/snapshots/0499c3a"),
         ("qwen3-30b-a3b", "Qwen/Qwen3-30B-A3B-Instruct-2507"),
         ("qwen3-8b-fp8", "Qwen/Qwen3-8B --quantization fp8"),
+        ("qwen3.5-27b-int4", "cyankiwi/Qwen3.5-27B-AWQ-4bit"),
+        ("llama-3.3-70b-fp8", "nvidia/Llama-3_3-70B-Instruct-FP8"),
+        ("llama-4-scout", "meta-llama/Llama-4-Scout-17B-16E-Instruct"),
+        ("deepseek-r1", "deepseek-ai/DeepSeek-R1-0528"),
         ("qwen3-8b", "ours"),
         ("ours", "copy"),
         ("ours/config.json", "Qwen/Qwen3-8B"),
@@ -71,6 +76,7 @@ def test_two_names_of_one_model_pass(model, line):
         ("qwen3-8b", "mislabelled/qwen3-8b"),
         ("qwen3-8b", "acme/our-agent"),
         ("ours", "Qwen/Qwen3-32B"),
+        ("deepseek-r1", "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B"),
     ],
 )
 def test_another_model_is_refused_with_both_names(model, other):
@@ -89,3 +95,10 @@ def test_a_secret_is_neither_saved_nor_printed(command, tmp_path):
     ended = command(*SIMULATE, "--out", "run", "--", line)
     saved = "".join(path.read_text() for path in (tmp_path / "run").iterdir())
     assert (ended.status, "sesame" in ended.out + ended.err + saved) == (0, False)
+
+
+@pytest.mark.parametrize("log", sorted(SHARED.glob("measured/h100/*/startup.log")), ids=lambda log: log.parent.name)
+def test_a_real_log_names_the_model_whose_config_is_beside_it(log):
+    flags = Flags.parse(log.read_text())
+    assert (flags.text("gpu-memory-utilization"), flags.unknown()) == ("0.2", [])
+    require_same_model(log.with_name("config.json"), flags)

@@ -80,10 +80,7 @@ WITH_MANY_VALUES = _names("""
 KNOWN = SWITCHES | WITH_ONE_VALUE | WITH_MANY_VALUES
 
 # Flags of earlier versions that look like a misspelling of one of today's.
-FORMER = _names("""
-    disable-log-requests enable-lora-bias logits-processor-pattern override-neuron-config override-pooler-config
-    speculative-model cuda-graph-sizes quantization-param-path
-""")
+FORMER = _names("disable-log-requests override-neuron-config")
 
 ALIASES = {
     "-asc": "api-server-count",

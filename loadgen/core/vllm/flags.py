@@ -8,13 +8,16 @@ from difflib import get_close_matches
 from typing import Any, Self
 
 from loadgen.core.errors import InputError
-from loadgen.core.secrets import MASK, mask_arguments
+from loadgen.core.secrets import mask_arguments
 from loadgen.core.vllm.flag_names import FORMER, KNOWN, SWITCHES, WITH_MANY_VALUES, WITH_ONE_VALUE, long_name
 from loadgen.core.vllm.pasted import FLAG, read_pasted
 
 Value = bool | tuple[str, ...]  # a switch's position, or a flag's values as they were typed
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])")
+_PERHAPS_SECRET = re.compile(  # by a word of the variable's name, or by how its value begins
+    r"^(\w*_)?(KEYS?|PAT|PASS|PASSPHRASE|PWD|AUTH|CREDS?|HEADERS|COOKIE|DSN)(_\w*)?=|=(hf_|sk-|gh[ps]_|\*\*\*)", re.I
+)
 _REPEATABLE = "middleware"  # the one flag that adds up instead of being replaced
 
 
@@ -132,7 +135,7 @@ def expand_size(text: str) -> str:
 
 
 def _is_secret(assignment: str) -> bool:
-    return mask_arguments([assignment]) != [assignment] or assignment.endswith(f"={MASK}")
+    return mask_arguments([assignment]) != [assignment] or bool(_PERHAPS_SECRET.search(assignment))
 
 
 def _flags_with_values(words: list[str]) -> Iterator[tuple[str, tuple[str, ...]]]:

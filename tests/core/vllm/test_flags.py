@@ -101,3 +101,4 @@ def test_bad_flags_are_named(line, message):
 def test_a_slip_of_the_fingers_is_told_from_another_versions_flag():
     (sentence,) = Flags.parse("--num-gpu-block-override 30 --disable-log-requests --swap-space 4").misspelt()
     assert "Did you mean --num-gpu-blocks-override?" in sentence
+    assert len(Flags.parse("--max-model-length 1 --gpu-mem-utilization 1").misspelt()) == 2

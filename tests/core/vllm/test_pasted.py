@@ -148,6 +148,12 @@ def test_variables_are_kept_and_secrets_apart(line, tmp_path, monkeypatch):
     assert Flags.parse(flags.with_environment()) == Flags({"seed": ("2",)}, None, flags.environment)
 
 
+def test_a_secret_is_known_by_its_name_or_its_value():
+    secrets = "AWS_ACCESS_KEY_ID=a GITHUB_PAT=a DB_PASS=a OTLP_HEADERS=a=b HF=hf_a HTTPS_PROXY=http://me:a@proxy"
+    public = {"VLLM_MOE_TOKEN_THRESHOLD": "1", "PYTHONPATH": "x", "CUDA_VISIBLE_DEVICES": "0,1"}
+    assert Flags.parse([secrets, *map("=".join, public.items()), "--seed", "1"]).environment == public
+
+
 @pytest.mark.parametrize(
     ("paste", "message"),
     [
