@@ -1,8 +1,8 @@
 """A new user's slips each get one message with the way out."""
 
+import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -67,10 +67,10 @@ def test_help_shows_no_value_for_a_switch(command, arguments):
     assert "<bool>" not in ended.out
 
 
-def test_a_character_that_cannot_be_saved_gives_no_traceback(command, tmp_path, server):
-    (tmp_path / "family.py").write_text(Path(FAMILY).read_text().replace("You run", "You \\ud800 run"))
-    ended = command("run", "--url", server.url, "--tasks", "family.py", "--limit", 1)
-    assert (ended.status, "You \\ud800" in ended.err) == (2, True)
+def test_a_files_name_that_is_not_unicode_gives_no_traceback(command, tmp_path):
+    shutil.copy(FAMILY, tmp_path / "caf\udce9.py")
+    ended = command(*SIMULATE, "--tasks", ".", "--limit", 1)
+    assert (ended.status, "not valid Unicode" in ended.err) == (2, True)
 
 
 @pytest.mark.parametrize("name", ["simulate", "report"])
