@@ -13,10 +13,9 @@ from loadgen.workload.sources import make_workload
 
 LOADS = [
     Load(agents=8),
-    Load(agents=32),
     Load(agents=128),
-    Load(agents=32, tool_delay=5),
-    Load(agents=32, tasks="support"),
+    Load(agents=16, tool_delay=5),
+    Load(agents=16, tasks="support"),
     Load(agents=8, tasks="coding"),
 ]
 

@@ -155,7 +155,7 @@ def test_a_load_takes_numpys_numbers_and_a_list_of_families():
 
 
 def test_one_gpu_is_one_item():
-    assert list(loadgen.Metering(gpus="10").gpus) == ["10"]
+    assert loadgen.Metering(gpus="10").cards == ["10"]
 
 
 def as_jupyter_runs(cell):
