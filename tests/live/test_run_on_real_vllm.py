@@ -61,3 +61,21 @@ def test_two_workers_on_two_replicas(url, tmp_path):
     assert (spread["steps"], spread["output_tokens"]) == (sticky["steps"], sticky["output_tokens"])
     assert spread["cached_tokens"] < sticky["cached_tokens"]
     assert spread["reuse"]["full"] < 1
+
+
+def test_a_parent_finds_its_history_after_its_subagents(url, tmp_path):
+    def talk(name, **later):
+        first = {"segments": [[name, 300]], "output_tokens": 4}
+        return [first, {"keep_tokens": 304, "segments": [[f"{name}+", 50]], "output_tokens": 4, **later}]
+
+    line = {"family": 0, "steps": talk("parent", subagents=[talk("a"), talk("b")])}
+    (trace := tmp_path / "own.jsonl").write_text(json.dumps(line))
+    summary, _ = run_and_count(url, tmp_path / "run", "--trace", trace, "--no-warm-up")
+    assert (summary["tasks"], summary["subagents"], summary["steps"], summary["reuse"]["full"]) == (1, 2, 6, 1)
+
+
+def test_tools_stay_in_the_prompt_of_a_server_that_would_leave_them_out(url, tmp_path):
+    scripted = ("--limit", "1", "--scripted", "--no-warm-up")
+    with cpu_vllm("--exclude-tools-when-tool-choice-none") as excluding:
+        summary, _ = run(excluding, tmp_path / "excluding", *scripted)
+    assert summary["prompt_tokens"] == run(url, tmp_path / "usual", *scripted)[0]["prompt_tokens"]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from loadgen.analysis.run.reuse import Reuse
 from loadgen.analysis.run.summary import Percentiles, ReplicaLoad, Summary
 from loadgen.core.accuracy import STATUS_WORDS
+from loadgen.report.run.verdicts import NOTABLE_REWRITING
 from loadgen.report.units import UNKNOWN, counted, number, percent, seconds, whole
 
 MOST_REPLICAS_SHOWN = 8
@@ -65,7 +65,7 @@ def rows(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Task time", _percentiles(summary.task_s)
     yield "Cached", _cached(summary)
     if summary.workload != "plain":
-        yield "Reuse", _reuse(summary.reuse)
+        yield "Reuse", _reuse(summary)
     yield "KV cache", _cache(summary)
     if summary.running and summary.waiting:
         yield (
@@ -137,12 +137,13 @@ def _replica(replica: ReplicaLoad) -> str:
     return f"{text}, full reuse on {percent(replica.reuse.full)} of steps" if replica.reuse else text
 
 
-def _reuse(reuse: Reuse | None) -> str:
-    if reuse is None:
+def _reuse(summary: Summary) -> str:
+    if (reuse := summary.reuse) is None:
         return UNKNOWN
+    kept = ", of the history that the workload kept" * ((summary.rewritten_fraction or 0) >= NOTABLE_REWRITING)
     return (
         f"{percent(reuse.full)} full, {percent(reuse.one_block_short)} one block short, "
-        f"{percent(reuse.partial)} partial, {percent(reuse.none)} none"
+        f"{percent(reuse.partial)} partial, {percent(reuse.none)} none{kept}"
     )
 
 
