@@ -13,8 +13,9 @@ from loadgen.core.records import Run, RunInfo
 from loadgen.core.shape import StepSize, TaskShape, growing_task
 from loadgen.sim.simulate import shapes_of
 from loadgen.sim.simulation import DraftRates, Simulation
-from loadgen.sim.timing.cost import StepCost, Terms
+from loadgen.sim.timing.cost import StepCost
 from loadgen.sim.timing.profile import Hardware
+from loadgen.sim.timing.terms import Terms
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload
 

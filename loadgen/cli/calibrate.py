@@ -1,15 +1,16 @@
 """`loadgen calibrate`"""
 
-from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from loadgen.cli import options
+from loadgen.cli.double_dash import after_dashes
 
 
 def calibrate(
+    context: typer.Context,
     arguments: Annotated[
         list[str],
         typer.Argument(
@@ -22,14 +23,15 @@ def calibrate(
     card: options.Card = None,
     as_json: options.Json = False,
 ) -> None:
-    """Fit the simulator's costs to measured runs, and write a profile for --profile."""
+    """Correct the simulator's speeds for your host from measured runs, and write a profile for --profile."""
     from loadgen.cli.output import show
     from loadgen.report.calibration import print_profile
     from loadgen.report.progress import ProgressDisplay
     from loadgen.sim.calibration import calibrate as calibration
 
-    runs = list(takewhile(lambda argument: not argument.startswith("-") and argument != "vllm", arguments))
+    flags = after_dashes(context)
+    runs = arguments[: len(arguments) - len(flags)]
     with ProgressDisplay() as progress:
         progress.stage("Fitting")
-        profile = calibration.calibrate(runs, model, out=out, card=card, vllm_flags=arguments[len(runs) :])
+        profile = calibration.calibrate(runs, model, out=out, card=card, vllm_flags=flags)
     show(profile, lambda result: print_profile(result, out), as_json=as_json)

@@ -1,4 +1,4 @@
-"""About a minute of loads that tell a card's costs apart, for `loadgen calibrate`."""
+"""A few short loads that tell the speed of a GPU from that of its host, for `loadgen calibrate`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,18 +8,9 @@ from loadgen.analysis.run.warnings import FEW_TASKS
 from loadgen.core.run_folder import new_folder
 from loadgen.workload.load import Load
 
-# Streams, prompt tokens, output tokens and requests a stream: decoding alone and in batches, prefill by length, then
-# both together. The counts are fixed, since a duration would leave a tail of a few streams that lowers tokens a second.
-_PLAIN_SIZES = (
-    (1, 64, 200, 2),
-    (4, 64, 200, 2),
-    (16, 64, 200, 2),
-    (1, 300, 1, 16),
-    (1, 1000, 1, 12),
-    (1, 3000, 1, 8),
-    (1, 7000, 60, 3),
-    (4, 3000, 100, 2),
-)
+# Streams, prompt tokens, output tokens and requests a stream. In turn they time a decode, a batch of them, the
+# launching of a prefill, and its arithmetic. The counts are fixed, as a duration would leave a tail of streams.
+_PLAIN_SIZES = ((1, 64, 100, 2), (16, 64, 100, 1), (1, 600, 1, 5), (1, 6000, 20, 2))
 
 
 def probe_loads(seed: int = 0) -> dict[str, Load]:
@@ -29,7 +20,7 @@ def probe_loads(seed: int = 0) -> dict[str, Load]:
         )
         for streams, prompt, output, each in _PLAIN_SIZES
     }
-    return loads | {"probe-agents": Load(scripted=True, agents=2, limit=4, seed=seed)}
+    return loads | {"probe-agents": Load(scripted=True, agents=4, limit=4, seed=seed)}
 
 
 def run_probe(measure: Callable[[Load, Path], Summary], out: Path | None, seed: int = 0) -> Probe:

@@ -13,17 +13,19 @@ from msgspec.structs import astuple
 from loadgen.analysis.run.cache_layout import match_unit
 from loadgen.analysis.run.reuse import Reuse, reuse_by_step, reuse_shares
 from loadgen.analysis.run.server_counters import moved
-from loadgen.core.accuracy import Calibration, Spread
+from loadgen.core.accuracy import Spread
 from loadgen.core.records import RecordSink, Run, RunInfo
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm import counters
-from loadgen.sim.engine.batch import Cost
 from loadgen.sim.fleet.agents import People, Totals, run_agents
 from loadgen.sim.fleet.routing import ONE_SERVER, Deployment
 from loadgen.sim.sizing.drafter import extend_rates
 from loadgen.sim.sizing.server import Server
 from loadgen.sim.timing.cost import StepCost
-from loadgen.sim.timing.profile import Coverage, Hardware, ModelIdentity
+from loadgen.sim.timing.error_bars import judge
+from loadgen.sim.timing.frontend import Frontend
+from loadgen.sim.timing.profile import Coverage, Hardware
+from loadgen.sim.timing.terms import Terms
 
 CHAOTIC_SEEDS = 7
 
@@ -56,14 +58,18 @@ class Simulation:
             return DraftRates(drafter.synthetic_rates, "synthetic")
         return DraftRates(drafter.assumed_rates, "assumed")
 
-    def run(self, tasks: Iterable[TaskShape], seed: int = 0) -> Run:
-        cost, drafts = StepCost(self.server, self.hardware.terms), self.draft_rates
+    def run(self, tasks: Iterable[TaskShape], seed: int = 0, terms: Terms | None = None) -> Run:
+        """`terms` stand in for the hardware's, to try them out."""
+        cost, drafts = StepCost(self.server, terms or self.hardware.terms), self.draft_rates
         info = RunInfo(source="simulated", agents=self.agents, seed=seed, card=self.server.card.name)
         run = Run(info=info)
         info.wall_s, info.joules, info.counters = self.drive(tasks, cost, run, seed)
         info.server, info.energy_source = self.server.info(), "simulated"
         self.deployment.describe(info, self.server.engines)
-        info.calibration, doubts = self._calibration(Coverage.of(self.server, cost, run))
+        info.step_time = cost.step_time()
+        info.calibration, doubts = judge(
+            self.server, self.hardware, Coverage.of(self.server, cost, run), info.step_time
+        )
         info.warnings = [*doubts, *self._acceptance_warnings(), *self.server.warnings]
         if drafts:
             info.calibration.acceptance, info.settings["acceptance"] = drafts.basis, list(drafts.rates)
@@ -81,7 +87,12 @@ class Simulation:
         return typical_run(runs)
 
     def drive(
-        self, tasks: Iterable[TaskShape], cost: Cost, sink: RecordSink, seed: int, *, jump: bool = True
+        self,
+        tasks: Iterable[TaskShape],
+        cost: StepCost,
+        sink: RecordSink,
+        seed: int,
+        frontend: type[Frontend] = Frontend,
     ) -> Totals:
         return run_agents(
             tasks,
@@ -95,30 +106,8 @@ class Simulation:
             duration_s=self.duration_s,
             acceptance=drafts.rates if (drafts := self.draft_rates) else (),
             seed=seed,
-            jump=jump,
+            frontend=partial(frontend, terms=cost.terms),
         )
-
-    def _calibration(self, coverage: Coverage) -> tuple[Calibration, list[str]]:
-        profile, name = self.hardware.profile, self.hardware.profile_name
-        if profile is None:
-            return Calibration(status="data_sheet"), [
-                "Times and energy come from the card's data sheet, and a real host may be much slower. "
-                "`loadgen run --probe` and `loadgen calibrate` make a --profile."
-            ]
-        warnings = [] if profile.energy_fitted else ["The profile's runs had no energy, so it is from the data sheet."]
-        if profile.basis == "published":
-            warnings.append(
-                "The profile was fitted to a study's published figures, not to recorded runs, and your server may "
-                "differ from theirs. `loadgen run --probe` and `loadgen calibrate` make your own."
-            )
-        beyond = list(coverage.beyond(profile.coverage))
-        if not ModelIdentity.of(self.server.model).is_like(profile.model):
-            beyond.insert(0, f"another model than {profile.model.name}")
-        fitted = partial(Calibration, profile=name, profile_error=profile.error)
-        if not beyond:
-            return fitted(status="calibrated", error=profile.error), warnings
-        warning = f"Extrapolated beyond the profile: {', '.join(beyond)}. Add such a run to `loadgen calibrate`."
-        return fitted(status="extrapolated"), [warning, *warnings]
 
     def _acceptance_warnings(self) -> Iterator[str]:
         if (drafts := self.draft_rates) is None:

@@ -4,23 +4,19 @@ from collections.abc import Iterator, Sequence
 from os.path import commonpath
 from pathlib import Path
 
-import numpy as np
-
-from loadgen.analysis.run.server_counters import moved
+from loadgen.analysis.run.summarize import summarize
+from loadgen.analysis.run.warnings import distortions
 from loadgen.core.errors import InputError
 from loadgen.core.files import pretty_json, write_atomically
-from loadgen.core.records import Run
-from loadgen.core.vllm import counters
-from loadgen.core.vllm.flags import Flags
-from loadgen.sim.calibration.fit import Case, FrozenCase, fit_terms, freeze
-from loadgen.sim.calibration.frozen_steps import Timing, per_token
+from loadgen.sim.calibration.cases import Case, FrozenCase
+from loadgen.sim.calibration.fit import CORRECTIONS, Deviations, Expectation, Fit
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
-from loadgen.sim.simulation import Simulation, tasks_per_hour
+from loadgen.sim.simulation import tasks_per_hour
 from loadgen.sim.sizing.cards import CARDS, Card, load_card
-from loadgen.sim.sizing.model_config import ModelConfig, load_model
+from loadgen.sim.sizing.model_config import load_model
 from loadgen.sim.sizing.unmodelled import flag_warnings
-from loadgen.sim.timing.cost import Terms
 from loadgen.sim.timing.profile import Coverage, Hardware, ModelIdentity, Profile, RunFit, load_profile
+from loadgen.sim.timing.terms import Terms
 
 SEEDS = 3
 MAX_FOLDS = 8
@@ -28,39 +24,50 @@ POOR_FIT = 0.1
 
 
 def calibrate(
-    runs: Sequence[Path | str],
+    runs: Path | str | Sequence[Path | str],
     model: Path | str | None = None,
     *,
     out: Path | str | None = None,
     card: Path | str | None = None,
-    vllm_flags: Sequence[str] = (),
+    vllm_flags: str | Sequence[str] = (),
 ) -> Profile:
-    """Fit the cost model to measured runs of one model on one host, and write the profile to `out`, if given.
+    """Correct a card's default terms by measured runs of one model on one host, and write the profile to `out`.
 
     Each of `runs` is a run folder, or a folder with run folders below it. `model` and `card` default to the runs' own.
     `vllm_flags` apply to every run, for flags that the runs did not record.
     """
     if out is not None:
         _check_replaceable(Path(out))
-    recordings = [open_recorded_run(folder) for folder in _run_folders(runs)]
+    recordings = [
+        open_recorded_run(folder) for folder in _run_folders([runs] if isinstance(runs, Path | str) else runs)
+    ]
     _check_alike(recordings)
     hardware = Hardware(_choose_card(card, recordings))
     config = recordings[0].model() if model is None else load_model(model)
-    cases = [_case(recording, config, hardware, vllm_flags) for recording in recordings]
+    cases = [Case.of(recording, config, hardware, vllm_flags) for recording in recordings]
 
     # The steps depend on the terms a little, through the moments at which requests arrive: so fit, and fit again.
-    rough = fit_terms([freeze(case, hardware.terms, seeds=1) for case in cases], hardware.terms)
-    frozen = [freeze(case, rough, SEEDS) for case in cases]
-    terms = fit_terms(frozen, hardware.terms, rough)
+    expected, corrections = Expectation(hardware.terms, CORRECTIONS), Deviations()
+    for seeds in (1, SEEDS):
+        frozen = [FrozenCase(case, expected.at(corrections), seeds) for case in cases]
+        fit = Fit(frozen, [expected] * len(cases))
+        corrections = fit.solve(corrections)
+    terms = expected.at(corrections)
 
-    fits = _run_fits(recordings, frozen, terms, hardware.terms)
-    held_out = [abs(fit.held_out_error) for fit in fits if fit.held_out_error is not None]
+    fits = list(_run_fits(recordings, frozen, terms))
+    of_agents = [index for index, case in enumerate(cases) if case.has_agents] if len(cases) > 1 else []
+    for fold in filter(None, (of_agents[start::MAX_FOLDS] for start in range(MAX_FOLDS))):
+        blind = expected.at(fit.solve(corrections, without=fold))
+        for index in fold:
+            errors = FrozenCase(cases[index], blind, SEEDS).errors(blind)
+            fits[index].held_out_error, fits[index].held_out_energy_error = errors
+    held_out = [abs(each.held_out_error) for each in fits if each.held_out_error is not None]
     profile = Profile(
         model=ModelIdentity.of(cases[0].simulation.server.model),
         card=hardware.card.model_dump(),
         terms=terms,
-        coverage=Coverage.joined(run.schedule.coverage for run in frozen),
-        energy_fitted=any(case.measured.joules for case in cases),
+        coverage=Coverage.joined(run.steps.coverage for run in frozen),
+        energy_fitted=any(recording.run.info.joules for recording in recordings),
         error=max(held_out, default=None),
         runs=fits,
         warnings=list(dict.fromkeys(_warnings(recordings, cases, fits))),
@@ -87,6 +94,8 @@ def _check_alike(recordings: Sequence[RecordedRun]) -> None:
             raise InputError(f"{recording.folder} is simulated, and a profile needs measured runs. Leave it out.")
         if recording.run.info.status != "finished" or len(recording.tasks) < len(recording.run.tasks):
             raise InputError(f"Not every task in {recording.folder} completed, so it cannot be replayed. Leave it out.")
+        for distortion in distortions(recording.run, summarize(recording.run)):
+            raise InputError(f"{recording.folder} does not show the server's own speed, so leave it out. {distortion}")
     cards = {each.card.name if each.card else each.run.info.card: each.folder for each in recordings}
     models = {each.run.info.server.model: each.folder for each in recordings}
     for what, folders in (("card", cards), ("model", models)):
@@ -107,61 +116,23 @@ def _choose_card(name: Path | str | None, recordings: Sequence[RecordedRun]) -> 
     return card
 
 
-def _case(recording: RecordedRun, model: ModelConfig, hardware: Hardware, vllm_flags: Sequence[str]) -> Case:
-    run = recording.run
-    try:
-        server = recording.setup(model, hardware, vllm_flags).start()
-    except InputError as error:
-        raise InputError(f"{recording.folder}: {error}") from error
-    if not recording.may_have_run(server):
-        raise InputError(
-            f"{recording.folder} did not run {model.name} with these flags: it has {run.info.server.model}, in blocks "
-            f"of {run.info.server.block_size} tokens. Check --model, and give the flags that are missing after `--`."
-        )
-    acceptance = recording.acceptance(server, Flags())
-    return Case(
-        simulation=Simulation(server=server, hardware=hardware, agents=run.info.agents, acceptance=acceptance),
-        tasks=recording.tasks,
-        measured=_timing(run),
-        chaotic=bool(moved(run.info, counters.PREEMPTIONS)),
-    )
-
-
-def _timing(run: Run) -> Timing:
-    streamed = [(s.ttft_s, s.latency_s, s.output_tokens or 1) for s in run.steps if s.ttft_s is not None]
-    ttft_s, latency_s, tokens = np.array(streamed).reshape(-1, 3).T
-    wall_s = 3600 * len(run.tasks) / tasks_per_hour(run)
-    return Timing(wall_s, run.info.joules or None, ttft_s, per_token(latency_s - ttft_s, tokens - 1))
-
-
-def _run_fits(
-    recordings: Sequence[RecordedRun], frozen: Sequence[FrozenCase], terms: Terms, prior: Terms
-) -> list[RunFit]:
-    """Each run of agent tasks is also simulated afresh, with terms that were fitted without it."""
+def _run_fits(recordings: Sequence[RecordedRun], frozen: Sequence[FrozenCase], terms: Terms) -> Iterator[RunFit]:
     folders = [recording.folder.resolve() for recording in recordings]
     root = commonpath([folder.parent for folder in folders])
-    fits = []
     for recording, folder, run in zip(recordings, folders, frozen, strict=True):
         error, energy_error = run.errors(terms)
         name, rate = str(folder.relative_to(root)), tasks_per_hour(recording.run)
-        fits.append(RunFit(run=name, tasks_per_hour=rate, error=error, energy_error=energy_error))
-    of_agents = [index for index, run in enumerate(frozen) if any(len(task.steps) > 1 for task in run.case.tasks)]
-    for fold in filter(None, (of_agents[start::MAX_FOLDS] for start in range(MAX_FOLDS))):
-        if others := [run for index, run in enumerate(frozen) if index not in fold]:
-            blind = fit_terms(others, prior, terms)
-            for index in fold:
-                errors = freeze(frozen[index].case, blind, SEEDS).errors(blind)
-                fits[index].held_out_error, fits[index].held_out_energy_error = errors
-    return fits
+        yield RunFit(run=name, tasks_per_hour=rate, error=error, energy_error=energy_error)
 
 
 def _warnings(recordings: Sequence[RecordedRun], cases: Sequence[Case], fits: Sequence[RunFit]) -> Iterator[str]:
-    if all(fit.held_out_error is None for fit in fits):
-        yield "No run of agent tasks could be held out, so the profile's error is unknown. Add one, and a probe."
     if poor := [fit.run for fit in fits if abs(fit.error) > POOR_FIT]:
-        yield f"The fit misses {', '.join(poor)} by over {POOR_FIT:.0%}. Were all runs alone, on one host?"
-    if not any(case.measured.joules for case in cases):
-        yield "The runs hold no energy, so power stays at its data-sheet values. Run on the server's own machine."
+        yield (
+            f"The fit misses {', '.join(poor)} by more than {POOR_FIT:.0%}, and results with this profile get a range "
+            "at least that wide. Check that the runs were all on one host, with nothing else on the GPU."
+        )
+    if not any(recording.run.info.joules for recording in recordings):
+        yield "The runs hold no energy, so the card's power stays uncorrected. To measure it, run on the server's host."
     if unflagged := sum(recording.run.info.server.args is None for recording in recordings):
         yield (
             f"{unflagged} of the runs did not record their vLLM flags. Where none follow `--`, the fit takes vLLM's "

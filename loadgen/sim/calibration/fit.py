@@ -1,123 +1,114 @@
-"""Fitting the cost model's terms to measured runs."""
+"""Fitting terms to measured runs. `loadgen calibrate` does it for one host, and the shipped defaults for many."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from loadgen.core.shape import TaskShape
-from loadgen.sim.calibration.frozen_steps import Floats, FrozenSteps, Timing
-from loadgen.sim.simulation import Simulation
-from loadgen.sim.timing.cost import Terms
+from loadgen.sim.calibration.cases import FrozenCase
+from loadgen.sim.calibration.frozen_steps import Floats
+from loadgen.sim.timing.terms import Terms
 
-# How far each term may plausibly lie from its data-sheet value, as the spread of its logarithm. A term that the runs
-# say nothing about stays where it is.
-PRIOR_SPREADS = {
-    "bandwidth_share": 0.1,
-    "state_bandwidth_share": 0.6,
-    "arithmetic_share": 0.2,
-    "overlap": 0.2,
-    "layer_s": 0.5,
-    "draft_pass_s": 0.7,
-    "launch_s": 1.5,
-    "mixing_share": 0.4,
-    "draft_mixing": 0.5,
-    "piecewise_share": 0.7,
-    "schedule_s": 0.8,
-    "request_s": 0.4,
-    "idle_power": 0.3,
-    "memory_power": 0.4,
-    "arithmetic_power": 0.3,
+SLOPE_STEP = 0.02
+FURTHEST = 6  # spreads
+
+# One way in which terms may differ from what was expected: how far each then plausibly moves, in its logarithm.
+Freedom = Mapping[str, float]
+Deviations = dict[str, float]  # along each freedom, in its spreads
+
+
+def slower_gpu(spread: float) -> Freedom:
+    shares = ("bandwidth_share", "arithmetic_share", "state_bandwidth_share", "link_share")
+    return dict.fromkeys(shares, -spread) | dict.fromkeys(("floor_scale", "layer_s", "router_s"), spread)
+
+
+def slower_host(spread: float) -> Freedom:
+    engine = ("launch_s", "schedule_s", "sequence_s", "prefill_s")
+    return dict.fromkeys((*engine, "request_s", "handling_s", "tokenize_s", "chunk_s"), spread)
+
+
+# How one host may differ from the defaults. The first two carry what a probe shows over to work that it did not hold.
+_OWN_SPREADS = {
+    0.05: "bandwidth_share",
+    0.1: "arithmetic_share kv_bandwidth_share attention_share expert_bandwidth_share",
+    0.2: "overlap unpack_share expert_arithmetic_share unfused_kernels request_s idle_power memory_power",
+    0.3: "unpack_rows state_bandwidth_share link_share layer_s router_s launch_s piecewise_share arithmetic_power",
+    0.4: "draft_pass_s state_launch state_piecewise_share mixing_share draft_mixing tokenize_s schedule_s prefill_s",
+    0.7: "expert_skew",
+}
+CORRECTIONS = {"gpu": slower_gpu(0.08), "host": slower_host(0.7)} | {
+    name: {name: spread} for spread, names in _OWN_SPREADS.items() for name in names.split()
 }
 
-# A step's time can be put down to the GPU or to the host, so a search from one start may end in the wrong valley.
-SLOWER_HOSTS = (1, 2, 4)
 
-# How far a right model would still miss a figure, as a share.
-WALL_NOISE = 0.01
-CHAOS_NOISE = 0.03  # of a run with preemptions
-LATENCY_NOISE = 0.05
-UNDISTURBED_NOISE = 0.02
-ENERGY_NOISE = 0.02
-# And in seconds, which matters to short runs: a request may catch a step or miss it, and NVML counts energy in ticks.
-WALL_SLACK_S = 0.1
-ENERGY_SLACK_S = 0.2
+class Expectation(NamedTuple):
+    """The terms expected of a run. Runs that name the same freedom move along it together."""
 
-# The quickest few requests met no prefill, so they time a decode step by itself.
-RANKS = np.array([0, 0.015, 0.25, 0.5, 0.75, 1])
+    terms: Terms
+    freedoms: Mapping[str, Freedom]
+
+    def at(self, deviations: Deviations) -> Terms:
+        logs = dict[str, float]()
+        for key, freedom in self.freedoms.items():
+            for name, spread in freedom.items():
+                logs[name] = logs.get(name, 0) + spread * max(-FURTHEST, min(FURTHEST, deviations.get(key, 0)))
+        return replace(self.terms, **{name: getattr(self.terms, name) * np.e**log for name, log in logs.items()})
 
 
-@dataclass(frozen=True, kw_only=True)
-class Case:
-    """A measured run, and the simulation that should match it."""
+class Fit:
+    """The most likely deviations. One that the runs say nothing of stays at 0, and a figure that no terms can match
+    counts for little."""
 
-    simulation: Simulation
-    tasks: list[TaskShape]
-    measured: Timing
-    chaotic: bool
+    def __init__(self, runs: Sequence[FrozenCase], expectations: Sequence[Expectation]) -> None:
+        self._runs, self._expectations = runs, expectations
+        self._keys = list({key: None for each in expectations for key in each.freedoms})
+        self._slopes: dict[int, Floats] = {}
 
+    def solve(self, start: Deviations, without: Collection[int] = ()) -> Deviations:
+        """To leave runs out, first solve with all: the slopes found then are used again."""
+        from scipy.optimize import least_squares
 
-class FrozenCase(NamedTuple):
-    case: Case
-    schedule: FrozenSteps
+        kept = [index for index in range(len(self._runs)) if index not in without]
 
-    def errors(self, terms: Terms) -> tuple[float, float | None]:
-        """In tasks an hour and in joules: simulated over measured, less 1."""
-        simulated, measured = self.schedule.timing(terms), self.case.measured
-        energy_error = simulated.joules / measured.joules - 1 if simulated.joules and measured.joules else None
-        return measured.wall_s / simulated.wall_s - 1, energy_error
+        def misses(point: Floats) -> Floats:
+            deviations = self._named(point)
+            return np.concatenate([self._misses(index, self._expectations[index].at(deviations)) for index in kept])
 
+        def residuals(point: Floats) -> Floats:
+            missed = misses(point)
+            return np.concatenate([missed / (1 + missed**2 / 4) ** 0.25, point])
 
-def freeze(case: Case, terms: Terms, seeds: int) -> FrozenCase:
-    return FrozenCase(case, FrozenSteps.record(case.simulation, terms, case.tasks, seeds))
+        def slopes(point: Floats) -> Floats:
+            if not without:
+                self._slopes = {index: self._slopes_of(index, self._named(point)) for index in kept}
+            squares = misses(point) ** 2
+            damping = (1 + squares / 8) / (1 + squares / 4) ** 1.25
+            return np.vstack(
+                [damping[:, None] * np.vstack([self._slopes[index] for index in kept]), np.eye(len(point))]
+            )
 
+        first = np.array([start.get(key, 0.0) for key in self._keys])
+        found = least_squares(residuals, first, slopes, method="lm", x_scale=1.0, ftol=1e-3, max_nfev=25)
+        return self._named(found.x)
 
-def fit_terms(runs: Sequence[FrozenCase], prior: Terms, start: Terms | None = None) -> Terms:
-    """The most likely terms, given the priors. A figure that no terms can match counts for little."""
-    from scipy.optimize import least_squares
+    def _named(self, point: Floats) -> Deviations:
+        return dict(zip(self._keys, point.tolist(), strict=True))
 
-    centre = np.array([getattr(prior, name) for name in PRIOR_SPREADS])
-    spreads = np.array(list(PRIOR_SPREADS.values()))
-    targets = [(run.schedule, _figures(run.case.measured), _noise(run.case)) for run in runs]
+    def _misses(self, index: int, terms: Terms) -> Floats:
+        run = self._runs[index]
+        misses: Floats = (run.misses(terms) / run.case.noise)[~np.isnan(run.case.measured)]
+        return misses
 
-    def terms_at(deviations: Floats) -> Terms:
-        values = (centre * np.exp(np.clip(deviations, -6, 6) * spreads)).tolist()
-        return msgspec.structs.replace(prior, **dict(zip(PRIOR_SPREADS, values, strict=True)))
-
-    def residuals(deviations: Floats) -> Floats:
-        terms = terms_at(deviations)
-        misses = np.concatenate(
-            [np.log(_figures(schedule.timing(terms)) / measured) / noise for schedule, measured, noise in targets]
-        )
-        misses = np.nan_to_num(misses)  # what was not measured
-        return np.concatenate([misses / (1 + misses**2 / 4) ** 0.25, deviations])
-
-    starts = [start] if start else [msgspec.structs.replace(prior, launch_s=prior.launch_s * n) for n in SLOWER_HOSTS]
-    firsts = [np.log([getattr(terms, name) for name in PRIOR_SPREADS] / centre) / spreads for terms in starts]
-    valleys = [least_squares(residuals, first, method="lm", x_scale=1.0, ftol=1e-3) for first in firsts]
-    return terms_at(min(valleys, key=lambda valley: valley.cost).x)
-
-
-def _figures(timing: Timing) -> Floats:
-    """Requests are compared by rank, not one by one: which of them meet in a step differs from run to run."""
-    mean_watts = (timing.joules or np.nan) / timing.wall_s
-    return np.concatenate([[timing.wall_s, mean_watts], _by_rank(timing.ttft_s), _by_rank(timing.token_s)])
-
-
-def _by_rank(seconds: Floats) -> Floats:
-    """The mean of each band of `RANKS`."""
-    if not len(seconds):
-        return np.full(len(RANKS) - 1, np.nan)
-    totals = np.concatenate([[0], np.sort(seconds).cumsum()])
-    means: Floats = np.diff(np.interp(RANKS * len(seconds), np.arange(len(totals)), totals)) / np.diff(RANKS)
-    return np.maximum(means / len(seconds), 1e-6)
-
-
-def _noise(case: Case) -> Floats:
-    wall_s, crowded = case.measured.wall_s, case.simulation.agents > 1
-    wall = (CHAOS_NOISE if case.chaotic else WALL_NOISE) + crowded * WALL_SLACK_S / wall_s
-    bands = np.full(len(RANKS) - 1, LATENCY_NOISE * (3 if case.chaotic else 1.5 if crowded else 1))
-    quickest_tokens = LATENCY_NOISE if case.simulation.draft_rates else UNDISTURBED_NOISE
-    return np.array([wall, ENERGY_NOISE + ENERGY_SLACK_S / wall_s, *bands, quickest_tokens, *bands[1:]])
+    def _slopes_of(self, index: int, deviations: Deviations) -> Floats:
+        """A run has few terms, however many freedoms there are, so its slopes are found by term."""
+        expectation = self._expectations[index]
+        here = self._misses(index, terms := expectation.at(deviations))
+        by_term = {
+            name: self._misses(index, replace(terms, **{name: getattr(terms, name) * np.e**SLOPE_STEP})) - here
+            for name in {name for freedom in expectation.freedoms.values() for name in freedom}
+        }
+        slopes = np.zeros((len(here), len(self._keys)))
+        for key, freedom in expectation.freedoms.items():
+            slopes[:, self._keys.index(key)] = sum(by_term[name] * spread for name, spread in freedom.items())
+        return slopes / SLOPE_STEP

@@ -31,6 +31,7 @@ class Card(UserFile):
     idle_watts: Annotated[float, Field(gt=0)] | None = None  # with a model loaded
     generation: Generation = "ampere"
     fp8: bool = False
+    ecc: bool = False  # GDDR memory with error correction on, whose codes take a sixteenth of the bandwidth
     link_gb_s: Annotated[float, Field(gt=0)] = 25  # each way between two cards; this is PCIe 4
     host_link_gb_s: Annotated[float, Field(gt=0)] = 25  # each way between host memory and the card, as copies reach it
 
@@ -83,7 +84,11 @@ _PRESETS = {  # by a pattern for the name that NVML gives
     r"\bB200$": ("b200", "blackwell", 178.4, 8000, 1696, 1000, 900, 50),
     r"\bGB10$": ("dgx-spark", "blackwell-rtx", 119.7, 273, 100, 140, 25, 60),
 }
-CARDS = {row[0]: Card.model_validate(dict(zip(_COLUMNS, row, strict=True))) for row in _PRESETS.values()}
+_WITH_ECC = ("l4", "l40s", "a10g")
+CARDS = {
+    row[0]: Card.model_validate(dict(zip(_COLUMNS, row, strict=True), ecc=row[0] in _WITH_ECC))
+    for row in _PRESETS.values()
+}
 _SHORT_NAMES = {
     "a100": "a100-sxm",
     "a100-80gb": "a100-sxm",

@@ -1,216 +1,169 @@
-"""What a step costs: the work in it at the card's rated speeds, and a few terms for how near a server comes to them."""
+"""What a step costs. The same functions price one step for the engine, and arrays of recorded steps for a fit."""
 
-from bisect import bisect_left
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Generic
 
-import numpy as np
-from msgspec import Meta, Struct
-from numpy.typing import NDArray
+from msgspec import Struct
 
 from loadgen.sim.engine.batch import Batch, Price
-from loadgen.sim.sizing.model import Weights
 from loadgen.sim.sizing.server import Server
+from loadgen.sim.timing.frontend import request_seconds
+from loadgen.sim.timing.terms import Terms
+from loadgen.sim.timing.work import Amount, Fixed, Work, Workshop
 
-Amount = TypeVar("Amount", float, NDArray[np.float64])  # of one step, or of many at once
-Term = Annotated[float, Meta(ge=1e-9, le=100)]
-Launch = Literal["whole graph", "piecewise graph", "no graph"]
-
-UNFUSED_KERNELS = 3.5  # how many times more small kernels a layer runs without torch.compile
-ALL_REDUCE_S = 15e-6
-HOST_SHARPNESS = 8  # of the corner between a step that waits for the GPU and one that waits for the host
 CONTEXT_STEP = 256  # decode steps whose contexts differ by less are priced once
+POWER_SHARPNESS = 16
 
 
-class Terms(Struct, kw_only=True, frozen=True):
-    """All that a calibration fits. The defaults are the data-sheet model."""
-
-    bandwidth_share: Term = 0.9  # of the card's, in reading weights and KV
-    state_bandwidth_share: Term = 0.6  # in updating recurrent states
-    arithmetic_share: Term = 0.85  # of a large BF16 matrix product's rate
-    overlap: Annotated[float, Meta(ge=0.5, le=32)] = 2  # of reading weights and multiplying: at 1 their times add up
-    layer_s: Term = 35e-6  # the GPU's time in a layer's small kernels, whatever the batch
-    draft_pass_s: Term = 0.5e-3  # and in those of one draft pass
-    launch_s: Term = 0.4e-3  # the host's time to launch a layer without a graph
-    mixing_share: Term = 0.3  # how much more for a recurrent layer that both prefills and decodes
-    draft_mixing: Term = 1.5  # times that with drafts, which are gathered from the batch and scattered back
-    piecewise_share: Term = 0.5  # how much of the launching a piecewise graph leaves
-    schedule_s: Term = 2e-3  # the host's time to plan a step and read its output
-    request_s: Term = 5e-3  # from the client to the scheduler
-    idle_power: Term = 0.15  # shares of the card's power limit: with nothing to do,
-    memory_power: Term = 0.7  # more while memory is read at the rated speed,
-    arithmetic_power: Term = 1.3  # and more while multiplying at the rated speed
-
-
-class Work(Struct, Generic[Amount], frozen=True):
-    """A step on one GPU. Seconds are at the card's rated speeds."""
-
-    weights_s: Amount
-    matrices_s: Amount
-    traffic_s: Amount  # KV, activations, the head and the drafter's weights
-    states_s: Amount
-    attention_s: Amount
-    link_s: Amount
-    layers: Amount
-    draft_passes: Amount
-    launches: Amount  # in layers
-    mixed_launches: Amount
-    mixed_draft_launches: Amount
-    piecewise: Amount  # 1 in a piecewise graph
-    synchronous: Amount  # 1 where the GPU waits while the host plans
-
-
-class Demand(Struct, Generic[Amount], frozen=True):
+class Demand(Struct, Generic[Amount], frozen=True, gc=False):
     """What a step asks of the GPU and of the host, which work side by side."""
 
     gpu_s: Amount
     host_s: Amount
     apart_s: Amount  # the host's time that nothing overlaps
     energy_s: Amount  # beyond idling, in seconds at the card's power limit
+    weights_s: Amount  # these four are parts of `gpu_s`
+    attention_s: Amount
+    experts_s: Amount
+    collectives_s: Amount
 
 
-def demand_of(work: Work[Amount], terms: Terms) -> Demand[Amount]:
-    gpu_s = (
-        _larger(work.weights_s / terms.bandwidth_share, work.matrices_s / terms.arithmetic_share, terms.overlap)
-        + work.traffic_s / terms.bandwidth_share
+def demand_of(fixed: Fixed, work: Work[Amount], terms: Terms) -> Demand[Amount]:
+    reading, multiplying, overlap = terms.bandwidth_share, terms.arithmetic_share, terms.overlap
+    packed_s = fixed.packed_token_s * (work.tokens + terms.unpack_rows) / terms.unpack_share
+    weights_s = (fixed.read_s / reading) ** overlap + ((work.multiply_s + packed_s) / multiplying) ** overlap
+    weights_s = weights_s ** (1 / overlap) + work.reread_s / reading
+
+    attending = multiplying * terms.attention_share
+    attention_s = (
+        _longer(work.kv_read_s / (reading * terms.kv_bandwidth_share), work.decode_attention_s / attending, overlap)
+        + work.prefill_attention_s / attending
         + work.states_s / terms.state_bandwidth_share
-        + work.attention_s / terms.arithmetic_share
-        + work.link_s
-        + work.layers * terms.layer_s
-        + work.draft_passes * terms.draft_pass_s
     )
-    mixed = work.mixed_launches + work.mixed_draft_launches * terms.draft_mixing
-    launches = work.launches + mixed * terms.mixing_share
-    launch_s = launches * terms.launch_s * (1 - work.piecewise * (1 - terms.piecewise_share))
-    apart_s = work.synchronous * terms.schedule_s
-    memory = (work.weights_s + work.traffic_s + work.states_s) * terms.memory_power
-    arithmetic = (work.matrices_s + work.attention_s) * terms.arithmetic_power
-    return Demand(gpu_s, launch_s + terms.schedule_s - apart_s, apart_s, memory + arithmetic)
+
+    experts_s = picked = work.picks
+    if fixed.expert_layers:
+        picked = 1 - (1 + terms.expert_skew * work.picks) ** (-1 / terms.expert_skew)
+        busiest = picked + fixed.imbalance * (picked * (1 - picked)) ** 0.5
+        experts_s = _longer(
+            busiest * fixed.expert_read_s / (reading * terms.expert_bandwidth_share),
+            (busiest * fixed.expert_tile_s + work.expert_multiply_s) / (multiplying * terms.expert_arithmetic_share),
+            overlap,
+        )
+
+    traffic_s = work.activations_s * terms.activation_passes + work.logits_s * terms.logit_passes
+    small_s = (fixed.layers + fixed.draft_passes) * terms.layer_s + fixed.expert_layers * terms.router_s
+    steady_s = (
+        fixed.floors_s * terms.floor_scale
+        + small_s * (1 if fixed.compiled else terms.unfused_kernels)
+        + fixed.draft_passes * terms.draft_pass_s
+    )
+    collectives_s = work.link_s / terms.link_share
+    gpu_s = weights_s + attention_s + experts_s + collectives_s + traffic_s / reading + steady_s
+
+    read_s = fixed.read_s + work.reread_s + picked * fixed.expert_read_s + work.kv_read_s + work.states_s + traffic_s
+    energy_s = work.busy * (read_s * terms.memory_power + work.flops_s * terms.arithmetic_power)
+    planning_s = terms.schedule_s + work.requests * terms.sequence_s + work.prefills * terms.prefill_s
+    apart_s = planning_s * fixed.synchronous
+    host_s = _launches(fixed, work, terms) * terms.launch_s + planning_s - apart_s
+    return Demand(gpu_s, host_s, apart_s, energy_s, weights_s, attention_s, experts_s, collectives_s)
+
+
+def _launches(fixed: Fixed, work: Work[Amount], terms: Terms) -> Amount:
+    """In layers. A recurrent layer's prefill is a long chain of kernels, and beside decodes it splits the batch."""
+    layers = fixed.layers + fixed.draft_passes
+    whole = layers * (1 if fixed.compiled else terms.unfused_launch) + fixed.expert_layers * terms.expert_launch
+    launches = work.ungraphed * whole + work.piecewise * layers * terms.piecewise_share
+    if not fixed.state_layers:
+        return launches
+    mixing = terms.mixing_share * (terms.draft_mixing if fixed.drafts else 1)
+    states = fixed.state_layers * (work.prefills * terms.state_launch + work.mixes * mixing)
+    return launches + states * (work.ungraphed + work.piecewise * terms.state_piecewise_share)
 
 
 def step_seconds(demand: Demand[Amount], backlog_s: Amount) -> tuple[Amount, Amount]:
     """From the last step's end to the end of this one's launch, and to its own. The backlog hides the launch."""
     late_s = (demand.host_s - backlog_s) * (demand.host_s > backlog_s)
-    return late_s, _larger(demand.gpu_s, late_s, HOST_SHARPNESS) + demand.apart_s
+    return late_s, demand.gpu_s + (late_s - demand.gpu_s) * (late_s > demand.gpu_s) + demand.apart_s
 
 
 def power_share(demand: Demand[Amount], terms: Terms, seconds: Amount) -> Amount:
     """Each byte and each operation takes a fixed energy, until the card reaches its power limit."""
     wanted = terms.idle_power + demand.energy_s / seconds
-    return wanted / _larger(wanted, wanted**0, sharpness=16)
+    share: Amount = wanted / (wanted**POWER_SHARPNESS + 1) ** (1 / POWER_SHARPNESS)
+    return share
 
 
-def _larger(first: Amount, second: Amount, sharpness: float) -> Amount:
-    """A maximum with a rounded corner: real work overlaps imperfectly, and a fit needs a slope on both sides."""
-    larger: Amount = (first**sharpness + second**sharpness) ** (1 / sharpness)
-    return larger
+def _longer(first: Amount, second: Amount, overlap: float) -> Amount:
+    """A maximum with a rounded corner, since reading and multiplying overlap imperfectly."""
+    longer: Amount = (first**overlap + second**overlap) ** (1 / overlap)
+    return longer
+
+
+class _Decode(Struct, gc=False):
+    demand: Demand[float]
+    ample_s: float  # more backlog than hides the host changes nothing
+    usual: Price
+    steps: int = 0  # at the usual price
 
 
 class StepCost:
-    """The `Cost` of one server. It remembers what kinds of step it was asked about."""
+    """The `Cost` of one server. It remembers what it was asked about, and where the time went."""
 
     def __init__(self, server: Server, terms: Terms) -> None:
-        self.launches: set[Launch] = set()
-        self.largest_batch = 0
+        self.workshop = Workshop(server, terms.kernels)
         self.limit_watts = server.card.watts * server.model.gpus
         self.idle_watts = self.limit_watts * terms.idle_power
-        self._server, self._terms = server, terms
-        self._decodes: dict[tuple[int, int, int], tuple[Demand[float], float, Price]] = {}
-
-        model, card = server.model, server.card
-        self._bandwidth, self._flops = card.bandwidth_gb_s * 1e9, card.tflops * 1e12
-        eight_bit = model.quantization and model.quantization.eight_bit_math and card.fp8
-        self._matrix_flops = self._flops * (1.6 if eight_bit else 1)  # twice the rate, less quantising the inputs
-        self._layers, self._state_layers = len(model.layer_kinds), model.state_layers
-        self._kv_layers = model.attention_layers + server.drafter.layers
-        self._state_bytes = model.state_layers * model.state_bytes(0)
+        self.launches = set[str]()
+        self.largest_batch = 0
+        self.terms = terms
+        self._decodes: dict[tuple[int, int, int], _Decode] = {}
+        self._all_s = self._gpu_s = self._weights_s = self._attention_s = self._experts_s = self._collectives_s = 0.0
 
     def frontend_s(self, prompt_tokens: int) -> float:
-        return self._terms.request_s * request_size(prompt_tokens)
+        return request_seconds(prompt_tokens, self.terms)
 
     def price(self, batch: Batch, backlog_s: float) -> Price:
         if batch.prefill_requests:
-            return self._price(demand_of(self.work(batch), self._terms), backlog_s)
+            return self._spend(self._demand(batch), backlog_s)
         if not batch.decode_requests:
             return 0.0, 0.0, 0.0
         key = (batch.decode_requests, batch.decode_tokens, batch.decode_context // CONTEXT_STEP)
         if (known := self._decodes.get(key)) is None:
-            demand = demand_of(self.work(Batch(key[0], key[1], int((key[2] + 0.5) * CONTEXT_STEP))), self._terms)
-            ample_s = demand.host_s if self._server.engine.async_scheduling else 0.0
-            known = self._decodes[key] = demand, ample_s, self._price(demand, ample_s)
-        demand, ample_s, usual = known  # more backlog than hides the host changes nothing
-        return usual if backlog_s >= ample_s else self._price(demand, backlog_s)
+            demand = self._demand(Batch(key[0], key[1], int((key[2] + 0.5) * CONTEXT_STEP)))
+            known = self._decodes[key] = _Decode(demand, demand.host_s, self._spend(demand, demand.host_s, steps=0))
+        if backlog_s < known.ample_s:
+            return self._spend(known.demand, backlog_s)
+        known.steps += 1
+        return known.usual
 
-    def _price(self, demand: Demand[float], backlog_s: float) -> Price:
+    def step_time(self) -> dict[str, float] | None:
+        """The share of all steps' time in each kind of work. The host's is what the GPU spent waiting for it."""
+        for known in self._decodes.values():
+            self._spend(known.demand, known.ample_s, known.steps)
+            known.steps = 0
+        if not self._all_s:
+            return None
+        seconds = {
+            "weights": self._weights_s,
+            "attention": self._attention_s,
+            "experts": self._experts_s,
+            "collectives": self._collectives_s,
+        }
+        seconds |= {"small_kernels": self._gpu_s - sum(seconds.values()), "host": max(0, self._all_s - self._gpu_s)}
+        return {name: round(part_s / self._all_s, 4) for name, part_s in seconds.items()}
+
+    def _demand(self, batch: Batch) -> Demand[float]:
+        work = self.workshop.work(batch)
+        self.launches.add("no graph" if work.ungraphed else "piecewise graph" if work.piecewise else "whole graph")
+        self.largest_batch = max(self.largest_batch, batch.decode_requests + batch.prefill_requests)
+        return demand_of(self.workshop.fixed, work, self.terms)
+
+    def _spend(self, demand: Demand[float], backlog_s: float, steps: int = 1) -> Price:
         late_s, seconds = step_seconds(demand, backlog_s)
-        return late_s, seconds - late_s, self.limit_watts * power_share(demand, self._terms, seconds)
-
-    def work(self, batch: Batch) -> Work[float]:
-        model, drafter = self._server.model, self._server.drafter
-        requests = batch.decode_requests + batch.prefill_requests
-        launch, tokens = self._launch(batch)
-        self.launches.add(launch)
-        self.largest_batch = max(self.largest_batch, requests)
-
-        passes = drafter.tokens if drafter.layers else 0
-        context = batch.decode_context + batch.prefill_context
-        traffic = (
-            context * model.kv_bytes * (model.attention_layers + passes)
-            + 2 * tokens * model.activation_bytes * self._layers
-            + (1 + passes) * model.head.bytes
-            + passes * self._bytes_read(drafter.layer, requests)
-        )
-        sampled = batch.decode_tokens + batch.prefill_requests + passes * requests
-        products = (
-            tokens * model.body.active_parameters
-            + (tokens + max(0, passes - 1) * requests) * drafter.layer.active_parameters
-            + sampled * model.head.active_parameters
-        )
-        # A state is read once, and written for each token that may turn out to be the last accepted.
-        state_copies = requests + batch.decode_tokens + batch.prefill_requests
-        # A recurrent layer's prefill is a long chain of kernels, and beside decodes it also splits the batch.
-        prefilling = self._state_layers if batch.prefill_requests else 0
-        mixing = prefilling if batch.decode_requests else 0
-        return Work(
-            weights_s=self._bytes_read(model.body, tokens) / self._bandwidth,
-            matrices_s=2 * products / self._matrix_flops,
-            traffic_s=traffic / self._bandwidth,
-            states_s=state_copies * self._state_bytes / self._bandwidth,
-            attention_s=batch.prefill_attention * model.attention_flops * self._kv_layers / self._flops,
-            link_s=self._link_s(tokens),
-            layers=self._layers * (1 if self._server.graphs.compiled else UNFUSED_KERNELS),
-            draft_passes=passes,
-            launches=0 if launch == "whole graph" else self._layers + passes + prefilling,
-            mixed_launches=0 if drafter.tokens else mixing,
-            mixed_draft_launches=mixing if drafter.tokens else 0,
-            piecewise=launch == "piecewise graph",
-            synchronous=not self._server.engine.async_scheduling,
-        )
-
-    def _launch(self, batch: Batch) -> tuple[Launch, int]:
-        """How the step is launched, and its tokens once they are padded to a graph's size."""
-        graphs, tokens = self._server.graphs, batch.decode_tokens + batch.prefill_tokens
-        place = bisect_left(graphs.sizes, tokens)
-        if place < len(graphs.sizes):
-            if graphs.whole_decodes and not batch.prefill_requests:
-                return "whole graph", graphs.sizes[place]
-            if graphs.piecewise:
-                return "piecewise graph", graphs.sizes[place]
-        return "no graph", tokens
-
-    def _bytes_read(self, weights: Weights, tokens: int) -> float:
-        """Each token picks its experts independently of the others."""
-        untouched = (1 - self._server.model.routed_share) ** tokens
-        return weights.shared_bytes + weights.expert_bytes * (1 - untouched)
-
-    def _link_s(self, tokens: int) -> float:
-        """Two ring all-reduces a layer."""
-        model = self._server.model
-        if model.gpus == 1:
-            return 0
-        sent = 2 * (1 - 1 / model.gpus) * tokens * model.keys.hidden_size * model.value_bytes
-        return 2 * self._layers * (ALL_REDUCE_S + sent / (self._server.card.link_gb_s * 1e9))
-
-
-def request_size(prompt_tokens: int) -> float:
-    """A request's handling, in units of `request_s`: parsing, tokenising and hashing grow with the prompt."""
-    return 1 + prompt_tokens / 4000
+        self._all_s += steps * seconds
+        self._gpu_s += steps * demand.gpu_s
+        self._weights_s += steps * demand.weights_s
+        self._attention_s += steps * demand.attention_s
+        self._experts_s += steps * demand.experts_s
+        self._collectives_s += steps * demand.collectives_s
+        return late_s, seconds - late_s, self.limit_watts * power_share(demand, self.terms, seconds)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 from pydantic import ValidationError
 
 from loadgen.core.errors import InputError
@@ -14,9 +15,11 @@ from loadgen.core.result import Result
 from loadgen.sim.sizing.cards import CARDS, Card
 from loadgen.sim.sizing.model import Model
 from loadgen.sim.sizing.server import Server
-from loadgen.sim.timing.cost import StepCost, Terms
+from loadgen.sim.timing.cost import StepCost
+from loadgen.sim.timing.defaults import default_terms
+from loadgen.sim.timing.terms import Terms
 
-FORMAT = 1
+FORMAT = 2
 MARGIN = 1.25  # how far beyond the fitted range a result still counts as calibrated
 
 
@@ -34,7 +37,7 @@ class Coverage(Struct, kw_only=True, frozen=True):
         prompts = [step.prompt_tokens or 0 for step in run.steps if not step.failed] or [0]
         features = {
             **{f"steps with {launch}": True for launch in cost.launches},
-            "a draft layer": server.drafter.layers > 0,
+            "a draft layer": bool(server.drafter.stack),
             "no async scheduling": not server.engine.async_scheduling,
             "torch.compile" if server.graphs.compiled else "no torch.compile": True,
             f"{server.model.gpus} GPUs": server.model.gpus > 1,
@@ -78,7 +81,9 @@ class ModelIdentity(Struct, kw_only=True, frozen=True):
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        parameters, size = model.body.active_parameters * model.gpus, model.body.bytes * model.gpus
+        layers, gpus = model.layer_counts.items(), model.parallelism.tensor
+        parameters = gpus * sum(count * layer.active_parameters for layer, count in layers)
+        size = gpus * sum(count * layer.bytes for layer, count in layers)
         return cls(name=model.name, active_parameters=round(parameters), weight_bytes=round(size))
 
     def is_like(self, other: "ModelIdentity") -> bool:
@@ -106,6 +111,7 @@ class Profile(Result, kw_only=True):
     coverage: Coverage
     energy_fitted: bool = False
     error: float | None = None  # the worst held-out error in tasks an hour, over the runs of agent tasks
+    ratio_error: float | None = None  # where the runs show it: the worst error in the ratio of two of them
     runs: list[RunFit] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -119,14 +125,15 @@ class Hardware(Struct, frozen=True):
 
     @property
     def terms(self) -> Terms:
-        if self.profile:
-            return self.profile.terms
-        return Terms(idle_power=self.card.idle_watts / self.card.watts) if self.card.idle_watts else Terms()
+        return self.profile.terms if self.profile else default_terms(self.card)
 
 
 def load_profile(path: Path) -> Hardware:
     what = "a profile that `loadgen calibrate` wrote"
     profile = read_stored(path, Profile, FORMAT, what)
+    if profile.format == 1:  # it tied these two terms to others
+        tied = {"tokenize_s": profile.terms.request_s / 4000, "state_piecewise_share": profile.terms.piecewise_share}
+        profile.terms = replace(profile.terms, **tied)
     try:
         return Hardware(_stored_card(profile.card), profile, path.name)
     except ValidationError as error:

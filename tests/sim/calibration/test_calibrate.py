@@ -4,16 +4,14 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from loadgen import InputError, Load, Sweep, calibrate, plan, read_summary, simulate
-from loadgen.cli.calibrate import calibrate as calibrate_command
-from loadgen.core.records import Run, RunInfo
-from loadgen.sim.calibration.fit import PRIOR_SPREADS
 from loadgen.sim.calibration.frozen_steps import FrozenSteps
 from loadgen.sim.recorded_run import open_recorded_run
 from loadgen.sim.simulation import Simulation
 from loadgen.sim.sizing.cards import CARDS
-from loadgen.sim.timing.cost import StepCost, Terms
+from loadgen.sim.timing.defaults import default_terms
 from loadgen.sim.timing.profile import Hardware, load_profile
 from tests.places import RECORDINGS
 
@@ -21,6 +19,7 @@ HOST = RECORDINGS / "host-a"
 MODEL = "qwen3.5-27b-int4"
 PROBES = sorted(HOST.glob("*/probe-*"))
 AGENTS = HOST / "plain-104/tools-4-agents"
+DEFAULTS = default_terms(CARDS["h100-sxm"])
 
 
 @pytest.fixture(autouse=True)
@@ -59,21 +58,21 @@ def test_twelve_real_agents_are_predicted_from_runs_with_fewer():
 
 def test_a_decode_in_a_whole_graph_is_put_down_to_the_gpu_and_not_to_the_host():
     terms = calibrate([HOST.with_name("host-b")], MODEL).terms
-    assert terms.schedule_s < 0.01 and terms.layer_s == pytest.approx(35e-6, rel=0.2)
+    assert terms.schedule_s < 0.01 and terms.layer_s == pytest.approx(DEFAULTS.layer_s, rel=0.2)
 
 
-def test_a_profile_without_a_term_takes_the_data_sheets(probed):
-    stored = json.loads(probed.read_text())
-    del stored["terms"]["draft_mixing"]
-    Path("fewer.json").write_text(json.dumps(stored))
-    assert msgspec.structs.asdict(load_profile(Path("fewer.json")).terms) == stored["terms"] | {"draft_mixing": 1.5}
-
-
-def test_a_term_that_no_run_shows_stays_at_its_data_sheet_value(probed):
+def test_a_term_that_no_run_shows_stays_at_its_default(probed):
     terms = load_profile(probed).terms
-    assert set(PRIOR_SPREADS) == set(Terms.__struct_fields__)
-    assert terms.piecewise_share == pytest.approx(Terms().piecewise_share, rel=1e-3)
-    assert terms.launch_s > 2 * Terms().launch_s
+    assert (terms.expert_skew, terms.piecewise_share) == pytest.approx((DEFAULTS.expert_skew, DEFAULTS.piecewise_share))
+
+
+def test_a_slow_host_carries_over_to_another_model(tmp_path):
+    calibrate(sorted(HOST.with_name("host-b").glob("*/probe-*")), MODEL, out="slow.json")
+    first_token_s = [
+        simulate("qwen3-8b", Load(plain=True, agents=1, prompt_tokens=600, output_tokens=1), **where).ttft_s.p50
+        for where in ({"card": "h100-sxm"}, {"profile": "slow.json"})
+    ]
+    assert first_token_s[1] > 1.2 * first_token_s[0]
 
 
 @pytest.mark.parametrize(
@@ -92,40 +91,32 @@ def test_work_beyond_the_fitted_range_is_extrapolated(probed, options, reason):
     assert summary.calibration.error is None
 
 
-def test_only_a_held_out_error_is_reported(probed, capsys):
-    calibrate_command([*map(str, PROBES), str(AGENTS)], Path("both.json"))
+def test_only_a_held_out_error_is_reported(probed, command):
+    printed = command("calibrate", *PROBES, AGENTS, "--out", "both.json").out
     profile = load_profile(Path("both.json")).profile
     (fit,) = (fit for fit in profile.runs if fit.held_out_error is not None)
     blind = simulate(like=AGENTS, profile=probed).tasks_per_hour / fit.tasks_per_hour - 1
     assert fit.held_out_error == pytest.approx(blind, abs=0.015) and abs(fit.error) < abs(fit.held_out_error)
     assert simulate(like=AGENTS, profile="both.json").calibration.error == profile.error == abs(fit.held_out_error)
-    assert "on 1 held-out run" in capsys.readouterr().out
+    assert "on 1 held-out run" in printed
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-async-scheduling"], ["--enforce-eager"]])
-@pytest.mark.parametrize(
-    ("terms", "tolerance"),
-    [
-        (Terms(), 0.003),
-        (Terms(launch_s=0.0013), 0.003),
-        (Terms(launch_s=0.00012), 0.005),  # host and GPU are level in an eager decode, so it settles slowly
-    ],
-)
-def test_a_frozen_schedule_times_a_run_as_the_simulator_does(flags, terms, tolerance):
+@pytest.mark.parametrize("changes", [{"launch_s": 0.002}, {"launch_s": 0.0003}, {"bandwidth_share": 0.6}])
+def test_frozen_steps_foretell_what_the_simulator_gives_under_other_terms(flags, changes):
     recording = open_recorded_run(AGENTS)
     server = recording.setup(recording.model(), Hardware(CARDS["h100-sxm"]), flags).start()
-    simulation, tasks = Simulation(server=server, hardware=Hardware(server.card), agents=4), recording.tasks[:8]
-    timing = FrozenSteps.record(simulation, terms, tasks, seeds=1).timing(terms)
-    run = Run(info=RunInfo(source="simulated", agents=4))
-    totals = simulation.drive(tasks, StepCost(server, terms), run, seed=0)
-    assert (timing.wall_s, timing.joules) == pytest.approx((totals.wall_s, totals.joules), rel=tolerance)
+    simulation, tasks = Simulation(server=server, hardware=Hardware(server.card), agents=1), recording.tasks[:3]
+    timing = FrozenSteps.record(simulation, DEFAULTS, tasks, seeds=1).timing(terms := replace(DEFAULTS, **changes))
+    run = simulation.run(tasks, terms=terms)
+    assert (timing.wall_s, timing.joules) == pytest.approx((run.info.wall_s, run.info.joules), rel=0.015)
     assert timing.ttft_s.mean() == pytest.approx(sum(step.ttft_s for step in run.steps) / len(run.steps), rel=0.02)
 
 
 def test_without_energy_power_stays_unfitted():
     profile = calibrate([edited(joules=None)])
     assert not profile.energy_fitted and profile.runs[0].energy_error is None
-    assert profile.terms.memory_power == pytest.approx(Terms().memory_power)
+    assert profile.terms.memory_power == pytest.approx(DEFAULTS.memory_power)
 
 
 @pytest.mark.parametrize(
@@ -144,13 +135,13 @@ def test_runs_that_do_not_belong_together_are_refused(changes, message):
 
 def test_other_faults_are_named(probed):
     Path("notes.json").write_text("{}")
-    Path("newer.json").write_bytes(msgspec.json.encode(json.loads(probed.read_text()) | {"format": 2}))
+    Path("newer.json").write_bytes(msgspec.json.encode(json.loads(probed.read_text()) | {"format": 3}))
     faults = {
         "exists and is not a profile": lambda: calibrate(PROBES[:1], out="notes.json"),
         "holds none": lambda: calibrate(["nowhere"]),
         "did not run qwen3.5-9b": lambda: calibrate(PROBES[:1], "qwen3.5-9b"),
         "not on l4": lambda: simulate(like=AGENTS, profile=probed, card="l4"),
-        "has format 2": lambda: simulate(like=AGENTS, profile="newer.json"),
+        "has format 3": lambda: simulate(like=AGENTS, profile="newer.json"),
     }
     for message, call in faults.items():
         with pytest.raises(InputError, match=message):

@@ -1,0 +1,125 @@
+"""The measured runs that the default terms are fitted to and scored on: our own, and others' published benchmarks."""
+
+import csv
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import brentq
+
+from loadgen.core.errors import InputError
+from loadgen.sim.calibration.cases import BANDS, Case
+from loadgen.sim.recorded_run import open_recorded_run
+from loadgen.sim.resolve import resolve_setup
+from loadgen.sim.simulate import shapes_of
+from loadgen.sim.simulation import DraftRates, Simulation
+from loadgen.sim.sizing.model_config import load_model
+from loadgen.sim.timing.profile import Hardware
+from loadgen.workload.load import Load
+from loadgen.workload.sources import make_workload
+
+ROOT = Path(__file__).parents[2]
+OWN_RUNS = (ROOT / "benchmarks/recordings", ROOT / "benchmarks/timing/runs")
+MEASURED = ROOT.with_name("shared") / "measured"  # runs.csv and its configs are others' data, and not in the project
+EARLY_HOSTS_MODEL = "qwen3.5-27b-int4"
+
+# How far a right model would still miss a published figure: the flags and lengths are known only roughly.
+RATE_NOISE = {"good": 0.04, "noisy": 0.2}
+WATTS_NOISE, TTFT_NOISE = 0.05, 0.25
+OWN_NOISE = 2  # times that of a calibration, which has only one host to match
+REQUESTS_A_STREAM = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    name: str
+    quality: str  # good or noisy for a published row, and own for a run of ours
+    group: str  # a model on a card, which is left out of the fit as a whole
+    host: str
+    load: str  # runs with the same group, host and load differ only in the server's settings
+    case: Case
+    median_ttft_s: float = np.nan
+
+    @property
+    def card(self) -> str:
+        return self.case.simulation.server.card.name
+
+
+def own_runs(roots: Sequence[Path] = OWN_RUNS) -> Iterator[Evidence]:
+    """They lie in HOST/SERVER/RUN."""
+    for file in sorted(file for root in roots for file in root.glob("*/*/*/run.json")):
+        folder, server = file.parent, file.parents[1]
+        recording = open_recorded_run(folder)
+        model = load_model(server if (server / "config.json").exists() else EARLY_HOSTS_MODEL)
+        try:
+            case = Case.of(recording, model, Hardware(recording.card), _local_head(server))
+        except InputError as error:
+            print(f"Refused {error}")
+            continue
+        size = sum(layer.bytes for layer in case.simulation.server.model.layers)
+        group = f"our {size / 1e9:.1f} GB model on {recording.card.name}"
+        if not case.simulation.server.graphs.compiled:  # no other model shows what that costs
+            group = f"{server.parent.name}, without torch.compile"
+        yield Evidence(
+            name=str(folder.relative_to(file.parents[3])),
+            quality="own",
+            group=group,
+            host=server.parent.name,
+            load=f"{folder.name}/{len(case.tasks)}",
+            case=replace(case, noise=OWN_NOISE * case.noise),
+            median_ttft_s=float(np.median([step.ttft_s for step in recording.run.steps])),
+        )
+
+
+def _local_head(server: Path) -> list[str]:
+    return ["-sc.model", str(server / "head")] if (server / "head").exists() else []
+
+
+def public_rows(measured: Path = MEASURED) -> Iterator[Evidence]:
+    """A row that the simulator refuses is named and left out."""
+    with (measured / "runs.csv").open(newline="", encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            try:
+                case = _row_case(row, measured / "configs" / row["config"])
+            except InputError as error:
+                print(f"Refused {row['id']}: {error}")
+                continue
+            model = re.sub(r"-(nvfp4|fp8|int4|awq)$", "", row["config"])
+            yield Evidence(
+                name=row["id"],
+                quality=row["quality"],
+                group=f"{model} on {row['card']}",
+                host=f"{row['source']} {row['card']}",
+                load="x".join(row[key] for key in ("concurrency", "prompt_tokens", "output_tokens")),
+                case=case,
+            )
+
+
+def _row_case(row: dict[str, str], config: Path) -> Case:
+    setup = resolve_setup(config, row["card"], None, shlex.split(row["serve_flags"]))
+    streams, prompt, output = (int(row[key]) for key in ("concurrency", "prompt_tokens", "output_tokens"))
+    requests = min(int(row["requests"] or REQUESTS_A_STREAM * streams), max(REQUESTS_A_STREAM * streams, 8))
+    load = Load(plain=True, agents=streams, prompt_tokens=prompt, output_tokens=output, limit=requests)
+    server = setup.start()
+    acceptance = _acceptance(row["note"], server.drafter.tokens)
+
+    ttft_s, token_s, watts = (float(row[key] or "nan") for key in ("ttft_s", "tpot_s", "watts"))
+    rate = float(row["output_tokens_per_s"] or streams * output / (ttft_s + (output - 1) * token_s))
+    measured, noise = np.full(2 + 2 * BANDS, np.nan), np.full(2 + 2 * BANDS, TTFT_NOISE)
+    measured[:2], noise[:2] = (requests * output / rate, watts), (RATE_NOISE[row["quality"]], WATTS_NOISE)
+    if streams == 1:  # with more, it depends on how their requests are staggered, which is not published
+        measured[2 + BANDS // 2] = ttft_s
+    simulation = Simulation(server=server, hardware=setup.hardware, agents=streams, acceptance=acceptance)
+    return Case(simulation=simulation, tasks=list(shapes_of(make_workload(load))), measured=measured, noise=noise)
+
+
+def _acceptance(note: str, drafts: int) -> DraftRates | None:
+    """Each draft passes with the same chance, such that a step yields the published number of tokens."""
+    if not (drafts and (length := re.search(r"acceptance_length=(\d+\.?\d*)", note))):
+        return None
+    places = np.arange(1, drafts + 1)
+    chance = brentq(lambda chance: 1 + (chance**places).sum() - float(length[1]), 0, 1)
+    return DraftRates(tuple((chance**places).tolist()), "given")

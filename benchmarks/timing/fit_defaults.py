@@ -1,0 +1,136 @@
+"""Fit the terms that a card has without a profile, and measure their errors on what each fit leaves out.
+
+Usage: python -m benchmarks.timing.fit_defaults [--rows]      Needs ../shared/measured/runs.csv.
+
+Writes loadgen/sim/timing/fitted.json, and each run's errors to benchmarks/timing/errors.csv.
+"""
+
+import argparse
+from collections.abc import Callable, Iterable, Sequence
+from math import exp
+
+from benchmarks.timing.evidence import Evidence, own_runs, public_rows
+from benchmarks.timing.scores import Score, measure_errors, print_scores, write_scores
+from loadgen.core.files import pretty_json
+from loadgen.sim.calibration.cases import FrozenCase
+from loadgen.sim.calibration.fit import Deviations, Expectation, Fit, Freedom, slower_gpu, slower_host
+from loadgen.sim.timing.defaults import FITTED, Fitted, card_terms, family_of
+from loadgen.sim.timing.terms import Terms
+
+# What each term was expected to be before any run was seen, and the spread of its logarithm.
+PRIORS = {
+    "bandwidth_share": (1, 0.05),
+    "arithmetic_share": (0.95, 0.1),
+    "overlap": (2, 0.2),
+    "unpack_share": (0.8, 0.3),
+    "unpack_rows": (20, 0.7),
+    "expert_bandwidth_share": (1, 0.1),
+    "expert_arithmetic_share": (1, 0.2),
+    "kv_bandwidth_share": (1, 0.1),
+    "attention_share": (1, 0.15),
+    "expert_skew": (0.4, 1),
+    "state_bandwidth_share": (0.6, 0.5),
+    "link_share": (0.9, 0.3),
+    "activation_passes": (2, 0.4),
+    "logit_passes": (4, 0.7),
+    "floor_scale": (1, 0.3),
+    "layer_s": (15e-6, 0.6),
+    "router_s": (10e-6, 0.8),
+    "unfused_kernels": (5, 0.6),
+    "draft_pass_s": (0.3e-3, 0.7),
+    "launch_s": (0.5e-3, 0.7),
+    "unfused_launch": (1.5, 0.5),
+    "expert_launch": (0.7, 0.7),
+    "state_launch": (1.5, 0.7),
+    "mixing_share": (0.5, 0.7),
+    "draft_mixing": (2, 0.5),
+    "piecewise_share": (0.4, 0.6),
+    "state_piecewise_share": (1, 0.2),
+    "schedule_s": (2e-3, 0.5),
+    "sequence_s": (20e-6, 0.7),
+    "prefill_s": (2e-3, 1),
+    "request_s": (5e-3, 0.7),
+    "handling_s": (2e-3, 0.05),
+    "tokenize_s": (2.5e-6, 0.7),
+    "chunk_s": (100e-6, 0.05),
+    "idle_power": (1, 0.3),
+    "memory_power": (1, 0.3),
+    "arithmetic_power": (1.3, 0.3),
+}
+# The terms that may differ between families of cards, and how far.
+BY_FAMILY = {"bandwidth_share": 0.05, "arithmetic_share": 0.1, "layer_s": 0.3, "link_share": 0.15, "memory_power": 0.2}
+# What is particular to one host, or to one model on one card, is fitted and dropped, lest it bend the terms.
+HOST_SPREAD, GROUP_SPREAD = 0.2, {"own": 0.02, "good": 0.05, "noisy": 0.15}
+# Our hosts plan a step more slowly than some published servers take for a whole one.
+SLOW_PLANNING = {"schedule_s": 0.5, "sequence_s": 0.5}
+ROUNDS = 2
+
+
+def expected(run: Evidence) -> Expectation:
+    """Of a server that nothing else is known of."""
+    card = run.case.simulation.server.card
+    terms = card_terms(card, {name: value for name, (value, _) in PRIORS.items()})
+    freedoms: dict[str, Freedom] = {name: {name: spread} for name, (_, spread) in PRIORS.items()}
+    freedoms |= {f"{family_of(card)}: {name}": {name: spread} for name, spread in BY_FAMILY.items()}
+    return Expectation(terms, freedoms)
+
+
+def with_own_freedoms(run: Evidence) -> Expectation:
+    terms, freedoms = expected(run)
+    own = {f"{run.group}, {run.host}, {run.quality}": slower_gpu(GROUP_SPREAD[run.quality])}
+    if run.quality == "own":
+        own |= {run.host: slower_host(HOST_SPREAD), "our hosts": SLOW_PLANNING}
+    return Expectation(terms, {**freedoms, **own})
+
+
+def fit_all(runs: Sequence[Evidence]) -> tuple[Fit, Deviations]:
+    expectations, deviations = [with_own_freedoms(run) for run in runs], Deviations()
+    for _ in range(ROUNDS):
+        frozen = [freeze(run, each.at(deviations)) for run, each in zip(runs, expectations, strict=True)]
+        fit = Fit(frozen, expectations)
+        deviations = fit.solve(deviations)
+    return fit, deviations
+
+
+def freeze(run: Evidence, terms: Terms) -> FrozenCase:
+    return FrozenCase(run.case, terms, seeds=1)
+
+
+def left_out(runs: Sequence[Evidence], fit: Fit, whole: Deviations, part: Callable[[Evidence], str]) -> list[Score]:
+    """Each run simulated afresh, with terms that were fitted without its part."""
+    blind = {
+        name: fit.solve(whole, without={index for index, run in enumerate(runs) if part(run) == name})
+        for name in dict.fromkeys(map(part, runs))
+    }
+    return [Score.of(run, expected(run).at(blind[part(run)])) for run in runs]
+
+
+def shipped(runs: Sequence[Evidence], deviations: Deviations) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+    def values(names: Iterable[str], family: str = "") -> dict[str, float]:
+        logs = {name: PRIORS[name][1] * deviations[name] for name in names}
+        logs = {
+            name: log + BY_FAMILY.get(name, 0) * deviations.get(f"{family}: {name}", 0) for name, log in logs.items()
+        }
+        return {name: float(f"{PRIORS[name][0] * exp(log):.3g}") for name, log in logs.items()}
+
+    families = sorted({family_of(run.case.simulation.server.card) for run in runs})
+    return values(PRIORS), {family: values(BY_FAMILY, family) for family in families}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.parse_args()
+    runs = [*own_runs(), *public_rows()]
+    fit, deviations = fit_all(runs)
+    scores = left_out(runs, fit, deviations, lambda run: run.group)
+    on_new_cards = left_out(runs, fit, deviations, lambda run: run.card)
+    terms, by_family = shipped(runs, deviations)
+    hosts = [HOST_SPREAD * deviations[host] for host in {run.host for run in runs if run.quality == "own"}]
+    errors = measure_errors(scores, on_new_cards, hosts)
+    FITTED.write_bytes(pretty_json(Fitted(terms=terms, by_family=by_family, errors=errors)))
+    write_scores(scores)
+    print_scores(scores, on_new_cards)
+
+
+if __name__ == "__main__":
+    main()

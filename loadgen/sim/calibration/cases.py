@@ -1,0 +1,114 @@
+"""A measured run beside the simulation that should match it, and the figures by which the two are compared."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from loadgen.analysis.run.server_counters import moved
+from loadgen.core.errors import InputError
+from loadgen.core.shape import TaskShape
+from loadgen.core.vllm import counters
+from loadgen.core.vllm.flags import Flags
+from loadgen.sim.calibration.frozen_steps import Floats, FrozenSteps, Timing
+from loadgen.sim.recorded_run import RecordedRun
+from loadgen.sim.simulation import Simulation, tasks_per_hour
+from loadgen.sim.sizing.model_config import ModelConfig
+from loadgen.sim.timing.profile import Hardware
+from loadgen.sim.timing.terms import Terms
+
+# How far a right model would still miss a figure, as a share.
+WALL_NOISE = 0.01
+CHAOS_NOISE = 0.03  # of a run with preemptions
+LATENCY_NOISE = 0.05
+UNDISTURBED_NOISE = 0.02
+ENERGY_NOISE = 0.02
+# And in seconds, which matters to short runs: a request may catch a step or miss it, and NVML counts energy in ticks.
+WALL_SLACK_S = 0.1
+ENERGY_SLACK_S = 0.2
+
+# The quickest few requests met no prefill, so they time a decode step by itself.
+RANKS = np.array([0, 0.015, 0.25, 0.5, 0.75, 1])
+BANDS = len(RANKS) - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    simulation: Simulation
+    tasks: Sequence[TaskShape]
+    measured: Floats  # as `figures` gives them
+    noise: Floats
+
+    @classmethod
+    def of(
+        cls, recording: RecordedRun, model: ModelConfig, hardware: Hardware, flags: str | Sequence[str] = ()
+    ) -> Self:
+        run = recording.run
+        try:
+            server = recording.setup(model, hardware, flags).start()
+        except InputError as error:
+            raise InputError(f"{recording.folder}: {error}") from error
+        if not recording.may_have_run(server):
+            raise InputError(
+                f"{recording.folder} did not run {model.name} with these flags: it has {run.info.server.model}, in "
+                f"blocks of {run.info.server.block_size} tokens. Check --model, and give the missing flags after `--`."
+            )
+        acceptance, wall_s = recording.acceptance(server, Flags()), 3600 * len(run.tasks) / tasks_per_hour(run)
+        simulation = Simulation(server=server, hardware=hardware, agents=run.info.agents, acceptance=acceptance)
+        return cls(
+            simulation=simulation,
+            tasks=recording.tasks,
+            measured=figures(Timing.of(run.steps, wall_s, run.info.joules)),
+            noise=_noise(simulation, wall_s, chaotic=bool(moved(run.info, counters.PREEMPTIONS))),
+        )
+
+    @property
+    def has_agents(self) -> bool:
+        return any(len(task.steps) > 1 for task in self.tasks)
+
+
+class FrozenCase:
+    """It gives the simulator's own figures under the terms that it was frozen with, and follows them from there."""
+
+    def __init__(self, case: Case, terms: Terms, seeds: int) -> None:
+        self.case = case
+        self.steps = FrozenSteps.record(case.simulation, terms, case.tasks, seeds)
+        self._anchor = figures(self.steps.simulated) / figures(self.steps.timing(terms))
+
+    def misses(self, terms: Terms) -> Floats:
+        """The logarithm of each figure, simulated over measured. It is NaN for what was not measured."""
+        misses: Floats = np.log(self._anchor * figures(self.steps.timing(terms)) / self.case.measured)
+        return misses
+
+    def errors(self, terms: Terms) -> tuple[float, float | None]:
+        """In tasks an hour and in joules: simulated over measured, less 1."""
+        wall, watts, *_ = self.misses(terms).tolist()
+        return float(np.expm1(-wall)), None if np.isnan(watts) else float(np.expm1(wall + watts))
+
+
+def figures(timing: Timing) -> Floats:
+    """Wall time, mean power, and the times to the first token and for each later one.
+
+    Requests are compared by rank, not one by one: which of them meet in a step differs from run to run.
+    """
+    mean_watts = (timing.joules or np.nan) / timing.wall_s
+    return np.concatenate([[timing.wall_s, mean_watts], _by_rank(timing.ttft_s), _by_rank(timing.token_s)])
+
+
+def _by_rank(seconds: Floats) -> Floats:
+    """The mean of each band of `RANKS`."""
+    if not len(seconds):
+        return np.full(BANDS, np.nan)
+    totals = np.concatenate([[0], np.sort(seconds).cumsum()])
+    sums = np.interp(RANKS * len(seconds), np.arange(len(totals)), totals)
+    means: Floats = np.maximum((sums[1:] - sums[:-1]) / (RANKS[1:] - RANKS[:-1]) / len(seconds), 1e-6)
+    return means
+
+
+def _noise(simulation: Simulation, wall_s: float, chaotic: bool) -> Floats:
+    crowded = simulation.agents > 1
+    wall = (CHAOS_NOISE if chaotic else WALL_NOISE) + crowded * WALL_SLACK_S / wall_s
+    bands = np.full(BANDS, LATENCY_NOISE * (3 if chaotic else 1.5 if crowded else 1))
+    quickest_tokens = LATENCY_NOISE if simulation.draft_rates else UNDISTURBED_NOISE
+    return np.array([wall, ENERGY_NOISE + ENERGY_SLACK_S / wall_s, *bands, quickest_tokens, *bands[1:]])

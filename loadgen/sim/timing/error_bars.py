@@ -1,0 +1,78 @@
+"""How far a simulated rate may be off, from the errors that were measured on servers like it."""
+
+from collections.abc import Mapping
+from math import exp, expm1, hypot, log1p
+
+from loadgen.core.accuracy import Calibration, Status
+from loadgen.sim.sizing.server import Server
+from loadgen.sim.timing.defaults import NVLINK_GB_S, fitted
+from loadgen.sim.timing.profile import Coverage, Hardware, ModelIdentity, Profile
+
+# Profiles from a probe alone miss runs of agents by up to this (benchmarks/timing/profiles.py). A profile that was held
+# against one or two runs may show less by luck.
+LEAST_PROFILE_ERROR = 0.08
+UNMEASURED_LINK = 0.7  # assumed: no run had its GPUs joined by PCIe, and collectives may take half or twice the time
+UNMEASURED_DESIGN = 0.25  # assumed: nor a pipeline, engines that share experts, or sparse attention
+
+
+def judge(
+    server: Server, hardware: Hardware, coverage: Coverage, step_time: Mapping[str, float] | None
+) -> tuple[Calibration, list[str]]:
+    """A run's calibration, and the warnings that go with it."""
+    status: Status = "data_sheet"
+    width, ratio_width = default_widths(server, step_time or {})
+    profile, warnings = hardware.profile, []
+    if profile:
+        beyond = list(coverage.beyond(profile.coverage))
+        if not ModelIdentity.of(server.model).is_like(profile.model):
+            beyond.insert(0, f"another model than {profile.model.name}")
+        own_width, own_ratio_width = _profile_widths(profile)
+        if beyond:
+            status, width, ratio_width = "extrapolated", max(width, own_width), max(ratio_width, own_ratio_width)
+            warnings.append(
+                f"The profile never saw {', or '.join(beyond)}, so the range is no narrower than without one. "
+                "To narrow it, add such a run to `loadgen calibrate`."
+            )
+        else:
+            status = "fitted" if profile.basis == "published" else "calibrated"
+            width, ratio_width = own_width, own_ratio_width
+    calibration = Calibration(
+        status=status,
+        profile=hardware.profile_name,
+        error=profile.error if profile and status == "calibrated" else None,
+        profile_error=profile.error if profile else None,
+        rate_factors=(round(exp(-width), 3), round(exp(width), 3)),
+        ratio_error=round(expm1(ratio_width), 3),
+    )
+    return calibration, warnings
+
+
+def kind_of(server: Server) -> str:
+    if not server.graphs.compiled:
+        return "without torch.compile"
+    experts = any(layer.experts for layer in server.model.layer_counts)
+    return f"{'experts' if experts else 'dense'}, {gpus_of(server)}"
+
+
+def gpus_of(server: Server) -> str:
+    return "one GPU" if server.model.gpus == 1 else "several GPUs"
+
+
+def default_widths(server: Server, step_time: Mapping[str, float]) -> tuple[float, float]:
+    """In logarithms: of the rate, and of its ratio to that of another setting."""
+    errors, spread = fitted().errors, server.model.parallelism
+    sparse = any(layer.attention and layer.attention.indexer for layer in server.model.layer_counts)
+    unmeasured = hypot(
+        UNMEASURED_LINK * step_time.get("collectives", 0) * (server.card.link_gb_s < NVLINK_GB_S),
+        UNMEASURED_DESIGN * (sparse or spread.pipeline > 1 or spread.data > 1),
+    )
+    width = max(errors.by_kind[kind_of(server)], errors.new_card * (server.card.name not in errors.cards))
+    return hypot(width, errors.host * step_time.get("host", 0), unmeasured), hypot(
+        errors.ratio[gpus_of(server)], unmeasured
+    )
+
+
+def _profile_widths(profile: Profile) -> tuple[float, float]:
+    misses = [profile.error or 0, *(fit.error for fit in profile.runs)]
+    width = max(abs(log1p(miss)) for miss in (LEAST_PROFILE_ERROR, *misses))
+    return width, log1p(profile.ratio_error) if profile.ratio_error else width

@@ -1,0 +1,166 @@
+"""The work in one step of one server, by operator, before the fitted terms put a time on it."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from typing import Generic, Literal, TypeVar
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from loadgen.sim.engine.batch import Batch
+from loadgen.sim.sizing.server import Server
+from loadgen.sim.timing.operators import Kernels
+from loadgen.sim.timing.terms import Curve
+
+Amount = TypeVar("Amount", float, NDArray[np.float64])  # of one step, or of many at once
+Launch = Literal["whole graph", "piecewise graph", "no graph"]
+
+LOGIT_BYTES = 4
+
+
+class Fixed(Struct, frozen=True):
+    """What is the same in every step. Seconds, here and in `Work`, are at the speeds of the kernels' curves."""
+
+    read_s: float  # the matrices that every token passes
+    packed_token_s: float  # one token through those whose weights must be unpacked
+    expert_read_s: float  # if every expert is picked
+    expert_tile_s: float
+    imbalance: float
+    floors_s: float
+    layers: int
+    expert_layers: int
+    state_layers: int
+    draft_passes: int
+    drafts: bool
+    compiled: bool
+    synchronous: bool  # the GPU waits while the host plans
+
+
+class Work(Struct, Generic[Amount], frozen=True, gc=False):
+    """A step on one GPU."""
+
+    requests: Amount
+    tokens: Amount  # padded to a graph's size
+    multiply_s: Amount  # but for the packed matrices
+    reread_s: Amount  # the heads, and the drafter after its first pass: too few tokens for the arithmetic to count
+    picks: Amount  # of each expert
+    expert_multiply_s: Amount
+    kv_read_s: Amount
+    decode_attention_s: Amount
+    prefill_attention_s: Amount
+    states_s: Amount
+    activations_s: Amount
+    logits_s: Amount
+    link_s: Amount
+    flops_s: Amount  # all products at the rated speed
+    busy: Amount  # the share of the step in which this GPU has work, which is less than 1 in a pipeline
+    ungraphed: Amount  # these four are 1 or 0
+    piecewise: Amount
+    prefills: Amount
+    mixes: Amount
+
+
+class Workshop:
+    """Turns a server's batches into work."""
+
+    def __init__(self, server: Server, curves: Mapping[str, Curve]) -> None:
+        model, drafter, kernels = server.model, server.drafter, Kernels(server.card, curves)
+        self._graphs, self._parallelism = server.graphs, model.parallelism
+        self._token_budget = server.engine.token_budget
+        self._body = body = kernels.stack((*model.layers, *drafter.stack))  # the first draft pass sees every token
+        self._draft = draft = kernels.stack(drafter.stack)
+        passes = drafter.tokens if drafter.stack else 0
+        self._later_passes = later = max(0, passes - 1)
+
+        head, draft_head = kernels.head(model.lm_head), kernels.head(drafter.lm_head)
+        self._reread_s = head.read_s + passes * draft_head.read_s + later * draft.read_s
+        self._head_token_s = head.token_s + head.packed_token_s
+        self._draft_request_s = passes * draft_head.token_s + later * (draft.token_s + draft.packed_token_s)
+        self._draft_kv_s = later * sum(reach.read_s for reach in draft.reaches)
+        self._activation_s = model.activation_bytes * len(model.layers) / kernels.bandwidth
+        self._logit_s = model.lm_head.outputs * self._parallelism.tensor * LOGIT_BYTES / kernels.bandwidth
+        self._link_floor_s, self._link_token_s = self._links(server, kernels, body.layers + later * draft.layers)
+        self.fixed = Fixed(
+            read_s=body.read_s,
+            packed_token_s=body.packed_token_s,
+            expert_read_s=body.expert_read_s,
+            expert_tile_s=body.expert_tile_s,
+            imbalance=body.imbalance,
+            floors_s=body.floors_s + later * draft.floors_s,
+            layers=len(model.layers),
+            expert_layers=body.expert_layers,
+            state_layers=body.state_layers,
+            draft_passes=passes,
+            drafts=drafter.tokens > 0,
+            compiled=server.graphs.compiled,
+            synchronous=not server.engine.async_scheduling,
+        )
+
+    def _links(self, server: Server, kernels: Kernels, layers: int) -> tuple[float, float]:
+        """Two all-reduces a layer. Engines that share experts gather their tokens and scatter them back, which moves
+        as much as one more."""
+        spread, token_bytes = self._parallelism, server.model.hidden_size * server.model.value_bytes
+        floor_s, byte_s = (2 * layers * seconds for seconds in kernels.all_reduce(spread.tensor))
+        if spread.data > 1:
+            shared_floor_s, shared_byte_s = kernels.all_reduce(spread.data)
+            floor_s += 2 * self._body.expert_layers * shared_floor_s
+            byte_s += self._body.expert_layers * shared_byte_s * spread.data
+        hop_floor_s, hop_byte_s = ((spread.pipeline - 1) * seconds for seconds in kernels.all_reduce(2))
+        return floor_s + hop_floor_s, (byte_s + hop_byte_s) * token_bytes
+
+    def launch(self, tokens: float, prefills: bool) -> tuple[Launch, float]:
+        """How a step is launched, and its tokens once they are padded to a graph's size."""
+        graphs = self._graphs
+        place = bisect_left(graphs.sizes, tokens)
+        if place < len(graphs.sizes):
+            if graphs.whole_decodes and not prefills:
+                return "whole graph", graphs.sizes[place]
+            if graphs.piecewise:
+                return "piecewise graph", graphs.sizes[place]
+        return "no graph", tokens
+
+    def work(self, batch: Batch) -> Work[float]:
+        """Under pipeline parallelism, the batch is as many smaller ones as fill the stages, side by side."""
+        body, stages = self._body, self._parallelism.pipeline
+        decodes, prefills = batch.decode_requests, batch.prefill_requests
+        new_tokens = batch.decode_tokens + batch.prefill_tokens
+        part = 1 / (stages if new_tokens >= self._token_budget else min(stages, decodes + prefills))
+        requests, sampled = part * (decodes + prefills), part * (batch.decode_tokens + prefills)
+        launch, tokens = self.launch(part * new_tokens, prefills > 0)
+
+        kv_read_s = self._draft_kv_s * (batch.decode_context + batch.prefill_context)
+        decode_s = prefill_s = 0.0
+        for span, read_s, tile_s, query_s, pair_s in body.reaches:
+            if decodes:
+                context = min(batch.decode_context, span * decodes)
+                kv_read_s += read_s * context
+                decode_s += (tile_s + query_s * batch.decode_tokens / decodes) * context
+            if prefills:
+                kv_read_s += read_s * min(batch.prefill_context, span * prefills + batch.prefill_tokens)
+                prefill_s += pair_s * min(batch.prefill_attention, span * batch.prefill_tokens)
+
+        routed = tokens * self._parallelism.data  # as if every engine had this batch
+        later_experts_s = self._later_passes * self._draft.expert_read_s * min(1, requests * body.picks_a_token)
+        ends_s = sampled * self._head_token_s + requests * self._draft_request_s
+        return Work(
+            requests,
+            tokens,
+            body.tile_s + tokens * body.token_s + ends_s,
+            self._reread_s + later_experts_s,
+            routed * body.picks_a_token,
+            routed * body.expert_token_s,
+            part * kv_read_s,
+            part * decode_s,
+            part * prefill_s,
+            (requests + sampled) * body.state_s,  # read once, and written for each token that may be the last accepted
+            tokens * self._activation_s,
+            sampled * self._logit_s,
+            self._link_floor_s + tokens * self._link_token_s,
+            tokens * body.token_flops_s + ends_s + part * prefill_s,
+            1 / (part * stages),
+            launch == "no graph",
+            launch == "piecewise graph",
+            prefills > 0,
+            prefills > 0 and decodes > 0,
+        )
