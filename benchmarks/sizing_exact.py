@@ -9,9 +9,9 @@ the same tokens, blocks, groups and unit of prefix matching, or is refused by bo
 import json
 import random
 import shlex
-import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE, Popen
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -25,7 +25,32 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 Config = dict[str, Any]
 
 # Other members of the families: a published config, and what differs.
+_SEARCHED = [
+    {"attention": {"no_op": layer % 3 == 2, "n_heads_in_group": 4}, "ffn": {"no_op": False, "ffn_mult": 1.3}}
+    for layer in range(32)
+]
+_GEMMA_3N = {"model_type": "gemma3n_text", "architectures": ["Gemma3nForCausalLM"], "num_hidden_layers": 35}
+_KIMI_LINEAR = {"linear_attn_config": {"kda_layers": [1, 2, 3, 5], "full_attn_layers": [4, 6], "num_heads": 32}}
+_KIMI_LINEAR["linear_attn_config"] |= {"head_dim": 128, "short_conv_kernel_size": 4}
 SIBLINGS: list[tuple[str, Config]] = [
+    ("gemma-2-9b", _GEMMA_3N | {"sliding_window": 512, "num_key_value_heads": 2}),
+    ("kimi-k3", _KIMI_LINEAR | {"num_hidden_layers": 6}),
+    (
+        "../measured/configs/minimax-m2.5",
+        {
+            "model_type": "minimax_m3_text",
+            "num_hidden_layers": 60,
+            "num_attention_heads": 64,
+            "num_key_value_heads": 4,
+            "architectures": ["MiniMaxM3SparseForCausalLM"],
+            "hidden_act": "swigluoai",
+            "shared_intermediate_size": 1536,
+        },
+    ),
+    (
+        "llama-3.1-8b",
+        {"architectures": ["DeciLMForCausalLM"], "model_type": "nemotron-nas", "block_configs": _SEARCHED},
+    ),
     ("gemma-3-27b-it", {"num_hidden_layers": 34, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}),
     ("gemma-4-26b-a4b", {"num_global_key_value_heads": 4, "num_key_value_heads": 16, "num_attention_heads": 32}),
     ("gemma-4-26b-a4b", {"attention_k_eq_v": False, "num_key_value_heads": 2, "num_kv_shared_layers": 12}),
@@ -99,16 +124,15 @@ def ours(folder: Path, flags: str) -> Config:
 def main(python: str, cases: int = 200, seed: int = 0) -> int:
     rng, same, refused = random.Random(seed), 0, 0
     command = [python, str(Path(__file__).with_name("sizing_oracle.py")), str(SHARED / "models")]
-    with TemporaryDirectory() as scratch:
-        folders = [Path(scratch, str(number)) for number in range(cases)]
-        drawn = [(folder, draw_case(rng, folder)) for folder in folders]
-        lines = "".join(json.dumps([str(folder), flags]) + "\n" for folder, flags in drawn)
-        output = subprocess.run(command, input=lines, stdout=subprocess.PIPE, text=True, check=True).stdout
-        answers = [json.loads(line[7:]) for line in output.splitlines() if line.startswith("ANSWER ")]
-        for (folder, flags), theirs in zip(drawn, answers, strict=True):
+    with TemporaryDirectory() as scratch, Popen(command, stdin=PIPE, stdout=PIPE, text=True) as oracle:
+        for folder in (Path(scratch, str(number)) for number in range(cases)):
+            flags = draw_case(rng, folder)
+            print(json.dumps([str(folder), flags]), file=oracle.stdin, flush=True)
+            theirs = next(json.loads(line[7:]) for line in oracle.stdout if line.startswith("ANSWER "))
             mine = ours(folder, flags)
             if "refused" in mine and "refused" in theirs:
                 refused += 1
+                print(f"Both refuse: {mine['refused'][:90]} | {theirs['refused'][:90]}")
             elif mine.items() <= theirs.items():
                 same += 1
             else:

@@ -18,6 +18,7 @@ SYNONYMS = {
     "num_experts_per_token": "num_experts_per_tok",
     "num_shared_experts": "n_shared_experts",
     "moe_shared_expert_intermediate_size": "shared_expert_intermediate_size",
+    "dense_intermediate_size": "intermediate_size_mlp",
     "routed_expert_hidden_size": "moe_latent_size",
     "interleave_moe_layer_step": "decoder_sparse_step",
     "num_nextn_predict_layers": "mtp_num_hidden_layers",
@@ -67,6 +68,29 @@ class KimiDelta(Struct, kw_only=True, frozen=True):
     gate_lower_bound: float | None = None
 
 
+class SparseBlocks(Struct, kw_only=True, frozen=True):
+    """MiniMax M3's attention to the best blocks."""
+
+    sparse_attention_freq: list[int]  # 0 for a layer that attends to everything
+    sparse_topk_blocks: Size = 16
+    sparse_block_size: Size = 128
+    sparse_index_dim: Size = 128
+
+
+class SearchedPart(Struct, kw_only=True, frozen=True):
+    """The attention or the MLP of one layer in the Nemotrons that were searched out of Llama."""
+
+    no_op: bool = False
+    n_heads_in_group: Size | None = None
+    ffn_mult: Annotated[float, Meta(ge=0, le=1000)] | None = None
+    intermediate_size: Amount | None = None
+
+
+class OwnHeads(Struct, kw_only=True, frozen=True):
+    head_dim: Size | None = None
+    num_key_value_heads: Size | None = None
+
+
 class Architecture(Struct, kw_only=True, frozen=True):
     """The language model's keys. A family's rule changes some of them for each layer."""
 
@@ -105,6 +129,7 @@ class Architecture(Struct, kw_only=True, frozen=True):
 
     global_head_dim: Size | None = None  # Gemma 3n and 4
     num_global_key_value_heads: Size | None = None
+    per_layer_config: dict[str, OwnHeads] = {}  # how newer files state the two above
     attention_k_eq_v: bool = False
     use_bidirectional_attention: str | bool = False
     num_kv_shared_layers: Depth = 0
@@ -125,6 +150,7 @@ class Architecture(Struct, kw_only=True, frozen=True):
     index_topk_freq: Size = 1
     index_skip_topk_offset: Amount = 2
     index_topk_pattern: str | list[str] = ""
+    sparse_attention_config: SparseBlocks = SparseBlocks(sparse_attention_freq=[])
 
     compress_ratios: list[Literal[0, 1, 4, 128]] = []  # DeepSeek V4
     o_groups: Size = 8
@@ -160,6 +186,8 @@ class Architecture(Struct, kw_only=True, frozen=True):
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] = []
     moe_layers: list[int] | None = None
+    moe_layer_freq: int | list[int] = 1
+    block_configs: list[dict[str, SearchedPart]] = []
 
     @property
     def kv_heads(self) -> int:

@@ -21,7 +21,7 @@ _BLOCK_SIZES = {  # the smallest that each backend's kernels take
     "FLASHINFER_MLA_SPARSE": 64,
     "FLASHMLA_SPARSE": 64,
 }
-COMPRESSED_BLOCK_SIZE = 256
+_COMPRESSED_BLOCK_SIZE = 256
 
 
 def settle_kv_dtype(dtype: str, keys: Architecture, generation: Generation, backend: str | None) -> str:
@@ -43,12 +43,12 @@ def kernel_block_size(layers: Sequence[Attention], kv_dtype: str, generation: Ge
     """The block size without --block-size, before a hybrid's states enlarge it."""
     first, fp8 = layers[0], kv_dtype.startswith("fp8")
     if first.kind == "window" and first.latent_size:
-        return COMPRESSED_BLOCK_SIZE
+        return _COMPRESSED_BLOCK_SIZE
     name = (backend or "auto").upper()
     if name != "AUTO" and name not in _BLOCK_SIZES:
         raise InputError(f"--attention-backend {backend} is not modelled. {suggest(name, _BLOCK_SIZES)}")
-    if first.indexer:
-        return max(64, _BLOCK_SIZES.get(name, 0))
+    if any(layer.indexer for layer in layers):
+        return max(64, _BLOCK_SIZES.get(name, 0)) if first.latent_size else 128
     if first.latent_size and name == "AUTO":
         name = {"hopper": "FLASHMLA" if fp8 else "FLASH_ATTN_MLA", "blackwell": "FLASHINFER_MLA"}.get(generation, name)
     widest = max(layer.key_size for layer in layers)

@@ -59,6 +59,8 @@ def make_drafter(config: Speculation | None, model: Model) -> Drafter:
     if config is None:
         return Drafter()
     method = _method(config)
+    if method == "mtp" and config.model and not model.mtp_layers:
+        raise InputError(f"MTP from a checkpoint of its own, such as {config.model}, is not modelled.")
     if method == "mtp" and not model.mtp_layers:
         raise InputError(f"{model.name} has no MTP layer. Give --speculative-config the method ngram or eagle3.")
     if method == "mtp" and model.mtp_layers > 1:

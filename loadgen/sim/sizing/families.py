@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from math import ceil
 
 import msgspec
 
 from loadgen.core.errors import InputError
-from loadgen.sim.sizing.architecture import Architecture, Config
+from loadgen.sim.sizing.architecture import Architecture, Config, OwnHeads
 
 _MIXERS = {
     "full_attention": "full",
@@ -59,7 +60,11 @@ def _gemma_4(keys: Architecture, index: int) -> Config:
     if layer["mixer"] == "window" and index < keys.num_hidden_layers - 1:
         return layer
     kv_heads = keys.num_global_key_value_heads if keys.attention_k_eq_v else None
-    return layer | {"mixer": "full", "head_dim": keys.global_head_dim, "num_key_value_heads": kv_heads or keys.kv_heads}
+    own = next(
+        iter(keys.per_layer_config.values()), OwnHeads(head_dim=keys.global_head_dim, num_key_value_heads=kv_heads)
+    )
+    heads = {"head_dim": own.head_dim or keys.head_dim, "num_key_value_heads": own.num_key_value_heads or keys.kv_heads}
+    return layer | heads | {"mixer": "full"}
 
 
 def _llama_4(keys: Architecture, index: int) -> Config:
@@ -89,6 +94,29 @@ def _kimi_linear(keys: Architecture, index: int) -> Config:
     return _usual(keys, index) | {"mixer": "kimi-delta" if recurrent else "full"}
 
 
+def _minimax_3(keys: Architecture, index: int) -> Config:
+    sparse, experts = keys.sparse_attention_config, keys.moe_layer_freq
+    indexed = sparse.sparse_attention_freq[index]
+    return {
+        "index_topk": sparse.sparse_topk_blocks * sparse.sparse_block_size if indexed else 0,
+        "index_head_dim": sparse.sparse_index_dim,
+        "mlp": "experts" if isinstance(experts, int) or experts[index] else "dense",
+        "intermediate_size": keys.intermediate_size_mlp,
+        "moe_intermediate_size": keys.intermediate_size,
+    }
+
+
+def _nemotron_nas(keys: Architecture, index: int) -> Config:
+    attention, mlp = keys.block_configs[index]["attention"], keys.block_configs[index]["ffn"]
+    width = 256 * ceil(int(2 * mlp.ffn_mult * keys.hidden_size / 3) / 256) if mlp.ffn_mult else mlp.intermediate_size
+    return {
+        "mixer": "none" if attention.no_op else "full",
+        "mlp": "none" if mlp.no_op else "dense",
+        "num_key_value_heads": keys.num_attention_heads // (attention.n_heads_in_group or 1),
+        "intermediate_size": width or 0,
+    }
+
+
 def _nemotron_h(keys: Architecture, index: int) -> Config:
     letter = _NEMOTRON_LETTERS[keys.layer_types[index]] if keys.layer_types else keys.hybrid_override_pattern[index]
     return dict(zip(("mixer", "mlp"), _NEMOTRON_LAYERS[letter], strict=True))
@@ -115,7 +143,11 @@ _PER_LAYER_INPUT = {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_in
 _QWEN = {"use_sliding_window": False, "max_window_layers": 28, "max_position_embeddings": 32_768}
 _QWEN_HYBRID = {"head_dim": 256, "attn_output_gate": True, "mtp_num_hidden_layers": 1}
 _QWEN_NAMES = {"shared_experts": "shared_expert"}
+_QWEN_NEXT_NAMES = _QWEN_NAMES | {"in_proj_qkv": "in_proj_qkvz", "in_proj_a": "in_proj_ba"}
 _SPARSE_MOE_NAMES = {"mlp.experts": "block_sparse_moe.experts", "mlp.shared": "block_sparse_moe.shared"}
+_SPARSE_MOE_NAMES |= {"0.up_proj": "0.w1", "0.down_proj": "0.w2"}
+_AFTER_THREE = [0] * 3 + [1] * 57
+_MINIMAX_3_LAYERS = {"moe_layer_freq": _AFTER_THREE, "sparse_attention_config": {"sparse_attention_freq": _AFTER_THREE}}
 _LIKE_LLAMA = "llama mixtral ministral ministral3 phi3 granite olmo2 olmo3 smollm3 seed_oss glm glm4 glm4v"
 
 _FAMILIES = {  # by `model_type`, without its ending _text
@@ -125,9 +157,8 @@ _FAMILIES = {  # by `model_type`, without its ending _text
         _QWEN, _usual, _QWEN_NAMES, largest_image=16_384
     ),
     "qwen3 qwen3_vl": Family(_QWEN | {"head_dim": 128}, largest_image=16_384),
-    "qwen3_next qwen3_5 qwen3_5_moe": Family(
-        _QWEN_HYBRID, _qwen_hybrid, _QWEN_NAMES, "mtp.layers.0", largest_image=16_384
-    ),
+    "qwen3_next": Family(_QWEN_HYBRID, _qwen_hybrid, _QWEN_NEXT_NAMES, "mtp.layers.0"),
+    "qwen3_5 qwen3_5_moe": Family(_QWEN_HYBRID, _qwen_hybrid, _QWEN_NAMES, "mtp.layers.0", largest_image=16_384),
     "gemma": Family({"head_dim": 256, "tie_word_embeddings": True}),
     "gemma2": Family(_gemma(4096, 2, 8192, 256_000)),
     "gemma3": Family(_gemma(4096, 6, 131_072, 262_208), patches_per_token=16),
@@ -155,6 +186,12 @@ _FAMILIES = {  # by `model_type`, without its ending _text
     ),
     "kimi_linear": Family({"mamba_ssm_dtype": "float32"}, _kimi_linear, _SPARSE_MOE_NAMES, largest_image=4096),
     "minimax_m2": Family({"head_dim": 128}, modules=_SPARSE_MOE_NAMES),
+    "minimax_m3": Family(
+        {"head_dim": 128, "n_shared_experts": 1, "intermediate_size_mlp": 12_288} | _MINIMAX_3_LAYERS,
+        _minimax_3,
+        _SPARSE_MOE_NAMES,
+    ),
+    "nemotron-nas": Family(layer=_nemotron_nas),
     "nemotron_h": Family(
         {"head_dim": 128, "num_key_value_heads": 8, "mamba_ssm_dtype": "float32"},
         _nemotron_h,
@@ -176,10 +213,8 @@ def layer_keys(name: str, keys: Architecture) -> list[Architecture]:
     try:
         return [msgspec.structs.replace(keys, **rule(keys, index)) for index in range(keys.num_hidden_layers)]
     except LookupError as error:
-        lists = ("layer_types", "hybrid_override_pattern", "no_rope_layers", "compress_ratios")
-        key = next(
-            (key for key in lists if getattr(keys, key)), "layer_types, hybrid_override_pattern or compress_ratios"
-        )
+        lists = ("layer_types", "hybrid_override_pattern", "no_rope_layers", "compress_ratios", "block_configs")
+        key = next((key for key in lists if getattr(keys, key)), "the list of layers")
         fault = f"has a layer of the kind {error}, which is not modelled" if isinstance(error, KeyError) else ""
         fault = fault or f"needs an entry for each of its {keys.num_hidden_layers} layers"
         raise InputError(f"In the config of {name}, {key} {fault}.") from error

@@ -5,7 +5,7 @@ from math import lcm
 
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import StateGroup, WindowGroup
-from loadgen.sim.sizing.attention_backend import COMPRESSED_BLOCK_SIZE
+from loadgen.sim.sizing.attention_backend import kernel_block_size
 from loadgen.sim.sizing.cards import Card
 from loadgen.sim.sizing.drafter import Drafter
 from loadgen.sim.sizing.model import Model
@@ -48,7 +48,8 @@ def _parallel_rules(model: Model) -> Iterator[str]:
 def _cache_rules(model: Model, engine: EngineConfig) -> Iterator[str]:
     settings, sizes = model.settings, [group.block_size for group in engine.groups]
     hybrid = any(isinstance(group, StateGroup) for group in engine.groups)
-    multiple = COMPRESSED_BLOCK_SIZE if model.keys.compress_ratios else 64 if model.keys.index_topk else 16
+    attention = [layer.attention for layer in model.layer_counts if layer.attention]
+    multiple = kernel_block_size(attention, "auto", "hopper", None)  # some backend takes any multiple of it
     if (settings.block_size or multiple) % multiple:
         yield f"--block-size must be a multiple of {multiple} for this model's attention kernels"
     if (hybrid or model.keys.compress_ratios) and settings.disable_hybrid_kv_cache_manager:

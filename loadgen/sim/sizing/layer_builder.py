@@ -74,6 +74,11 @@ class LayerBuilder:
         heads, kv_heads = self.split(keys.num_attention_heads), self.split(keys.kv_heads)
         size = _stated(keys.head_size, "head_dim")
         span = {"window": keys.window, "chunked": keys.attention_chunk_size}.get(keys.mixer, 0)
+        indexer = (
+            Indexer(keys.index_topk, kv_heads, keys.index_head_dim, 2 * keys.index_head_dim)
+            if keys.index_topk
+            else None
+        )
         attention = Attention(
             kind="full" if not span else "window" if keys.mixer == "window" else "chunked",
             span=span,
@@ -82,9 +87,11 @@ class LayerBuilder:
             key_size=size,
             value_size=size,
             token_bytes=2 * kv_heads * size * self.formats.bytes_of(self.formats.kv_cache),
+            indexer=indexer,
             borrows_cache=keys.borrows_cache,
         )
         projected = heads * (1 + keys.attn_output_gate) + (0 if keys.borrows_cache else 2 * kv_heads)
+        projected += kv_heads + 1 if indexer else 0
         hidden = keys.hidden_size
         return attention, [("self_attn.q_proj", hidden, projected * size), ("self_attn.o_proj", heads * size, hidden)]
 

@@ -21,8 +21,8 @@ _MODELOPT_FILE = "hf_quant_config.json"
 _NOT_JSON = re.compile(r"(?<=[\[:,\s])(-?Infinity|NaN)(?=\s*[,\]}])")  # as Python writes them, and vLLM reads them
 # In a config of an unknown family, such a key means that its layers are not Llama's.
 _UNUSUAL_KEY = re.compile(
-    r"mamba|ssm|state_size|conv|linear_|hybrid|swa|sparse|index_|compress_r|moe|expert|lora_rank|kv_shared|"
-    r"block_configs|per_layer|window_pattern|cross_att|is_encoder_decoder|attn_type"
+    r"mamba|ssm|state_size|conv|linear_|hybrid|swa|sparse_att|index_|compress_r|kv_shared|block_configs|per_layer|"
+    r"cross_att|is_encoder_decoder|attn_type|layer_switch|moe_layers|latent|ngram|engram|mlp_layer_types"
 )
 
 
@@ -113,6 +113,10 @@ def _renamed(level: Config) -> Config:
 def _refuse_unusual(name: str, content: Config) -> None:
     """A family that is not known is sized as Llama is, unless its config says that this would be a guess."""
     unusual = [key for key, value in content.items() if value and _UNUSUAL_KEY.search(key)]
+    if not content.get("num_experts"):
+        unusual += [key for key, value in content.items() if value and re.search("moe|expert", key)]
+    if content.get("moe_layer_freq", 1) != 1:
+        unusual.append("moe_layer_freq")
     if content.get("sliding_window") and content.get("use_sliding_window", True) and not content.get("layer_types"):
         unusual.append("sliding_window")  # only the family's code says which layers it is for
     if unusual:

@@ -31,7 +31,7 @@ _REFUSED_DRAFT_KEYS = (
     "kv_cache_dtype",
     "max_model_len",
 )
-_REFUSED_ATTENTION_KEYS = ("hisparse_config", "use_fp4_indexer_cache", "indexer_kv_dtype", "backend_per_kind")
+_REFUSED_ATTENTION_KEYS = ("hisparse_config", "use_non_causal", "indexer_kv_dtype", "backend_per_kind")
 _REFUSED_VARIABLES = {  # each with the value at which it does nothing
     "VLLM_USE_V2_MODEL_RUNNER": "1",
     "VLLM_BATCH_INVARIANT": "0",
@@ -75,7 +75,8 @@ def _unmodelled(flags: Flags) -> Iterator[str]:
         yield from (f"--{name}" for name in names.split() if _is_set(flags, name, [*inert.split(), "{}"]))
     for key in filter((speculative_config(flags) or {}).get, _REFUSED_DRAFT_KEYS):
         yield f"{key} in --speculative-config"
-    for key in filter((flags.json("attention-config") or {}).get, _REFUSED_ATTENTION_KEYS):
+    attention = flags.json("attention-config") or {}
+    for key in (key for key in _REFUSED_ATTENTION_KEYS if attention.get(key) and attention[key] != "auto"):
         yield f"{key} in --attention-config"
     for name, value in flags.environment.items():
         if value != _REFUSED_VARIABLES.get(name, value):
