@@ -24,33 +24,20 @@ from loadgen.sim.sizing.server import size_server
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 Config = dict[str, Any]
 
-# Other members of the families: a published config, and what differs.
-_SEARCHED = [
-    {"attention": {"no_op": layer % 3 == 2, "n_heads_in_group": 4}, "ffn": {"no_op": False, "ffn_mult": 1.3}}
-    for layer in range(32)
-]
 _GEMMA_3N = {"model_type": "gemma3n_text", "architectures": ["Gemma3nForCausalLM"], "num_hidden_layers": 35}
-_KIMI_LINEAR = {"linear_attn_config": {"kda_layers": [1, 2, 3, 5], "full_attn_layers": [4, 6], "num_heads": 32}}
-_KIMI_LINEAR["linear_attn_config"] |= {"head_dim": 128, "short_conv_kernel_size": 4}
+_KIMI_DELTA = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 32, "head_dim": 128}
+_MINIMAX_3 = {
+    "model_type": "minimax_m3_vl",
+    "architectures": ["MiniMaxM3SparseForCausalLM"],
+    "text_config": {"model_type": "minimax_m3_text", "num_hidden_layers": 60, "num_key_value_heads": 4}
+    | {"hidden_size": 6144, "num_attention_heads": 64, "intermediate_size": 3072, "num_local_experts": 16}
+    | {"max_position_embeddings": 131_072, "vocab_size": 200_064, "tie_word_embeddings": False},
+}
+# Other members of the families: a published config, and what differs.
 SIBLINGS: list[tuple[str, Config]] = [
     ("gemma-2-9b", _GEMMA_3N | {"sliding_window": 512, "num_key_value_heads": 2}),
-    ("kimi-k3", _KIMI_LINEAR | {"num_hidden_layers": 6}),
-    (
-        "../measured/configs/minimax-m2.5",
-        {
-            "model_type": "minimax_m3_text",
-            "num_hidden_layers": 60,
-            "num_attention_heads": 64,
-            "num_key_value_heads": 4,
-            "architectures": ["MiniMaxM3SparseForCausalLM"],
-            "hidden_act": "swigluoai",
-            "shared_intermediate_size": 1536,
-        },
-    ),
-    (
-        "llama-3.1-8b",
-        {"architectures": ["DeciLMForCausalLM"], "model_type": "nemotron-nas", "block_configs": _SEARCHED},
-    ),
+    ("kimi-k3", {"num_hidden_layers": 4, "linear_attn_config": _KIMI_DELTA | {"short_conv_kernel_size": 4}}),
+    ("llama-3.1-8b", _MINIMAX_3),
     ("gemma-3-27b-it", {"num_hidden_layers": 34, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}),
     ("gemma-4-26b-a4b", {"num_global_key_value_heads": 4, "num_key_value_heads": 16, "num_attention_heads": 32}),
     ("gemma-4-26b-a4b", {"attention_k_eq_v": False, "num_key_value_heads": 2, "num_kv_shared_layers": 12}),
@@ -132,7 +119,7 @@ def main(python: str, cases: int = 200, seed: int = 0) -> int:
             mine = ours(folder, flags)
             if "refused" in mine and "refused" in theirs:
                 refused += 1
-                print(f"Both refuse: {mine['refused'][:90]} | {theirs['refused'][:90]}")
+                print(f"Both refuse.\n  ours: {mine['refused'][:100]}\n  vLLM: {theirs['refused'][:140]}")
             elif mine.items() <= theirs.items():
                 same += 1
             else:

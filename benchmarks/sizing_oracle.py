@@ -17,6 +17,8 @@ import truth  # noqa: E402
 from truth import parallel_state, torch  # noqa: E402
 from vllm.v1.engine import core  # noqa: E402
 
+torch.Tensor.item = lambda tensor: 1.0 if tensor.is_meta else tensor.flatten().tolist()[0]  # Gemma 3n asks for one
+
 
 def build_stage(config, rank):
     stages, draft = config.parallel_config.pipeline_parallel_size, config.speculative_config

@@ -8,6 +8,7 @@ from loadgen.sim.engine.groups import StateGroup, WindowGroup
 from loadgen.sim.sizing.attention_backend import kernel_block_size
 from loadgen.sim.sizing.cards import Card
 from loadgen.sim.sizing.drafter import Drafter
+from loadgen.sim.sizing.memory import pipeline_stages
 from loadgen.sim.sizing.model import Model
 
 
@@ -28,18 +29,20 @@ def broken_rules(model: Model, drafter: Drafter, engine: EngineConfig, max_num_s
     needs = {"MLA": bool(model.keys.kv_lora_rank), "SPARSE": bool(model.keys.index_topk)}
     if backend != "AUTO" and not model.keys.compress_ratios and any((word in backend) != needs[word] for word in needs):
         yield f"--attention-backend {backend} is not for this model's kind of attention"
-    yield from _parallel_rules(model)
+    yield from _parallel_rules(model, drafter)
     yield from _cache_rules(model, engine)
 
 
-def _parallel_rules(model: Model) -> Iterator[str]:
+def _parallel_rules(model: Model, drafter: Drafter) -> Iterator[str]:
     keys, gpus = model.keys, model.parallelism.tensor
     kinds = {layer.recurrence.kind for layer in model.layer_counts if layer.recurrence}
     heads = [keys.num_attention_heads, max(keys.kv_heads, gpus) if gpus % keys.kv_heads == 0 else keys.kv_heads]
     heads += [keys.linear_num_key_heads] * ("gated-delta" in kinds) + [keys.mamba_num_heads] * ("mamba2" in kinds)
     if any(count % gpus for count in heads):
         yield f"--tensor-parallel-size must divide the model's {heads[0]} attention heads, and its KV and state heads"
-    if model.parallelism.pipeline > 1 and keys.num_kv_shared_layers:
+    owners = model.layers[: -keys.num_kv_shared_layers]  # the last of each kind lends its cache
+    lenders = {layer.attention.kind: index for index, layer in enumerate(owners) if layer.attention}
+    if any(index < pipeline_stages(model, drafter)[-1].span.start for index in lenders.values()):
         yield "--pipeline-parallel-size cannot split layers that share a KV cache"
     if model.parallelism.whole_experts and not any(layer.experts for layer in model.layer_counts):
         yield "--enable-expert-parallel is for models with experts"

@@ -18,10 +18,11 @@ RUNTIME_BYTES = 0.42 * GIB  # kernels, library workspaces and the allocator's sl
 COLLECTIVE_BYTES = 1.8 * GIB  # NCCL's and the all-reduce's buffers over NVLink
 PCIE_COLLECTIVE_BYTES = 0.3 * GIB
 LOGIT_BYTES = 14  # the logits, and the copies that the sampler makes of them
+COMPILER_SHARE = 0.85  # of the embedding, which torch.compile copies to tune its kernels on a first start
 GRAPH_POOL_BYTES = 0.1 * GIB
 GRAPH_LAYER_BYTES = 2**16  # each layer in each captured size
 DRAFT_TOKEN_BYTES = 0.06 * GIB  # buffers to verify each drafted position
-DRAFT_MODEL_BYTES = 0.13 * GIB  # a draft layer's own buffers and graphs
+DRAFT_MODEL_BYTES = 0.06 * GIB  # a draft layer's own buffers and graphs
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,15 @@ class Stage:
         return size + self._rotary_bytes + sum(map(_padding_bytes, self.layers)) * (model.keys.model_type == "gpt_oss")
 
     def overhead_bytes(self, graphs: Graphs, max_num_seqs: int, token_budget: int, nvlink: bool) -> float:
-        """The image encoder, the forward pass and the sampler do not peak together."""
+        """The image encoder, the compiler, the forward pass and the sampler do not peak together."""
         model, drafter = self.model, self.drafter
         sampled = min(token_budget, max_num_seqs * (1 + drafter.tokens)) * self.is_last
+        compiles_embedding = graphs.compiled and self.is_first and not model.takes_images
         peak = max(
             token_budget * model.activation_bytes,
             sampled * model.keys.vocab_size * LOGIT_BYTES,
             self._encoder_bytes(token_budget),
+            COMPILER_SHARE * model.lm_head.parameters * model.value_bytes * compiles_embedding,
         )
         per_token = max((layer.experts.per_token for layer in self.layers if layer.experts), default=0)
         expert_workspace = 2 * token_budget * per_token * model.hidden_size * model.value_bytes

@@ -207,3 +207,11 @@ def test_models_and_cards_by_name_or_file(tmp_path, monkeypatch):
     ]
     with pytest.raises(InputError, match="not known"):
         load_card("NVIDIA GeForce RTX 4090 Laptop GPU")
+
+
+def test_a_searched_nemotron_caches_only_the_layers_that_kept_their_attention():
+    kept = {"attention": {"n_heads_in_group": 8}, "ffn": {"ffn_mult": 1.3125}}
+    blocks = [kept, {"attention": {"no_op": True}, "ffn": {"no_op": True}}] * 16
+    server = custom("llama-3.1-8b", model_type="nemotron-nas", block_configs=blocks, intermediate_size=None)
+    assert server.layout.block_bytes == 16 * 16 * 2 * 4 * 128 * 2
+    assert [matrix.inputs for matrix in server.model.layers[0].matrices] == [4096, 4096, 4096, 3584]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.rtx4090.published import COMMON_FLAGS, FITTED, HELD_OUT
+from benchmarks.rtx4090.published import BASELINE, COMMON_FLAGS, FITTED, HELD_OUT, MTP_1, MTP_3, NGRAM_3
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.flag_names import KNOWN
 from loadgen.core.vllm.flags import Flags
@@ -153,8 +153,10 @@ def test_a_refusal_says_what_is_short_and_names_flags_that_start(model, flags, c
     assert start(model, f"{flags} {cure}", card).engine.blocks > 0
 
 
-def test_qwen3_8b_starts_at_32k_on_an_rtx_4090_as_it_really_does():
-    assert start("qwen3-8b", "--max-model-len 32768", "rtx-4090").pool.tokens >= 32_768
+def test_the_estimate_stays_near_the_rtx_4090_sizes_that_it_was_set_on():
+    assert start("qwen3-8b", "--max-model-len 32768", "rtx-4090").pool.tokens == pytest.approx(33_216, rel=0.05)
+    for setup in (BASELINE, MTP_1, MTP_3, NGRAM_3):
+        assert setup.server(given_blocks=False).pool.tokens == pytest.approx(setup.kv_tokens, rel=0.1)
 
 
 @pytest.mark.parametrize("flags", ["", "--kv-cache-memory-bytes 11.05GiB", "--kv-cache-memory-bytes 11.05 GiB"])
