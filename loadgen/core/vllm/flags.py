@@ -15,6 +15,7 @@ from loadgen.core.vllm.pasted import FLAG, read_pasted
 Value = bool | tuple[str, ...]  # a switch's position, or a flag's values as they were typed
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])")
+_GIB = re.compile(r"(\d{1,6}(?:\.\d+)?) ?GiB", re.IGNORECASE)  # as vLLM logs the cache's size, but does not take it
 _PERHAPS_SECRET = re.compile(  # by a word of the variable's name, or by how its value begins
     r"^(\w*_)?(KEYS?|PAT|PASS|PASSPHRASE|PWD|AUTH|CREDS?|HEADERS|COOKIE|DSN)(_\w*)?=|=(hf_|sk-|gh[ps]_|\*\*\*)", re.I
 )
@@ -153,8 +154,8 @@ def _checked_value(name: str, given: tuple[str, ...], switched_on: bool) -> Valu
         if given:
             raise InputError(f"--{name} is a switch and takes no value. Write it alone, or --no-{name} to turn it off.")
         return switched_on
-    if name == "kv-cache-memory-bytes" and len(given) == 2 and re.fullmatch("[KMGT]i?B", given[1], re.IGNORECASE):
-        return (" ".join(given),)  # as vLLM's log gives it: 11.05 GiB
+    if name == "kv-cache-memory-bytes" and (logged := _GIB.fullmatch(" ".join(given))):
+        return (str(round(float(logged[1]) * 2**30)),)
     for variable in (word.partition("=")[0] for word in given if re.match(r"VLLM_\w+=", word)):
         raise InputError(f"{variable} stands after --{name}. Put variables before the flags, as in a shell.")
     if name in WITH_MANY_VALUES and not given:

@@ -111,8 +111,9 @@ def test_a_models_folder_may_hold_spaces():
     assert Flags.parse(["/my models/a", "--seed", "1"]).model == Flags.parse("'/my models/a'").model == "/my models/a"
 
 
-def test_the_logs_size_of_the_cache_is_one_value():
-    assert Flags.parse("--kv-cache-memory 11.05 GiB").text("kv-cache-memory-bytes") == "11.05 GiB"
+@pytest.mark.parametrize("size", ["11.05 GiB", "11.05GiB", "'11.05 GiB'"])
+def test_the_logs_size_of_the_cache_becomes_bytes_which_vllm_takes(size):
+    assert Flags.parse(f"--kv-cache-memory {size}").arguments() == ["--kv-cache-memory-bytes", "11864847155"]
 
 
 def test_nested_configs_as_vllm_0_32_logs_them():
