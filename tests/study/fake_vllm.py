@@ -27,6 +27,7 @@ parser.add_argument("--api-key")
 parser.add_argument("--max-model-len", type=int, default=16384)
 parser.add_argument("--num-gpu-blocks-override", type=int)
 parser.add_argument("--spec-method")
+parser.add_argument("--as-version", default="0.32.0")
 parser.add_argument("--attention-groups", type=int, default=1)
 parser.add_argument("--trouble", choices=["refuses", "dies", "engine-dies", "hangs", "ignores-term", "ignores-blocks"])
 
@@ -73,12 +74,12 @@ if __name__ == "__main__":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     child = subprocess.Popen(["sleep", "600"], start_new_session=options.trouble == "ignores-term")
     with open(options.notes, "a") as notes:  # noqa: PTH123
-        print(json.dumps({"pids": [os.getpid(), child.pid], **vars(options)}), file=notes)
+        print(json.dumps({"pids": [os.getpid(), child.pid], "setting": os.environ.get("VLLM_SETTING"), **vars(options)}), file=notes)
     print(f"non-default args: {sys.argv[1:]}", flush=True)
     if options.trouble == "refuses":
         print("(EngineCore pid=7) ERROR 12-25 17:14:50 [core.py:9] ValueError: The KV cache is too small.")
         print("(EngineCore pid=7) Exception: WorkerProc initialization failed. See stack trace for root cause.")
         sys.exit("(APIServer pid=6) RuntimeError: Engine core initialization failed. See root cause above.")
     settings = {"api_key": options.api_key, "max_model_len": options.max_model_len, "block_size": BLOCK_SIZE}
-    with Fake(script=reply, gate=gate, **settings):
+    with Fake(script=reply, gate=gate, version=options.as_version, **settings):
         threading.Event().wait()

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import loadgen
+from loadgen.core.run_folder import read_run
 from loadgen.live.launch import launcher
 from loadgen.lossless.overview import overview
 from loadgen.lossless.recording import read_recording
@@ -127,6 +128,35 @@ def test_an_edited_start_script_is_run_again(lab):
         (lab.file.parent / "serve.sh").write_text(f'# {remark}\n{lab.fake.replace("{port}", str(lab.port))} "$@"')
         lab.run({"only": None}, {"start": "sh serve.sh"})
     assert len(lab.starts()) == 2
+
+
+def test_an_arm_has_its_own_start_command_and_variables(lab):
+    arms = {
+        "old": {"start": f"{lab.fake} --as-version 0.31.0"},
+        "new": {"start": f"{lab.fake} --as-version 0.32.0"},
+        "tuned": {"start": f"{lab.fake} --as-version 0.31.0", "flags": "VLLM_SETTING=1"},
+        "wrapped": {"start": f"VLLM_SETTING=2 {lab.fake} --as-version 0.32.0 --attention-groups 1"},
+    }
+    study = lab.run(arms, {"start": "false"})
+    assert [start["setting"] for start in lab.starts()] == [None, None, "1", "2"]
+    assert {name: [each.name for each in its.differences] for name, its in study.comparisons.items()} == {
+        "new": ["vLLM version"],
+        "tuned": ["VLLM_SETTING"],
+        "wrapped": ["VLLM_SETTING", "vLLM version", "start command"],
+    }
+
+
+def test_another_variable_for_vllm_is_run_again(lab, monkeypatch):
+    for setting in "112":
+        monkeypatch.setenv("VLLM_SETTING", setting)
+        lab.run({"only": None})
+    assert [start["setting"] for start in lab.starts()] == ["1", "2"]
+
+
+def test_a_scenario_can_skip_the_warm_up(lab):
+    with MockVllm() as server:
+        lab.run({"only": {"url": server.url}}, workload={"plain": True, "limit": 1, "warm_up": False})
+    assert read_run(lab.out / "only/launch-1/agents").info.settings["warm_up"] is False
 
 
 def test_a_dead_engine_behind_a_living_front_end_is_reported_with_its_cause(lab, monkeypatch):
