@@ -16,12 +16,12 @@ def escaped(text: str) -> str:
 
 
 def table(
-    header: Sequence[str], rows: Iterable[Sequence[str]], *, on_the_left: Collection[int] = (0,), align: str = "--:"
+    header: Sequence[str], rows: Iterable[Sequence[str]], *, on_the_left: Collection[int] = (0,)
 ) -> str:
     body = [["&emsp;" * cell.startswith(" ") + escaped(cell) for cell in row] for row in rows]
     lines = [
         list(map(escaped, header)),
-        ["---" if place in on_the_left else align for place in range(len(header))],
+        ["---" if place in on_the_left else "--:" for place in range(len(header))],
         *body,
     ]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) if body else ""

@@ -36,10 +36,9 @@ def read_by_load(load: Load) -> list[Path]:
 
 def read_by_command(command: str, directory: Path) -> list[Path]:
     """What the command names, what those scripts name in turn, and the list of the installed vLLM's files."""
-    words = _WORD.findall(command)
-    programs = [*words[:1], *(word for word in words if word.startswith(("vllm", "python")))]
-    on_path = [Path(found) for word in programs if "/" not in word and (found := shutil.which(word))]
-    found = _with_what_they_name([*on_path, *named_in(command, [directory])], [directory])
+    scripts = _with_what_they_name([*_on_path(_WORD.findall(command)[:1]), *named_in(command, [directory])], [directory])
+    words = _WORD.findall("\n".join([command, *map(_script, scripts)]))
+    found = list(dict.fromkeys([*scripts, *_on_path(word for word in words if word.startswith(("vllm", "python")))]))
     environments = dict.fromkeys(path.parents[1] for path in found if path.parent.name == "bin")
     installed = (env.glob("lib/python*/*-packages/vllm-*.dist-info/RECORD") for env in environments)
     return found + sorted(record for records in installed for record in records)
@@ -85,10 +84,14 @@ def _with_what_they_name(paths: Iterable[Path], working: Sequence[Path]) -> list
     return found
 
 
+def _on_path(words: Iterable[str]) -> list[Path]:
+    return [Path(found) for word in words if "/" not in word and (found := shutil.which(word))]
+
+
 def _script(path: Path) -> str:
     with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
         text = file.read(LONGEST_SCRIPT)
-        return text if path.suffix in SCRIPT_SUFFIXES or text.startswith("#!") else ""
+        return text.partition("\n")[2] if text.startswith("#!") else text * (path.suffix in SCRIPT_SUFFIXES)
     return ""
 
 

@@ -48,7 +48,8 @@ class Resume:
         if record is None or record.failure or record.incomplete or not (folder / AGENTS).exists():
             return None
         run = read_run(folder / AGENTS)
-        if summarize(run).errored or _default_length_changed(arm.load, run):
+        summary = summarize(run)
+        if summary.errored or summary.other_traffic or _default_length_changed(arm.load, run):
             return None
         if record.format == LAUNCH_FORMAT:
             same = _placeless(record.settings, record.written) == _placeless(self.settings(arm), record.written)

@@ -68,5 +68,6 @@ class Rounds:
         summary = self.findings.add(job, record)
         name = job.arm.name + (f", launch {job.number}" if job.number > 1 else "")
         if not self._scenario.simulated:
-            result = f"{summary.tasks_per_hour or 0:,.0f} tasks an hour" if summary else record.failure
+            rate = summary and summary.tasks_per_hour
+            result = f"{rate:,.0f} tasks an hour" if rate else record.failure or "done, but its rate is unknown"
             self._observer.note(f"{name}: {result}{remark}")

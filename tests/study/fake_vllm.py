@@ -65,6 +65,8 @@ def gate(request, body):
         engine_is_dead.set()
     if engine_is_dead.is_set():
         return web.Response(status=503)
+    if request.path == "/version":
+        return web.json_response({"version": options.as_version})
     return web.Response() if request.path == "/health" else None
 
 
@@ -81,5 +83,5 @@ if __name__ == "__main__":
         print("(EngineCore pid=7) Exception: WorkerProc initialization failed. See stack trace for root cause.")
         sys.exit("(APIServer pid=6) RuntimeError: Engine core initialization failed. See root cause above.")
     settings = {"api_key": options.api_key, "max_model_len": options.max_model_len, "block_size": BLOCK_SIZE}
-    with Fake(script=reply, gate=gate, version=options.as_version, **settings):
+    with Fake(script=reply, gate=gate, **settings):
         threading.Event().wait()

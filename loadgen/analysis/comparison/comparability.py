@@ -1,16 +1,15 @@
 """Whether two arms' rates can be set against each other, and what a reader must then know: one function a concern."""
 
 from collections.abc import Iterator, Sequence
-from math import log1p
 
 from loadgen.analysis.comparison.launches import ComparedArm, Launch, is_copy
 from loadgen.analysis.comparison.results import AcceptanceBasis, Difference
 from loadgen.analysis.comparison.same_work import apart, paired_tasks, solved_differently
 from loadgen.analysis.run.server_counters import moved
-from loadgen.analysis.run.warnings import NOTICEABLE_LAG_S, distortions
+from loadgen.analysis.run.warnings import distortions
 from loadgen.core.vllm import counters
 
-MAX_LOST_SHARE = 0.02  # of a run's tasks, or of its server's work; a smaller loss widens the interval
+MAX_LOST_SHARE = 0.02  # of a run's tasks; a smaller loss widens the interval
 PACED_SHARE = 0.8  # of the offered rate; a server that keeps up falls short of it by its last tasks' time
 LOAD_TOLERANCE = 0.05
 KV_TOLERANCE = 0.03
@@ -34,22 +33,11 @@ def why_unfit(arm: ComparedArm, other: ComparedArm) -> str | None:
             return f"{who} {ending}, so its run is partial. Run it again, to its end."
         if not summary.tasks or not summary.wall_s:
             return f"{who} completed no task."
-        if _lost_share(launch, other.typical) > MAX_LOST_SHARE:
+        if lost_share(launch, other.typical) > MAX_LOST_SHARE:
             return f"{who} lost too many tasks: {_losses(launch)}"
-        if (share := _foreign_share(launch)) > MAX_LOST_SHARE:
-            return (
-                f"{who} shared its server: other traffic added {share:.0%} to the tokens that it handled. "
-                "Measure again on a server that nobody else uses."
-            )
+        for reason in distortions(launch.run, summary):
+            return f"{who} does not show its server's speed. {reason}"
     return None
-
-
-def distortion(launch: Launch, other: Launch) -> float:
-    """At most how far lost tasks, other traffic and a lagging client have moved the logarithm of a fit run's rate."""
-    summary, lag = launch.summary, 0.0
-    if summary.step_s and summary.step_s.p50 and (summary.loop_lag_s or 0) > NOTICEABLE_LAG_S:
-        lag = log1p((summary.loop_lag_s or 0) / summary.step_s.p50)
-    return _lost_share(launch, other) + _foreign_share(launch) + lag
 
 
 def why_other_work(differences: Sequence[Difference]) -> str:
@@ -89,8 +77,6 @@ def doubts(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
     for arm in (baseline, candidate):
         yield from _lost_tasks(arm)
         yield from _unsteady_cache(arm)
-        for launch in arm.launches:
-            yield from (f"In the {arm.name}: {text}" for text in distortions(launch.run, launch.summary))
     if any(arm.typical.summary.offered_per_hour for arm in (baseline, candidate)):
         yield (
             "Tasks arrived on a schedule, which caps tasks an hour, so the servers may differ by more than this shows. "
@@ -128,7 +114,7 @@ def acceptance_warning(basis: AcceptanceBasis) -> str:
     )
 
 
-def _lost_share(launch: Launch, other: Launch) -> float:
+def lost_share(launch: Launch, other: Launch) -> float:
     """The share of its tasks that a run lost. A task that was too long for both runs favours neither."""
     lost = launch.summary.errored
     if launch.summary.too_long:
@@ -136,15 +122,6 @@ def _lost_share(launch: Launch, other: Launch) -> float:
         too_long = [key for key, task in ours.items() if task.outcome == "too_long"]
         lost += sum(key not in theirs or theirs[key].outcome != "too_long" for key in too_long)
     return lost / len(launch.run.tasks)
-
-
-def _foreign_share(launch: Launch) -> float:
-    """The tokens that the server counted beyond ours. A failed request counts for an amount that we never learn."""
-    summary, info = launch.summary, launch.run.info
-    pairs = ((counters.PROMPT_TOKENS, summary.prompt_tokens), (counters.OUTPUT_TOKENS, summary.output_tokens))
-    is_live = "url" in info.settings or info.source == "measured"
-    shares = [(moved(info, name) or 0) / ours - 1 for name, ours in pairs if ours]
-    return max([0, *shares]) if is_live and not any(step.failed for step in launch.run.steps) else 0
 
 
 def _lost_tasks(arm: ComparedArm) -> Iterator[str]:

@@ -33,8 +33,8 @@ def estimate_change(baseline: ComparedArm, candidate: ComparedArm, metric: Metri
     ours, theirs = baseline.typical, candidate.typical
     if (margins := _margins(basis, baseline, candidate, metric)) is None:
         return _without_batches(ours, theirs)
-    distortion = max(comparability.distortion(ours, theirs), comparability.distortion(theirs, ours))
-    low, high = around(ratio, *(hypot(margin, unseen) + distortion for margin in margins))
+    lost = max(comparability.lost_share(ours, theirs), comparability.lost_share(theirs, ours))
+    low, high = around(ratio, *(hypot(margin, unseen) + lost for margin in margins))
     # A baseline that only did the tasks that arrived could have done any number more.
     return Estimate((-1.0 if comparability.kept_up(ours) else low, high), basis)
 

@@ -124,7 +124,7 @@ def _for_a_baseline(study: Study, advice: Recommendation, contest: Contest) -> s
     if sum(study.details[name].role == "baseline" for name in study.own_arms) > 1:
         rate = number(study.rate(advice.arm))
         return f"Use {named(report)}{contest.mark}: it {verb} {rate} tasks an hour, and no arm is clearly faster."
-    which = "" if named(report) == "baseline" else f", {named(report)}"
+    which = "" if named(report) in ("base", "baseline") else f", {named(report)}"
     if all(rank.verdict == "slower" for rank in others):
         return f"Keep the baseline{which}{contest.mark}: every other arm {verb} fewer tasks an hour."
     kept = " with the same answers" * any(rank.verdict == "changes_answers" for rank in others)

@@ -187,8 +187,8 @@ def _reverse_control(comparison: Comparison) -> Iterator[str]:
 
 def _conditions(comparison: Comparison) -> Iterator[str]:
     if comparison.acceptance_can_turn is False:
-        outcome = "wins however few" if (comparison.change or 0) > 0 else "loses however many"
-        yield f"In simulation, it {outcome} of its drafts are accepted."
+        outcome = "win even if no" if (comparison.change or 0) > 0 else "lose even if every"
+        yield f"In simulation, it would {outcome} draft were accepted."
     elif (acceptance := comparison.turning_acceptance) is not None:
         yield f"In simulation, it breaks even when {percent(acceptance)} of its first draft tokens are accepted."
     if comparison.answers:

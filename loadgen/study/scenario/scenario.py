@@ -14,7 +14,6 @@ from loadgen.sim.fleet.routing import Deployment, SimulatedRouting
 from loadgen.sim.resolve import resolve_hardware
 from loadgen.sim.resolve_names import require_same_model
 from loadgen.study.arm import Arm
-from loadgen.study.scenario.arms import CONTROL_PREFIXES as CONTROL_PREFIXES
 from loadgen.study.scenario.arms import make_arms, with_flags
 from loadgen.study.scenario.commands import DEFAULT_PORT, Commands
 from loadgen.study.scenario.keys import MAX_LAUNCHES, LosslessKeys, ScenarioFile

@@ -57,8 +57,8 @@ def test_the_published_study_in_words():
 
 
 def test_a_result_that_no_acceptance_would_turn():
-    assert "loses however many of its drafts" in sentences(CANDIDATE, acceptance_can_turn=False)[-1]
-    assert "wins however few of its drafts" in sentences(published(900, args=MTP), acceptance_can_turn=False)[-1]
+    assert "would lose even if every draft" in sentences(CANDIDATE, acceptance_can_turn=False)[-1]
+    assert "would win even if no draft" in sentences(published(900, args=MTP), acceptance_can_turn=False)[-1]
 
 
 def test_drafting_is_blamed_only_where_it_is_the_one_difference():

@@ -1,1 +1,0 @@
-from loadgen.report.study.terminal import print_study as print_study
