@@ -26,6 +26,8 @@ def compare(
     compare_loads: Annotated[
         bool, typer.Option("--compare-loads", help="Give a verdict though the agents or the tasks differ.")
     ] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Save a page that needs no other file.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the verdict and tables.")] = None,
     model: options.Model = None,
     card: options.Card = None,
     profile: options.Profile = None,
@@ -36,6 +38,7 @@ def compare(
     --model, --card and --profile serve only to simulate the draft acceptance at which speculation would break even.
     """
     from loadgen.cli.output import show
+    from loadgen.report.study.comparison_files import save_comparison
     from loadgen.report.study.terminal import print_comparison, print_gate
     from loadgen.study.compare import compare_as_study
 
@@ -49,6 +52,7 @@ def compare(
         card=card,
         profile=profile,
     )
+    save_comparison(study, html, markdown)
     comparison = study.comparisons["candidate"]
     show(comparison, lambda _: print_comparison(study), as_json=as_json, warnings=None if as_json else study.warnings)
     if as_json:

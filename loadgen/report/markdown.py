@@ -15,9 +15,7 @@ def escaped(text: str) -> str:
     return _LIST_NUMBER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", " ".join(text.split())))
 
 
-def table(
-    header: Sequence[str], rows: Iterable[Sequence[str]], *, on_the_left: Collection[int] = (0,)
-) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, on_the_left: Collection[int] = (0,)) -> str:
     body = [["&emsp;" * cell.startswith(" ") + escaped(cell) for cell in row] for row in rows]
     lines = [
         list(map(escaped, header)),

@@ -5,17 +5,20 @@ from dataclasses import replace as replace_fields
 from functools import cache
 from math import log
 from pathlib import Path
+from typing import cast
 
 from msgspec.structs import replace
 
 from loadgen.analysis.comparison.results import Comparison
 from loadgen.analysis.run.server_counters import acceptance_by_position
 from loadgen.core.errors import InputError
+from loadgen.sim.fleet.routing import Deployment, SimulatedRouting
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
 from loadgen.sim.setup import Setup
 from loadgen.sim.simulation import DraftRates, Simulation, tasks_per_hour
 
 MOST_TASKS = 192
+TASKS_AN_AGENT = 3  # where that is more
 CLOSE_ENOUGH = 0.01  # in the logarithm of tasks an hour, below which a thrashing cache's luck decides
 MOST_GUESSES = 4
 
@@ -28,7 +31,7 @@ def add_break_even(comparison: Comparison, candidate: Path, resolve: Callable[[R
     if comparison.source == "measured" and comparison.acceptance_basis is None:
         return comparison
     try:
-        recording = open_recorded_run(candidate)
+        recording = open_recorded_run(candidate, several_engines=True)
         if not (rates := acceptance_by_position(recording.run.info)):
             return comparison
         speed_at = _log_speed(recording, rates, resolve(recording))
@@ -42,8 +45,11 @@ def add_break_even(comparison: Comparison, candidate: Path, resolve: Callable[[R
 
 def _log_speed(recording: RecordedRun, rates: Sequence[float], setup: Setup) -> Callable[[float], float]:
     """The logarithm of the run's tasks an hour, by the acceptance of the first draft."""
-    run, tasks = recording.run, recording.tasks[:MOST_TASKS]
-    simulation = Simulation(server=setup.start(), hardware=setup.hardware, agents=run.info.agents)
+    run, agents = recording.run, recording.run.info.agents
+    tasks = recording.tasks[: max(MOST_TASKS, TASKS_AN_AGENT * agents)]
+    routing = (recording.replicas > 1 and run.info.settings.get("routing")) or "sticky"
+    deployment = Deployment(recording.replicas, cast(SimulatedRouting, routing))
+    simulation = Simulation(server=setup.start(), hardware=setup.hardware, agents=agents, deployment=deployment)
     already_simulated = (
         run.info.source == "simulated" and len(tasks) == len(run.tasks) and "url" not in run.info.settings
     )

@@ -2,7 +2,7 @@
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 from msgspec import Struct
 
 from loadgen.core.errors import InputError
-from loadgen.core.files import decode_json, pretty_json, read_stored, read_text, write_atomically
+from loadgen.core.files import decode_json, pretty_json, read_stored, read_text, write_atomically, writing
 from loadgen.core.records import RunInfo
+from loadgen.core.vllm.flags import Flags
 from loadgen.study.ranking import ranked
 from loadgen.study.results import FORMAT, Study
 
@@ -31,7 +32,7 @@ class LaunchRecord(Struct, kw_only=True):
 
     format: int = 1
     settings: dict[str, Any] = {}
-    written: list[str] = []  # files that the start command names and the launch changed
+    written: list[str] = []  # by name, the files in its start command that the launch changed
     command: str | None = None
     failure: str | None = None
     incomplete: bool = False  # it has a result, but a part of it is missing
@@ -90,7 +91,8 @@ def save_launch(launch: Path, record: LaunchRecord) -> None:
 def make_room(launch: Path) -> None:
     if launch.exists():
         shelve(launch)
-    launch.mkdir(parents=True)
+    with writing(launch):
+        launch.mkdir(parents=True)
 
 
 def shelve(launch: Path) -> None:
@@ -113,4 +115,14 @@ def read_study(folder: Path | str) -> Study:
     """Open the folder that `run_study` wrote, wherever it has been moved to."""
     study = read_stored(Path(folder, STUDY_FILE), Study, FORMAT, "the study.json of a loadgen study")
     study.folder = str(folder)
-    return study if study.ranking else ranked(study)
+    return study if study.ranking else ranked(_with_flags_from_commands(study))
+
+
+def _with_flags_from_commands(study: Study) -> Study:
+    """Release 0.1.0 stored no ranking, and an arm's flags only within its command."""
+    for report in study.details.values():
+        with suppress(InputError):
+            if report.command and report.baseline and (other := study.details[report.baseline].command):
+                ours, theirs = Flags.parse(report.command).values, Flags.parse(other).values
+                report.flags = Flags({name: ours[name] for name in ours if ours[name] != theirs.get(name)}).arguments()
+    return study

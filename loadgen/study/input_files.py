@@ -36,7 +36,9 @@ def read_by_load(load: Load) -> list[Path]:
 
 def read_by_command(command: str, directory: Path) -> list[Path]:
     """What the command names, what those scripts name in turn, and the list of the installed vLLM's files."""
-    scripts = _with_what_they_name([*_on_path(_WORD.findall(command)[:1]), *named_in(command, [directory])], [directory])
+    scripts = _with_what_they_name(
+        [*_on_path(_WORD.findall(command)[:1]), *named_in(command, [directory])], [directory]
+    )
     words = _WORD.findall("\n".join([command, *map(_script, scripts)]))
     found = list(dict.fromkeys([*scripts, *_on_path(word for word in words if word.startswith(("vllm", "python")))]))
     environments = dict.fromkeys(path.parents[1] for path in found if path.parent.name == "bin")
@@ -55,6 +57,11 @@ def named_in(text: str, folders: Sequence[Path], *, data_folders: bool = False) 
                 yield path
         if data_folders and re.fullmatch(r"[\w/-]*\*[\w-]*\.\w+", word) and not word.startswith("/"):
             yield from sorted(folders[0].glob(word))
+
+
+def may_be_an_output(path: Path) -> bool:
+    """A start command names its logs as it names what it reads."""
+    return path.is_file() and path.suffix != ".jinja" and path.name != "RECORD" and not _script(path)
 
 
 def files_in(path: Path) -> list[Path]:

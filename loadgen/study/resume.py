@@ -14,14 +14,13 @@ from loadgen.core.run_folder import read_run
 from loadgen.core.secrets import mask_arguments, mask_values
 from loadgen.study.arm import Arm, Bench
 from loadgen.study.folder import AGENTS, LAUNCH_FORMAT, LaunchRecord, read_launch
-from loadgen.study.input_files import BUILT_IN_TASKS, SCRIPT_SUFFIXES, digest, files_in, read_by_load
+from loadgen.study.input_files import BUILT_IN_TASKS, digest, files_in, may_be_an_output, read_by_load
 from loadgen.study.scenario.scenario import Scenario
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload
 
 Settings = dict[str, Any]
 
-_NEVER_AN_OUTPUT = (*SCRIPT_SUFFIXES, ".jinja")
 _FORMAT_1_BYTES = 2**26  # how much of a file its digests covered
 
 
@@ -32,15 +31,14 @@ class Resume:
 
     def settings(self, arm: Arm) -> Settings:
         """As JSON gives them back, with a digest of each file or folder that the launch reads."""
-        paths = (path for path in self._files(arm) if path != self._scenario.path.absolute())
-        return self._plain_settings(arm) | {"digests": {str(path): digest(path) for path in paths}}
+        return self._plain_settings(arm) | {"digests": {str(path): digest(path) for path in self._files(arm)}}
 
     def sign(self, record: LaunchRecord, arm: Arm, before: Settings) -> None:
         """A file that the start command names and that the launch changed, such as a log, is no input."""
         record.format, record.settings = LAUNCH_FORMAT, before
         if not self._scenario.simulated:
-            others = (path for path in self._bench.files(arm) if path.suffix not in _NEVER_AN_OUTPUT and path.is_file())
-            record.written = [str(path) for path in others if digest(path) != before["digests"].get(str(path))]
+            others = filter(may_be_an_output, self._bench.files(arm))
+            record.written = [path.name for path in others if digest(path) != before["digests"].get(str(path))]
 
     def kept(self, arm: Arm, folder: Path) -> LaunchRecord | None:
         """The launch in `folder`, if it finished without an error and would be the same today."""
@@ -58,7 +56,8 @@ class Resume:
         return record if same and self._bench.server_is_unchanged(arm, run.info) else None
 
     def _files(self, arm: Arm) -> list[Path]:
-        return [*self._bench.files(arm), *read_by_load(arm.load)]
+        read = (*self._bench.files(arm), *read_by_load(arm.load))
+        return [path for path in read if path != self._scenario.path.absolute()]
 
     def _plain_settings(self, arm: Arm) -> Settings:
         settings = self._bench.settings(arm) | {
@@ -71,16 +70,21 @@ class Resume:
 
     def _format_1_stands(self, arm: Arm, earlier: Settings, run: Run) -> bool:
         """Release 0.1.0 had digests of only some files. Any other must not have been touched since the run began."""
-        now = self._plain_settings(arm)
-        if not run.info.started_at or any(now[key] != earlier.get(key) for key in now.keys() - {"environment"}):
+        if not run.info.started_at:
             return False
         began = datetime.fromisoformat(run.info.started_at).timestamp() + 1  # it is rounded down
-        command_files = [path for path in self._bench.files(arm) if path.is_dir() or path.suffix != ".log"]
-        return all(
-            _format_1_digest(path) == earlier["digests"].get(str(path)) or _last_touched(path) < began
-            for path in (*command_files, *read_by_load(arm.load))
-            if path not in (BUILT_IN_TASKS, self._scenario.path.absolute())
-        )
+        known = {
+            path: each for path in self._files(arm) if (each := _format_1_digest(path)) in earlier["digests"].values()
+        }
+        logs = (path for path in self._bench.files(arm) if may_be_an_output(path) and path.suffix != ".json")
+        exempt = {*known, *(path for path in logs if str(path) not in earlier["digests"]), BUILT_IN_TASKS}
+        if any(_last_touched(path) >= began for path in self._files(arm) if path not in exempt):
+            return False
+        now = {key: value for key, value in self._plain_settings(arm).items() if key != "environment"}
+        then = {key: earlier.get(key) for key in now}
+        then["digests"] = {path: each for path, each in earlier["digests"].items() if each in known.values()}
+        now["digests"] = {str(path): each for path, each in known.items()}
+        return _placeless(then, [])[0] == _placeless(now, [])[0]
 
 
 def _changed(load: Load) -> Settings:
@@ -95,7 +99,7 @@ def _default_length_changed(load: Load, run: Run) -> bool:
 
 def _placeless(settings: Settings, written: list[str]) -> tuple[str, list[str]]:
     """Each file stands for its content, wherever it lies."""
-    digests = {path: content for path, content in settings["digests"].items() if path not in written}
+    digests = {path: content for path, content in settings["digests"].items() if Path(path).name not in written}
     text = msgspec.json.encode(settings | {"digests": None}, order="sorted").decode()
     places = digests | {str(Path(path).parent): "" for path in digests if path.endswith(".py")}  # a family's folder
     for path in sorted(places, key=len, reverse=True):

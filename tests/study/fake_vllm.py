@@ -76,7 +76,10 @@ if __name__ == "__main__":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     child = subprocess.Popen(["sleep", "600"], start_new_session=options.trouble == "ignores-term")
     with open(options.notes, "a") as notes:  # noqa: PTH123
-        print(json.dumps({"pids": [os.getpid(), child.pid], "setting": os.environ.get("VLLM_SETTING"), **vars(options)}), file=notes)
+        print(
+            json.dumps({"pids": [os.getpid(), child.pid], "setting": os.environ.get("VLLM_SETTING"), **vars(options)}),
+            file=notes,
+        )
     print(f"non-default args: {sys.argv[1:]}", flush=True)
     if options.trouble == "refuses":
         print("(EngineCore pid=7) ERROR 12-25 17:14:50 [core.py:9] ValueError: The KV cache is too small.")

@@ -123,7 +123,13 @@ def as_release_0_1_0_stored_it(launch, url, trace):
     content = b"%d:%b" % (trace.stat().st_size, trace.read_bytes()) if trace.is_file() else b""
     settings = {
         "server": url,
-        "requests": {"temperature": 0.0, "thinking": False, "max_tokens": None, "strict_tools": False, "extra_body": {}},
+        "requests": {
+            "temperature": 0.0,
+            "thinking": False,
+            "max_tokens": None,
+            "strict_tools": False,
+            "extra_body": {},
+        },
         "energy": {"gpus": [], "dcgm_url": None},
         "connection": {"headers": {}},
         "lossless": None,
@@ -151,7 +157,9 @@ def test_a_study_that_the_release_measured_resumes_until_something_changes(proje
         assert loadgen.run_study(file, out=project / "out").arms["only"].tasks == 3
 
 
-@pytest.mark.parametrize("study_json", [{"source": "simulated"}, {"source": "simulated", "arms": {}, "comparisons": {}}])
+@pytest.mark.parametrize(
+    "study_json", [{"source": "simulated"}, {"source": "simulated", "arms": {}, "comparisons": {}}]
+)
 def test_a_simulation_takes_over_no_folder_with_a_measured_arm(project, study_json):
     with MockVllm() as server:
         file = scenario(project, **SIMULATED, arms={"only": {"url": server.url, "flags": "--seed 1"}})

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 from loadgen.analysis.comparison.launches import ComparedArm, Launch, is_copy
 from loadgen.analysis.comparison.results import AcceptanceBasis, Difference
 from loadgen.analysis.comparison.same_work import apart, paired_tasks, solved_differently
-from loadgen.analysis.run.server_counters import moved
 from loadgen.analysis.run.warnings import distortions
-from loadgen.core.vllm import counters
 
 MAX_LOST_SHARE = 0.02  # of a run's tasks; a smaller loss widens the interval
 PACED_SHARE = 0.8  # of the offered rate; a server that keeps up falls short of it by its last tasks' time
@@ -72,11 +70,14 @@ def kept_up(launch: Launch) -> bool:
 
 
 def doubts(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
-    """For a comparison that has an interval, which already allows for each of these."""
+    """For a comparison that has an interval."""
     yield from solved_differently(baseline, candidate)
     for arm in (baseline, candidate):
         yield from _lost_tasks(arm)
         yield from _unsteady_cache(arm)
+    simulated = (arm.typical.summary for arm in (baseline, candidate) if arm.typical.summary.source == "simulated")
+    if not all(summary.calibration and summary.calibration.rate_factors for summary in simulated):
+        yield "A simulated run was stored without its error, so that is assumed. Simulate it again to get its own."
     if any(arm.typical.summary.offered_per_hour for arm in (baseline, candidate)):
         yield (
             "Tasks arrived on a schedule, which caps tasks an hour, so the servers may differ by more than this shows. "

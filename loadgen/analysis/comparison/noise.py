@@ -18,7 +18,7 @@ TAIL_TASKS = 0.35  # the margin on when a run ends, in the time of an average ta
 LEAST_MARGIN = 0.01  # assumed: clocks and temperature move a card by this much, however regular a run looks
 UNSEEN_LAUNCHES = 0.02  # assumed: how far two launches differ throughout, which neither can show by itself
 MIN_PAIRED_ROUNDS = 3  # two differences would leave one degree of freedom, and a margin of 12.7 standard errors
-UNSTATED_ERROR = 0.15
+UNSTATED_ERROR = 0.15  # assumed, for simulated runs that release 0.1.0 stored without their error
 
 
 def launch_margin(baseline: Sequence[float], candidate: Sequence[float]) -> float:

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 from typing import IO
@@ -39,14 +40,15 @@ class ServerLog:
         return (self._last_fault or self._last_line).partition(" [type=")[0][:LONGEST_CAUSE]
 
     def _copy(self, output: IO[str], file: IO[str], secrets: set[str]) -> None:
-        with output, file:
+        with output, suppress(OSError), file:
             for line in output:
                 masked = mask_text(line, secrets)
                 if bare := _PREFIX.sub("", masked).strip():
                     self._last_line = bare
                     if _FAULT.match(bare) and not _CONSEQUENCE.search(bare):
                         self._last_fault = bare
-                file.write(masked)
+                with suppress(OSError):  # on a full disk the pipe must still be read, or the server would die of it
+                    file.write(masked)
 
 
 def secrets_within_reach(command: str, environment: Mapping[str, str]) -> set[str]:

@@ -125,8 +125,9 @@ def _for_a_baseline(study: Study, advice: Recommendation, contest: Contest) -> s
         rate = number(study.rate(advice.arm))
         return f"Use {named(report)}{contest.mark}: it {verb} {rate} tasks an hour, and no arm is clearly faster."
     which = "" if named(report) in ("base", "baseline") else f", {named(report)}"
+    that_ran = " that ran" * (len(study.ranking) < len(study.own_arms))
     if all(rank.verdict == "slower" for rank in others):
-        return f"Keep the baseline{which}{contest.mark}: every other arm {verb} fewer tasks an hour."
+        return f"Keep the baseline{which}{contest.mark}: every other arm{that_ran} {verb} fewer tasks an hour."
     kept = " with the same answers" * any(rank.verdict == "changes_answers" for rank in others)
     return f"Keep the baseline{which}{contest.mark}: no other arm is clearly faster{kept}."
 

@@ -208,6 +208,8 @@ def _check_arms(scenario: Scenario) -> None:
             scenario.endpoint(arm.url or url, arm.flags)
     with at_key(scenario.path, "plain_benchmark"):
         scenario.plain_loads()
+    if scenario.max_loss is not None and not any(arm.baseline for arm in scenario.arms):
+        raise InputError(f"--max-loss judges candidates, and {scenario.path} has only a baseline. Add an arm.")
     deployments = [arm.deployment for arm in scenario.arms]
     if all(each.replicas == 1 for each in deployments) and any(each != Deployment() for each in deployments):
         raise InputError(f"{scenario.path}: routing spreads requests over replicas. Set replicas, or leave it out.")

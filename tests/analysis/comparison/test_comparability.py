@@ -145,7 +145,7 @@ def test_one_graded_arm_is_compared_in_completed_tasks():
 def test_acceptance_that_is_not_real():
     assumed = {
         "source": "simulated",
-        "calibration": Calibration(status="calibrated", ratio_error=0.1, acceptance="assumed"),
+        "calibration": Calibration(status="calibrated", rate_factors=(0.9, 1.1), acceptance="assumed"),
     }
     assert "is assumed" in one_warning(made_up_run(**assumed), made_up_run(args=MTP, **assumed))
     assert "forced text" in one_warning(made_up_run(workload="scripted"), made_up_run(workload="scripted", args=MTP))

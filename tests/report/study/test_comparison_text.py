@@ -131,6 +131,14 @@ def test_the_tables(compare):
     assert 'What differs old new --speculative-config not set {"method":"mtp","num_speculative_tokens":1}' in said
 
 
+def test_a_comparison_is_saved_as_a_page_and_as_markdown(compare, tmp_path):
+    compare(BASELINE, CANDIDATE, "--html", "page.html", "--markdown", "page.md")
+    for name in ("page.html", "page.md"):
+        saved = (tmp_path / name).read_text()
+        assert "Slower: new solves 56% fewer tasks an hour than old" in saved and "What differs" in saved
+    assert "could overwrite a record" in compare(BASELINE, CANDIDATE, "--html", "new/run.json").err
+
+
 @pytest.mark.parametrize(
     ("candidate", "status", "certain", "words"),
     [
