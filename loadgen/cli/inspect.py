@@ -15,6 +15,10 @@ def inspect(
             metavar="FILE", help="A trace or a folder of them, a run, a task family, `default`, `coding` or `support`."
         ),
     ],
+    vllm_flags: options.VllmFlags = None,
+    model: options.Model = None,
+    card: options.Card = None,
+    profile: options.Profile = None,
     agents: Annotated[str, Option(metavar="N,N", help="The numbers of agents to size the KV cache for.")] = (
         "1,2,4,8,16,32"
     ),
@@ -27,12 +31,22 @@ def inspect(
     tokenizer: workload_options.Tokenizer = None,
     trace_format: workload_options.TraceFormat = None,
 ) -> None:
-    """Show a workload's shape: tasks, steps, prompt growth, the best reuse, and the KV size that agents need."""
+    """Show a workload's shape, the KV size that it needs, and why it misses the prefix cache.
+
+    With --model and --card, also simulate what each cure is worth.
+    """
     from loadgen.cli.output import show
     from loadgen.cli.parsing import parse_whole_numbers
     from loadgen.report.inspection import print_inspection
+    from loadgen.workload.load import Load
     from loadgen.workload.traces.inspection import inspect_trace
 
+    setup = None
+    if model or card or profile or vllm_flags:
+        from loadgen.planning.cure_worth import add_cures
+        from loadgen.sim.resolve import resolve_setup
+
+        setup = resolve_setup(model, card, profile, vllm_flags or ())
     found = inspect_trace(
         trace,
         agents=parse_whole_numbers("--agents", [agents]),
@@ -42,4 +56,6 @@ def inspect(
         trace_format=trace_format,
         out=out,
     )
+    if setup:
+        add_cures(found, Load(trace=trace, limit=limit, tokenizer=tokenizer, trace_format=trace_format), setup)
     show(found, print_inspection, as_json=as_json)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from loadgen.report.terminal import console, print_table, printable
-from loadgen.report.units import counted, percent, seconds, whole
-from loadgen.workload.traces.inspection import Inspection
+from loadgen.report.units import counted, number, percent, seconds, whole
+from loadgen.workload.traces.inspection import Cure, Inspection
+from loadgen.workload.traces.misses.causes import MENDABLE
 
 _COUNTS = {"recorded": "as recorded", "tokenizer": "by the tokenizer", "estimated": "estimated"}
 
@@ -51,10 +52,23 @@ def _reuse(found: Inspection) -> Iterator[str]:
         f"{found.block_size:,}; {percent(found.best_cached_fraction_within_tasks)} without sharing between tasks."
     )
     if found.recorded_cached_fraction is not None:
-        yield f"The server reported {percent(found.recorded_cached_fraction)}."
+        more = found.recorded_cached_fraction > (found.best_cached_fraction or 0) + 0.01
+        why = ": it held more than the log shows, such as its own replies or earlier traffic" if more else ""
+        yield f"The server reported {percent(found.recorded_cached_fraction)}{why}."
     if found.misses:
         yield f"\nThe client's part. With these mended, the best would be {percent(found.reusable_fraction)}."
         yield from (miss.sentence() for miss in found.misses)
     if found.server_misses:
         yield "\nThe server's part."
         yield from (miss.sentence() for miss in found.server_misses)
+    if found.cures:
+        yield f"\nSimulated with {counted(found.cures[0].agents, 'agent')}. `loadgen simulate --mend` says more."
+        yield from map(_worth, found.cures)
+    elif any(miss.cause in MENDABLE for miss in found.misses):
+        yield "\nAdd --model and --card to see what a cure is worth in tasks an hour."
+
+
+def _worth(cure: Cure) -> str:
+    mended = "all of them" if cure.cause == "all" else cure.cause
+    before, after = number(cure.tasks_per_hour), number(cure.mended_tasks_per_hour)
+    return f"{before} tasks an hour as it is, and {after} with {mended} mended."

@@ -1,8 +1,9 @@
 """Prompts that were recorded as the hashes of their blocks."""
 
+from array import array
 from collections.abc import Sequence
 
-from loadgen.core.shape import Prompt, Segment, first_tokens
+from loadgen.core.shape import Prompt, Segment
 from loadgen.workload.traces.records import Record
 from loadgen.workload.traces.tasks.prefix_tree import Position, PrefixTree
 
@@ -25,7 +26,13 @@ class BlockScope:
                 f"a prompt of {tokens:,} tokens cannot have {len(ids):,} `hash_ids` for blocks of {size} tokens. "
                 "Mend or remove that record."
             )
-        pieces = list(map(hash, ids))
-        known, count = self._tree.follow(self._root, pieces)
-        hashed = self._tree.grow(known, pieces[count:], range(size, (len(ids) - count + 1) * size, size)).prompt()
-        return first_tokens((*hashed, Segment(name, size)), tokens)
+        pieces, whole = array("q", map(hash, ids)), tokens // size
+        place, count = self._tree.follow(self._root, pieces)
+        if count < whole:
+            place = self._tree.grow(place, pieces[count:whole], range(size, (whole - count + 1) * size, size))
+        if max(count, whole) < len(ids):
+            place = self._tree.grow(place, pieces[whole:], (size,), aside=True)
+        prompt, spare = place.prompt(), len(ids) * size - tokens
+        if spare > 0:
+            return (*prompt[:-1], Segment(prompt[-1].id, prompt[-1].tokens - spare))
+        return (*prompt, Segment(name, -spare)) if spare else prompt

@@ -24,7 +24,9 @@ class Header(NamedTuple):
 def header_in(start: str, is_known: Callable[[dict[str, Any]], bool]) -> Header | None:
     """The first line that names the columns of a known format."""
     for (line, text), delimiter in product(enumerate(start.split("\n")[:MOST_TITLE_LINES]), ",;\t|"):
-        columns = [_column(cell) for cell in text.split(delimiter)]
+        columns = [cell.strip(' "\r\ufeff') for cell in text.split(delimiter)]
+        respelt = [_SPELLINGS.get(_letters(column), column) for column in columns]
+        columns = respelt if is_known({name: "" for name in respelt if name in COLUMNS}) else columns
         if len(columns) > 2 and is_known(dict.fromkeys(columns, "GENERATION")):
             return Header(line, delimiter, columns)
     return None
@@ -46,7 +48,7 @@ def read_rows(lines: Iterable[str], header: Header, path: Path) -> Iterator[Reco
 
 def _repeats(header: Header, cells: Sequence[str]) -> bool:
     """Joined files keep their headers."""
-    return not cells[0][:1].isdigit() and list(map(_column, cells)) == header.columns
+    return not cells[0][:1].isdigit() and list(map(_letters, cells)) == list(map(_letters, header.columns))
 
 
 def _letters(name: str) -> str:
@@ -54,7 +56,3 @@ def _letters(name: str) -> str:
 
 
 _SPELLINGS = {_letters(name): name for name in COLUMNS}
-
-
-def _column(cell: str) -> str:
-    return _SPELLINGS.get(_letters(cell), cell.strip(' "\r\ufeff'))

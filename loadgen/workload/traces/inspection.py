@@ -24,6 +24,15 @@ from loadgen.workload.traces.trace import Trace
 Counting = Literal["recorded", "tokenizer", "estimated"]
 
 
+class Cure(msgspec.Struct, kw_only=True):
+    """What mending a cause is worth, by simulation."""
+
+    cause: str  # or `all`
+    agents: int
+    tasks_per_hour: float | None
+    mended_tasks_per_hour: float | None
+
+
 class Inspection(Result, kw_only=True):
     format: str
     token_counts: Counting
@@ -47,6 +56,7 @@ class Inspection(Result, kw_only=True):
     reusable_fraction: float | None = None  # the best, with the misses mended
     misses: list[Miss] = []  # the client's, largest first
     server_misses: list[Miss] = []
+    cures: list[Cure] = []
     kv_tokens: list[KvNeed]
     saved: str | None
     warnings: list[str]

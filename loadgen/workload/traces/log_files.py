@@ -92,7 +92,8 @@ def _records_of(files: Iterable[Path]) -> Iterator[Record]:
             if not is_json and (header := header_in(start, lambda fields: bool(format_of(fields)))):
                 yield from read_rows(chain(StringIO(start + file.readline()), file), header, path)
             else:
-                yield from chain.from_iterable(map(_unwrapped, records_in(file, path, start)))
+                for record in records_in(file, path, start):
+                    yield from _unwrapped(record) if "data" in record.fields else (record,)
 
 
 def _unwrapped(record: Record) -> Iterable[Record]:

@@ -1,7 +1,7 @@
 """What keeps the search for shared prefixes within a fixed memory, however long the trace."""
 
 from collections import OrderedDict
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from loadgen.workload.traces.notes import Notes
 
@@ -14,25 +14,21 @@ _FORGOT = (
 )
 
 
-class RecentPrefixes(Generic[V]):
+class RecentPrefixes(OrderedDict[int, V]):
     """Forgets the one that has gone unused longest."""
 
     def __init__(self, notes: Notes) -> None:
-        self._values = OrderedDict[int, V]()
+        super().__init__()
         self._notes = notes
 
-    def get(self, key: int) -> V | None:
-        return self._values.get(key)
-
-    def keep(self, key: int, value: V) -> V:
-        self._values[key] = value
-        self._values.move_to_end(key)
-        if len(self._values) > MOST_PREFIXES:
-            self._values.popitem(last=False)
+    def keep(self, key: int, value: V) -> None:
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > MOST_PREFIXES:
+            self.popitem(last=False)
             self._notes.add(_FORGOT)
-        return value
 
     def forget_older_half(self) -> None:
-        for _ in range(len(self._values) // 2):
-            self._values.popitem(last=False)
+        for _ in range(len(self) // 2):
+            self.popitem(last=False)
             self._notes.add(_FORGOT)

@@ -30,6 +30,7 @@ Time = Annotated[float, Meta(ge=0, le=MAX_TIME)]
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # joined files keep their byte-order marks
 _LONGEST_ATOM = len(r"\ud83d\ude00")
 _decode = json.JSONDecoder().raw_decode
+_decode_line = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class Record(NamedTuple):
@@ -91,6 +92,12 @@ def records_in(file: TextIO, path: Path, start: str = "") -> Iterator[Record]:
     cursor = _Cursor(file, path, start)
     item, first = None, True  # `item` counts the records of an array, which may all stand on one line
     while char := cursor.next_char():
+        if item is None and char == "{":
+            for record in cursor.whole_lines(first):
+                first = False
+                yield record
+            if not (char := cursor.next_char()):
+                break
         if char == ("[" if item is None else "]"):
             item, first = 0 if item is None else None, True
             cursor.move(1)
@@ -111,6 +118,7 @@ class _Cursor:
         self._text = start
         self._at = 0
         self._line = 1
+        self._slow_line = 0
 
     @property
     def where(self) -> str:
@@ -127,6 +135,24 @@ class _Cursor:
             if self._at < len(self._text) or not self._read_more():
                 break
         return self._text[self._at : self._at + 1]
+
+    def whole_lines(self, first: bool) -> Iterator[Record]:
+        """The quick way, for as long as each line is one plain record. Whatever else comes is left to `record`."""
+        text, path = self._text, str(self._path)
+        while self._line > self._slow_line and (end := text.find("\n", self._at)) >= 0:
+            line = text[self._at : end]
+            try:
+                fields = _decode_line(line)
+            except (ValueError, RecursionError):
+                break
+            if len(line) > MAX_RECORD_CHARS or (
+                line.count("{") + line.count("[") > MAX_DEPTH and _deeper_than(MAX_DEPTH, fields)
+            ):
+                break
+            record = Record(fields, f"{path}, line {self._line}", len(line), first)
+            self._at, self._line, first = end + 1, self._line + 1, False
+            yield record
+        self._slow_line = self._line
 
     def record(self, where: str, first: bool) -> Record:
         if self._text[self._at] != "{":

@@ -3,21 +3,23 @@
 import heapq
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from random import Random
 from statistics import fmean
 from typing import Self
 
 from msgspec import Struct
 
-from loadgen.core.shape import Prompt, StepShape, TaskShape, conversations, shared_tokens
+from loadgen.core.shape import Prompt, StepShape, TaskShape, shared_tokens
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.recent import RecentPrefixes
 
 CUT_SHARE = 0.1
 TASKS_KEPT = 128
 DRAWS = 50
+
+_Kept = tuple[float, int, tuple[StepShape, ...]]  # a key, a number and a task
 
 
 class Sizes(Struct, frozen=True):
@@ -51,21 +53,27 @@ class _BestCaseCache:
         """Hold these tokens, and say how many of them were held already."""
         if context[: len(self._stem)] != self._stem:
             self._stem, self._stem_key, self._stem_tokens = (), 0, 0
-        held, rest = self._stem_tokens, context[len(self._stem) :]
-        for place, (key, tokens) in enumerate(_keyed(rest, self._stem_key, self._stem_tokens), 1):
-            before = self._lengths.get(key) or 0
-            held += min(tokens, before)
-            self._lengths.keep(key, max(tokens, before))
-            if place < len(rest):
-                self._stem_key, self._stem_tokens = key, self._stem_tokens + tokens
-        self._stem += rest[:-1]
+        key, start, lengths = self._stem_key, self._stem_tokens, self._lengths
+        held = start
+        for name, tokens in context[len(self._stem) :]:
+            self._stem_key, self._stem_tokens = key, start
+            before = lengths.get(key := hash((key, start, name)), 0)
+            if before < tokens:
+                lengths.keep(key, tokens)
+            elif before:
+                lengths.move_to_end(key)
+            held += before if before < tokens else tokens
+            start += tokens
+        if len(context) > len(self._stem):
+            self._stem = context[:-1]
         return held
 
     def held(self, context: Prompt) -> int:
         return sum(min(tokens, self._lengths.get(key) or 0) for key, tokens in _keyed(context))
 
 
-def _keyed(context: Prompt, key: int = 0, start: int = 0) -> Iterator[tuple[int, int]]:
+def _keyed(context: Prompt) -> Iterator[tuple[int, int]]:
+    key = start = 0
     for name, tokens in context:
         key = hash((key, start, name))
         start += tokens
@@ -84,8 +92,8 @@ class Survey:
         self._notes = notes
         self._cache = _BestCaseCache(notes)
         self._rng = Random(0)
-        self._sampled: list[tuple[float, int, TaskShape]] = []  # heaps, of the tasks with the greatest keys
-        self._longest: list[tuple[float, int, TaskShape]] = []
+        self._sampled: list[_Kept] = []  # heaps, of the tasks with the greatest keys
+        self._longest: list[_Kept] = []
 
     @property
     def output_tokens(self) -> int:
@@ -93,56 +101,64 @@ class Survey:
 
     def add(self, task: TaskShape) -> None:
         """Each sub-agent counts as a task."""
-        for steps in conversations(task.steps):
-            self._add(TaskShape(self._tasks, task.family, tuple(steps), task.arrival_s))
-            self._tasks += 1
-        self.subagents += sum(len(step.subagents) for step in task.all_steps)
+        if task.arrival_s is not None and task.arrival_s >= (self.last_arrival_s or 0.0):
+            self.last_arrival_s = task.arrival_s
+        self._add(task.steps)
 
-    def _add(self, task: TaskShape) -> None:
-        prompts = [step.prompt_tokens for step in task.steps]
-        longest = max(tokens + step.output.tokens for tokens, step in zip(prompts, task.steps, strict=True))
-        self.steps[len(task.steps)] += 1
-        self.first_prompts[prompts[0]] += 1
-        self.longest_contexts[longest] += 1
-        self.outputs.update(step.output.tokens for step in task.steps)
-        self.prompt_tokens += sum(prompts)
-        self.delay_s += sum(step.delay_s for step in task.steps)
-        if task.arrival_s is not None:
-            self.last_arrival_s = max(task.arrival_s, self.last_arrival_s or 0.0)
-        self.cached_tokens += self._cached(task, prompts, self._cache)
-        self.cached_within_tasks += self._cached(task, prompts, _BestCaseCache(self._notes))
-        for (previous, step), (before, after) in zip(pairwise(task.steps), pairwise(prompts), strict=True):
-            if shared_tokens(previous.prompt, step.prompt) < (1 - CUT_SHARE) * before:
-                self.cut_steps += 1
+    def _add(self, steps: tuple[StepShape, ...]) -> None:
+        """A hit is whole blocks, short of the prompt's last token. A reply's last token is never computed."""
+        own_cache = _BestCaseCache(self._notes) if len(steps) > 1 else None
+        previous, before, longest, size = None, 0, 0, self._block_size
+        for step in steps:
+            for subagent in step.subagents:
+                self.subagents += 1
+                self._add(subagent)
+            tokens = sum([segment[1] for segment in step.prompt])
+            longest = max(longest, tokens + step.output.tokens)
+            self.outputs[step.output.tokens] += 1
+            self.prompt_tokens += tokens
+            self.delay_s += step.delay_s
+            if previous and own_cache:
+                self._add_later(previous, step, before, tokens, own_cache)
             else:
-                self.growths[after - before] += 1
-        _keep(self._longest, longest, task)
-        _keep(self._sampled, self._rng.random() ** (1 / len(task.steps)), task)  # a long task holds its agent longer
+                self.first_prompts[tokens] += 1
+            if tokens:
+                self.cached_tokens += min(self._cache.add(step.prompt), tokens - 1) // size * size
+            if tokens and own_cache:
+                self.cached_within_tasks += min(own_cache.add(step.prompt), tokens - 1) // size * size
+            previous, before = step, tokens
+        self.steps[len(steps)] += 1
+        self.longest_contexts[longest] += 1
+        self._tasks += 1
+        _keep(self._longest, (longest, self._tasks, steps))
+        _keep(
+            self._sampled, (self._rng.random() ** (1 / len(steps)), self._tasks, steps)
+        )  # a long task holds its agent longer
+
+    def _add_later(self, previous: StepShape, step: StepShape, before: int, after: int, own: _BestCaseCache) -> None:
+        if previous.output.id in dict(step.prompt):
+            said = (*previous.prompt, previous.output._replace(tokens=max(0, previous.output.tokens - 1)))
+            self._cache.add(said)
+            own.add(said)
+        if shared_tokens(previous.prompt, step.prompt) < (1 - CUT_SHARE) * before:
+            self.cut_steps += 1
+        else:
+            self.growths[after - before] += 1
 
     def share(self, tokens: int) -> float | None:
         return tokens / self.prompt_tokens if self.prompt_tokens else None
 
     def kv_need(self, agents: int) -> KvNeed:
         rng, count = Random(0), min(agents, len(self._longest))
-        draws = ([rng.choice(task.steps) for *_, task in rng.sample(self._sampled, count)] for _ in range(DRAWS))
+        draws = ([rng.choice(steps) for *_, steps in rng.sample(self._sampled, count)] for _ in range(DRAWS))
         typical = fmean(_distinct_tokens(steps, _BestCaseCache(self._notes)) for steps in draws)
-        longest = [max(task.steps, key=_context_tokens) for *_, task in self._longest]
+        longest = [max(steps, key=_context_tokens) for *_, steps in self._longest]
         peak = _most_distinct_tokens(longest, count, _BestCaseCache(self._notes))
         return KvNeed(agents, round(typical * agents / count), round(peak * agents / count), scaled=agents > count)
 
-    def _cached(self, task: TaskShape, prompts: Sequence[int], cache: _BestCaseCache) -> int:
-        """A hit is whole blocks, short of the prompt's last token. A reply's last token is never computed."""
-        cached = 0
-        for index, step in enumerate(task.steps):
-            if index and task.steps[index - 1].output.id in dict(step.prompt):
-                previous = task.steps[index - 1]
-                cache.add((*previous.prompt, previous.output._replace(tokens=max(0, previous.output.tokens - 1))))
-            cached += max(0, min(cache.add(step.prompt), prompts[index] - 1)) // self._block_size * self._block_size
-        return cached
 
-
-def _keep(heap: list[tuple[float, int, TaskShape]], key: float, task: TaskShape) -> None:
-    (heapq.heappush if len(heap) < TASKS_KEPT else heapq.heappushpop)(heap, (key, task.task, task))
+def _keep(heap: list[_Kept], task: _Kept) -> None:
+    (heapq.heappush if len(heap) < TASKS_KEPT else heapq.heappushpop)(heap, task)
 
 
 def _context_tokens(step: StepShape) -> int:

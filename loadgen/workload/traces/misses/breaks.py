@@ -12,7 +12,7 @@ from loadgen.workload.traces.misses.causes import Reason
 from loadgen.workload.traces.tasks.digests import SYSTEM_ROLES, Digest, DigestedCall
 
 PASSING_TOKENS = 128  # a last message this short may differ next time: it is where a clock belongs
-EXCERPT_BEFORE, EXCERPT_AFTER = 24, 12
+EXCERPT_BEFORE, EXCERPT_AFTER = 24, 16
 
 
 class Break(NamedTuple):
@@ -63,7 +63,7 @@ def breaks_between_tasks(earlier: DigestedCall, later: DigestedCall) -> Iterator
 def opening_key(step: DigestedCall) -> int | None:
     """The same for tasks that could share their tools and system prompt."""
     ending = [mark for message in system_of(step)[-1:] for mark in message.marks[:1]]
-    return hash((step.tools and step.tools.gist, *ending)) if step.tools or ending else None
+    return hash((step.tools and step.tools.calls, *ending)) if step.tools or ending else None
 
 
 def system_of(step: DigestedCall) -> list[Digest]:

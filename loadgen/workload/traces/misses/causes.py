@@ -7,7 +7,7 @@ from loadgen.core.errors import InputError, suggest
 
 class Reason(NamedTuple):
     cause: str
-    what: str  # follows "because"
+    what: str  # follows "because"; `{}` is where it says how often
     cure: str
 
 
@@ -17,32 +17,32 @@ _APPEND = "Only append, or rewrite rarely and much at a time."
 SALT = Reason(
     "cache_salt", "the `cache_salt` changes from request to request", "Give each user or tenant one salt, and keep it."
 )
-TOOLS_REORDERED = Reason("tools_changed", "the same tools come in another order", "Sort them by name.")
-TOOLS_RESPELT = Reason("tools_changed", "the tools' JSON is written in another order", "Write it with sorted keys.")
+TOOLS_REORDERED = Reason("tools_changed", "the same tools come in another order {}", "Sort them by name.")
+TOOLS_RESPELT = Reason("tools_changed", "the tools' JSON is written in another order {}", "Write it with sorted keys.")
 TOOLS_CHANGED = Reason(
-    "tools_changed", "the tools change", "Send the same tools every time, and narrow the choice with `tool_choice`."
+    "tools_changed", "the tools change {}", "Send the same tools every time, and narrow the choice with `tool_choice`."
 )
-SYSTEM_CHANGED = Reason("system_changed", "the system prompt changes", _MOVE_IT)
+SYSTEM_CHANGED = Reason("system_changed", "the system prompt changes {}", _MOVE_IT)
 SYSTEM_OF_EACH_TASK = Reason("system_changed", "each task has a system prompt of its own", _MOVE_IT)
 BILLING_HEADER = Reason(
     "system_changed",
-    "Claude Code's billing header changes the system prompt",
+    "Claude Code's billing header changes the system prompt {}",
     "Set CLAUDE_CODE_ATTRIBUTION_HEADER=0, or send it straight to /v1/messages of vLLM 0.32, which drops the header.",
 )
-RESULTS_MASKED = Reason("history_rewritten", "old tool results are masked or shortened", _APPEND)
+RESULTS_MASKED = Reason("history_rewritten", "old tool results are masked or shortened {}", _APPEND)
 REASONING_DROPPED = Reason(
-    "history_rewritten", "the reasoning of earlier replies is dropped", "Send it back every time, or never."
+    "history_rewritten", "the reasoning of earlier replies is dropped {}", "Send it back every time, or never."
 )
 JSON_RESPELT = Reason(
     "history_rewritten",
-    "earlier messages are written again with other spacing or another order of JSON keys",
+    "earlier messages are written again with other spacing or another order of JSON keys {}",
     "Send each message back as it was first sent.",
 )
 COMPACTED = Reason(
-    "history_rewritten", "old messages are dropped or compacted to a summary", "Cut rarely, and much at a time."
+    "history_rewritten", "old messages are dropped or compacted to a summary {}", "Cut rarely, and much at a time."
 )
-MESSAGE_EDITED = Reason("history_rewritten", "an earlier message is edited", _APPEND)
-PROMPT_CHANGED = Reason("history_rewritten", "the prompt departs from the one before it", _APPEND)
+MESSAGE_EDITED = Reason("history_rewritten", "an earlier message is edited {}", _APPEND)
+PROMPT_CHANGED = Reason("history_rewritten", "the prompt departs from the one before it {}", _APPEND)
 SHORT_PREFIX = Reason(
     "short_prefix",
     "what prompts share is shorter than one block",
@@ -51,19 +51,21 @@ SHORT_PREFIX = Reason(
 
 EVICTED = Reason(
     "eviction",
-    "the server had evicted them, or another replica held them",
-    "Give the KV cache more room, offload it, or run fewer agents at once.",
+    "the server had evicted them {}",
+    "Give the KV cache more room, offload it, or run fewer agents at once. With replicas, check the routing too.",
 )
-OTHER_REPLICA = Reason("other_replica", "the step went to another replica", "Route each conversation to one replica.")
+OTHER_REPLICA = Reason(
+    "other_replica", "the request went to another replica {}", "Route each conversation to one replica."
+)
 DROPPED_BLOCK = Reason(
     "dropped_block",
-    "the server computes the last cached block again, as it does with MTP or EAGLE",
+    "the server computes the last cached block again {}, as it does with MTP or EAGLE",
     "Compare the rates with and without speculation: `loadgen plan` does.",
 )
 NEVER_CACHED = Reason("caching_off", "the server never reported a hit", "Start it with --enable-prefix-caching.")
 UNEXPLAINED = Reason(
     "unexplained",
-    "the server had evicted them, or the prompt changed: without its text the log cannot tell",
+    "the server had evicted them, or the prompt changed, {}: without its text the log cannot tell",
     "Log whole requests, or put `loadgen capture` before the server.",
 )
 

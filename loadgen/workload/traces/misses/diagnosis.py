@@ -140,7 +140,7 @@ class MissTally:
         often = (
             "at every step" if self._steps[told] == self._later_steps > 1 else f"at {steps:,} step{'s' * (steps > 1)}"
         )
-        what = told.what if told in (causes.SYSTEM_OF_EACH_TASK, causes.SALT) else f"{told.what} {often}"
+        what = told.what.format(often)
         share = min(1.0, lost / max(1, self._reusable))
         miss = Miss(cause=told.cause, steps=steps, lost_tokens=lost, share=share, what=what, cure=told.cure)
         if told == causes.SHORT_PREFIX:

@@ -35,7 +35,7 @@ class Digest(Struct, gc=False):
     pieces: "array[int]"
     tokens: "array[int]"  # in each piece
     gist: int  # the same without reasoning, and however its JSON is ordered and spaced
-    calls: int = 0
+    calls: int = 0  # of a message's tool calls, or of the tools' names
     reasoning: int = 0
     marks: Sequence[int] = ()  # of each tool; or of a system prompt's stretches, from its end backwards
     speaks_of_a_summary: bool = False
@@ -142,6 +142,7 @@ class Digester:
         if (key := hash(json.dumps(tools))) not in self._digests:
             gist = hash(frozenset(json.dumps(tool, sort_keys=True) for tool in tools))
             digest = self._new(key, "tools", tool_pieces(tools), gist)
+            digest.calls = hash(frozenset(tool["function"]["name"] for tool in tools))
             digest.marks = array("q", (hash(json.dumps(tool)) for tool in tools))
             digest.json = self._json(tools) if self._text_bytes > 0 else None
         return self._digests[key]

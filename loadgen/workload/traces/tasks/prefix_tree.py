@@ -6,7 +6,7 @@ their names are serial numbers, which give nothing away.
 """
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import compress, count
 from operator import ne
 
@@ -20,7 +20,7 @@ MOST_NEW_PIECES = 4_000_000  # between two clear-outs: about a gigabyte of disti
 
 
 class _Strand(Struct, gc=False):
-    number: int
+    name: str
     stem: "Position | None"
     hashes: "array[int]"
     ends: "array[int]"  # in tokens from the strand's start
@@ -37,9 +37,9 @@ class Position(Struct, gc=False):
         place: Position | None = self
         while place:
             if place.pieces and (tokens := place.strand.ends[place.pieces - 1]):
-                segments.append(Segment(f"s{place.strand.number}", tokens))
+                segments.append(Segment(place.strand.name, tokens))
             place = place.strand.stem
-        return tuple(reversed(segments))
+        return tuple(segments[::-1])
 
 
 class PrefixTree:
@@ -49,45 +49,39 @@ class PrefixTree:
 
     def new_root(self) -> Position:
         """Prompts from different roots share nothing."""
-        return Position(self._new_strand(None), 0)
+        self._strands += 1
+        return Position(_Strand(f"s{self._strands}", None, array("q"), array("I")), 0)
 
-    def follow(self, start: Position, pieces: Sequence[int]) -> tuple[Position, int]:
+    def follow(self, start: Position, pieces: "array[int]") -> tuple[Position, int]:
         """How far earlier prompts went the same way: the place, and the number of pieces up to it."""
-        strand, at, done = start.strand, start.pieces, 0
-        pieces = array("q", pieces)
-        while done < len(pieces):
-            alike = _alike(strand.hashes[at : at + len(pieces) - done], pieces[done:])
+        strand, at, done, total = start.strand, start.pieces, 0, len(pieces)
+        while True:
+            ours = strand.hashes[at : at + total - done]
+            theirs = pieces[done : done + len(ours)]
+            alike = len(ours) if ours == theirs else next(compress(count(), map(ne, ours, theirs)))
             at, done = at + alike, done + alike
-            if done == len(pieces) or at == len(strand.hashes):
-                break
-            if (branch := self._branches.get(fork := hash((strand.number, at, pieces[done])))) is None:
-                break
-            strand, at = self._branches.keep(fork, branch), 0
-        return Position(strand, at), done
+            if done == total or (branch := self._branches.get(fork := hash((strand.name, at, pieces[done])))) is None:
+                return Position(strand, at), done
+            self._branches.move_to_end(fork)
+            strand, at = branch, 0
 
-    def grow(self, start: Position, pieces: Sequence[int], ends: Iterable[int]) -> Position:
-        """Add the pieces at which `follow` stopped. `ends` are in tokens from `start`."""
+    def grow(self, start: Position, pieces: "array[int]", ends: Iterable[int], *, aside: bool = False) -> Position:
+        """Add the pieces at which `follow` stopped. `ends` are in tokens from `start`.
+
+        Those that are set `aside` get a strand of their own, and leave this one free for what really continues it.
+        """
         if not pieces:
             return start
-        strand = start.strand
-        if start.pieces < len(strand.hashes):
-            strand = self._branches.keep(hash((strand.number, start.pieces, pieces[0])), self._new_strand(start))
-        before = strand.ends[-1] if strand.ends else 0
-        strand.hashes.extend(pieces)
-        strand.ends.extend(map(before.__add__, ends))
         self._new_pieces += len(pieces)
         if self._new_pieces > MOST_NEW_PIECES:
             self._branches.forget_older_half()
             self._new_pieces = 0
+        strand = start.strand
+        if aside or start.pieces < len(strand.hashes):
+            self._strands += 1
+            branch = _Strand(f"s{self._strands}", start, pieces, array("I", ends))
+            self._branches.keep(hash((strand.name, start.pieces, pieces[0])), branch)
+            return Position(branch, len(pieces))
+        strand.ends.extend(map((strand.ends[-1] if strand.ends else 0).__add__, ends))
+        strand.hashes.extend(pieces)
         return Position(strand, len(strand.hashes))
-
-    def _new_strand(self, stem: Position | None) -> _Strand:
-        self._strands += 1
-        return _Strand(self._strands, stem, array("q"), array("I"))
-
-
-def _alike(ours: "array[int]", theirs: "array[int]") -> int:
-    """How many pieces agree from the start. `theirs` is at least as long."""
-    if ours == theirs[: len(ours)]:
-        return len(ours)
-    return next(compress(count(), map(ne, ours, theirs)))
