@@ -1,10 +1,11 @@
 """Does `loadgen inspect` stream? Its memory and CPU time on a log of chat requests, and on one four times the size.
 
-Usage: python benchmarks/inspect_streaming.py [--gigabytes 1] [--steps 20] [--conversations | --mooncake]
+Usage: python benchmarks/inspect_streaming.py [--gigabytes 1] [--steps 20] [--conversations | --mooncake | --clock]
 
 The log is generated, on temporary disk: 64 agents at a time, a shared system prompt, and 2 kB of new text at each
 step. The less that recurs, the harder it is: so with --steps 1, or with each task as one whole conversation.
 --mooncake writes block hashes in place of text, so the same size holds millions of requests.
+--clock puts the time in the system prompt, so that every request differs from its start.
 """
 
 import argparse
@@ -48,6 +49,11 @@ def requests(task: int, steps: int, system: str) -> Iterator[str]:
     for step in range(steps):
         yield json.dumps({"model": "m", "messages": messages}) + "\n"
         messages += exchange(task, step)
+
+
+def clocked(task: int, steps: int, system: str) -> Iterator[str]:
+    for step, line in enumerate(requests(task, steps, system)):
+        yield line.replace('"content": "', f'"content": "Time: {task}:{step}. ', 1)
 
 
 def conversation(task: int, steps: int, system: str) -> Iterator[str]:
@@ -99,6 +105,7 @@ def main() -> bool:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--conversations", dest="lines_of", action="store_const", const=conversation, default=requests)
     parser.add_argument("--mooncake", dest="lines_of", action="store_const", const=hashes)
+    parser.add_argument("--clock", dest="lines_of", action="store_const", const=clocked)
     options = parser.parse_args()
     small_pace, _ = measure(options.gigabytes * 1e9 / 4, options)
     pace, megabytes = measure(options.gigabytes * 1e9, options)

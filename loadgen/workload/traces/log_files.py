@@ -18,6 +18,7 @@ START_CHARS = 2**14
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (*_JSON, ".traj", ".csv")
+_COLUMNS_NEEDED = "Azure's are TIMESTAMP, ContextTokens and GeneratedTokens; BurstGPT's Timestamp, Request tokens and Response tokens."
 
 
 def open_log(path: Path, name: str | None, notes: Notes) -> tuple[str, Iterator[Record]]:
@@ -91,6 +92,8 @@ def _records_of(files: Iterable[Path]) -> Iterator[Record]:
             is_json = start.lstrip()[:1] in ("{", "[")
             if not is_json and (header := header_in(start, lambda fields: bool(format_of(fields)))):
                 yield from read_rows(chain(StringIO(start + file.readline()), file), header, path)
+            elif not is_json and _ends(path, (".csv",)) and start.strip():
+                raise InputError(f"{path}: no line at its top names the columns of a trace. {_COLUMNS_NEEDED}")
             else:
                 for record in records_in(file, path, start):
                     yield from _unwrapped(record) if "data" in record.fields else (record,)

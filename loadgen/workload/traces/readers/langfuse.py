@@ -32,7 +32,7 @@ def _spans(record: Record, notes: Notes) -> Iterator[Span]:
     for place, fields in enumerate(record.read(list[dict[str, Any]], observations)):
         seen, kind = record._replace(fields=fields), str(fields.get("type")).upper()
         trace, parent = seen.name("traceId", "trace_id"), seen.name("parentObservationId", "parent_observation_id")
-        call = _call(seen, session or trace, notes) if kind == "GENERATION" else None
+        call = _call(seen, session or trace, notes) if "GENERATION" in kind else None
         name = seen.name("id") or f"{record.where} {place}"
         yield Span(f"{trace}/{name}", parent and f"{trace}/{parent}", kind in ("AGENT", "TOOL"), call)
 

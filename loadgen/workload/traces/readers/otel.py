@@ -22,6 +22,7 @@ _LISTS = (
 _KINDS = ("gen_ai.operation.name", "openinference.span.kind", "llm.request.type", "traceloop.span.kind")
 _CALLS = ("chat", "text_completion", "generate_content", "completion", "llm", "responses")
 _AGENTS = ("invoke_agent", "execute_tool", "agent", "tool")
+_GROUPS = ("create_agent", "invoke_workflow", "workflow", "task", "chain")  # these too may repeat their calls' usage
 _COUNTS = {
     "prompt_tokens": ("input_tokens", "prompt_tokens", "prompt"),
     "completion_tokens": ("output_tokens", "completion_tokens", "completion"),
@@ -62,11 +63,10 @@ def _span(record: Record, notes: Notes) -> Span:
         record.name("parentSpanId", "parent_span_id", "parent_id"),
     )
     usage = _usage(attributes, record)
-    kind = str(
-        _first(attributes, *_KINDS) or ("chat" if usage.output_tokens and "gen_ai.request.model" in attributes else "")
-    )
-    call = _call(record, attributes, usage, trace, notes) if kind.lower() in _CALLS else None
-    return Span(f"{trace}/{name or id(call)}", parent and f"{trace}/{parent}", kind.lower() in _AGENTS, call)
+    kind = str(_first(attributes, *_KINDS)).lower()
+    generated = usage.output_tokens and kind not in (*_AGENTS, *_GROUPS)
+    call = _call(record, attributes, usage, trace, notes) if kind in _CALLS or generated else None
+    return Span(f"{trace}/{name or id(call)}", parent and f"{trace}/{parent}", kind in _AGENTS, call)
 
 
 def _call(record: Record, attributes: Attributes, usage: CallUsage, trace: str | None, notes: Notes) -> Call:
@@ -84,7 +84,7 @@ def _call(record: Record, attributes: Attributes, usage: CallUsage, trace: str |
         session=str(_first(attributes, "gen_ai.conversation.id", "session.id") or trace),
         replica=host and f"{host}:{attributes.get('server.port')}",
     )
-    asked = _first(attributes, "gen_ai.input.messages", "gen_ai.prompt") or _listed(
+    asked = _first(attributes, "gen_ai.input.messages", "gen_ai.prompt", "ai.prompt.messages") or _listed(
         attributes, "gen_ai.prompt.", "llm.input_messages."
     )
     said = _first(attributes, "gen_ai.output.messages", "gen_ai.output.text", "gen_ai.completion")
