@@ -1,6 +1,8 @@
 """`loadgen inspect`: the shape of a workload, before any server has seen it."""
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
@@ -87,8 +89,9 @@ def inspect_trace(
         source = Trace(path, load, block_size=block_size)
         notes, shapes = source.notes, (shape for shape, _ in source.tasks())
     survey = Survey(block_size, notes)
-    for shape in shapes if out is None else _saving(shapes, Path(out)):
-        survey.add(shape)
+    with _without_collecting():
+        for shape in shapes if out is None else _saving(shapes, Path(out)):
+            survey.add(shape)
     diagnosis = (Diagnosis.saved_in(path) or source.tally.diagnosis()) if source else Diagnosis()
     of_text: Counting = "estimated" if tokenizer is None else "tokenizer"
     return Inspection(
@@ -118,6 +121,18 @@ def inspect_trace(
         saved=None if out is None else str(out),
         warnings=notes.warnings(),
     )
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Reading makes no reference cycles, and looking for them takes a sixth of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _families(load: Load) -> tuple[Notes, Iterable[TaskShape]]:

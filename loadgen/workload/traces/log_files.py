@@ -18,7 +18,10 @@ START_CHARS = 2**14
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (*_JSON, ".traj", ".csv")
-_COLUMNS_NEEDED = "Azure's are TIMESTAMP, ContextTokens and GeneratedTokens; BurstGPT's Timestamp, Request tokens and Response tokens."
+_COLUMNS_NEEDED = (
+    "Azure's are TIMESTAMP, ContextTokens and GeneratedTokens. "
+    "BurstGPT's are Timestamp, Request tokens and Response tokens."
+)
 
 
 def open_log(path: Path, name: str | None, notes: Notes) -> tuple[str, Iterator[Record]]:

@@ -106,6 +106,7 @@ class Digester:
                 digested.output_tokens = reply.reply_tokens
         if call.request:
             self._add_text(digested, call.request, reply)
+        call.where = call.where if call.request else ""
         call.request = call.reply = call.reply_id = None
         return digested
 

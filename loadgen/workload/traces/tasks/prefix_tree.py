@@ -21,7 +21,7 @@ MOST_NEW_PIECES = 4_000_000  # between two clear-outs: about a gigabyte of disti
 
 class _Strand(Struct, gc=False):
     name: str
-    stem: "Position | None"
+    stem: Prompt  # all that comes before it
     hashes: "array[int]"
     ends: "array[int]"  # in tokens from the strand's start
 
@@ -33,13 +33,9 @@ class Position(Struct, gc=False):
     pieces: int
 
     def prompt(self) -> Prompt:
-        segments = []
-        place: Position | None = self
-        while place:
-            if place.pieces and (tokens := place.strand.ends[place.pieces - 1]):
-                segments.append(Segment(place.strand.name, tokens))
-            place = place.strand.stem
-        return tuple(segments[::-1])
+        strand = self.strand
+        tokens = strand.ends[self.pieces - 1] if self.pieces else 0
+        return (*strand.stem, Segment(strand.name, tokens)) if tokens else strand.stem
 
 
 class PrefixTree:
@@ -50,7 +46,7 @@ class PrefixTree:
     def new_root(self) -> Position:
         """Prompts from different roots share nothing."""
         self._strands += 1
-        return Position(_Strand(f"s{self._strands}", None, array("q"), array("I")), 0)
+        return Position(_Strand(f"s{self._strands}", (), array("q"), array("I")), 0)
 
     def follow(self, start: Position, pieces: "array[int]") -> tuple[Position, int]:
         """How far earlier prompts went the same way: the place, and the number of pieces up to it."""
@@ -79,7 +75,7 @@ class PrefixTree:
         strand = start.strand
         if aside or start.pieces < len(strand.hashes):
             self._strands += 1
-            branch = _Strand(f"s{self._strands}", start, pieces, array("I", ends))
+            branch = _Strand(f"s{self._strands}", start.prompt(), pieces, array("I", ends))
             self._branches.keep(hash((strand.name, start.pieces, pieces[0])), branch)
             return Position(branch, len(pieces))
         strand.ends.extend(map((strand.ends[-1] if strand.ends else 0).__add__, ends))
