@@ -5,7 +5,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from loadgen.analysis.run.summary import Summary
-from loadgen.core.errors import InputError
 from loadgen.sim.setup import Setup
 from loadgen.sim.simulate import simulate_setup
 from loadgen.workload.load import Load
@@ -19,10 +18,8 @@ def add_cures(found: Inspection, load: Load, setup: Setup) -> None:
     """With the most of the inspected numbers of agents that the tasks can keep busy."""
     if not (causes := [miss.cause for miss in found.misses if miss.cause in MENDABLE]):
         return
-    if found.format == "workload":
-        raise InputError(
-            "A run's workload keeps no text, so its misses cannot be mended. Leave out --model and --card."
-        )
+    if found.format == "workload":  # a captured run, which can be mended only as a whole
+        causes = ["all"]
     tasks = min(found.tasks - found.subagents, load.limit or MOST_TASKS)
     agents = max((need.agents for need in found.kv_tokens if need.agents <= tasks), default=tasks)
     load = replace(load, agents=agents, limit=tasks, time_scale=0.0 if found.last_arrival_s else 1.0)

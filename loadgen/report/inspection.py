@@ -69,6 +69,6 @@ def _reuse(found: Inspection) -> Iterator[str]:
 
 
 def _worth(cure: Cure) -> str:
-    mended = "all of them" if cure.cause == "all" else cure.cause
+    mended = "every cause" if cure.cause == "all" else cure.cause
     before, after = number(cure.tasks_per_hour), number(cure.mended_tasks_per_hour)
     return f"{before} tasks an hour as it is, and {after} with {mended} mended."

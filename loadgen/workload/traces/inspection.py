@@ -92,7 +92,7 @@ def inspect_trace(
     with _without_collecting():
         for shape in shapes if out is None else _saving(shapes, Path(out)):
             survey.add(shape)
-    diagnosis = (Diagnosis.saved_in(path) or source.tally.diagnosis()) if source else Diagnosis()
+    diagnosis = source.diagnosis() if source else Diagnosis()
     of_text: Counting = "estimated" if tokenizer is None else "tokenizer"
     return Inspection(
         format=source.format if source else "suite",

@@ -7,6 +7,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from loadgen.core.errors import InputError
 from loadgen.core.shape import TaskShape
 from loadgen.workload.load import Load
@@ -14,10 +16,11 @@ from loadgen.workload.tokens import token_counter
 from loadgen.workload.traces.formats import FORMATS, Arrivals, Batches, Shapes
 from loadgen.workload.traces.log_files import open_log
 from loadgen.workload.traces.misses.causes import causes_named
-from loadgen.workload.traces.misses.diagnosis import MissTally
+from loadgen.workload.traces.misses.diagnosis import Diagnosis, MissTally
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.tasks.arrivals import MOST_OPEN_TASKS, arriving_tasks
 from loadgen.workload.traces.tasks.digests import Digester
+from loadgen.workload.traces.tasks.shaping import mended_steps
 from loadgen.workload.traces.tasks.traffic import Traffic
 from loadgen.workload.traces.tasks.whole_log import Dialogue, LogTasks
 
@@ -48,6 +51,10 @@ class Trace:
     def counts_recorded(self) -> bool:
         return self.joined.steps_with_usage == self.joined.steps
 
+    def diagnosis(self) -> Diagnosis:
+        """A captured run has stored its own."""
+        return Diagnosis.saved_in(self._path) or self.tally.diagnosis()
+
     def tasks(self) -> Iterator[tuple[TaskShape, Dialogue | None]]:
         """Each with its calls, where the format has them."""
         tasks = self._tasks()
@@ -63,9 +70,11 @@ class Trace:
         self.note_misses()
 
     def note_misses(self) -> None:
-        misses = self.tally.diagnosis().misses
+        misses = self.diagnosis().misses
         if mended := [miss.cause for miss in misses if miss.cause in self.mend]:
             self.notes.add(f"The trace is replayed as if {' and '.join(mended)} were mended, with the same lengths.")
+        elif self.mend and self.format == "workload":
+            self.notes.add("The workload is replayed as if each prompt kept the one before it, with the same lengths.")
         elif self.mend:
             self.notes.add("--mend changes nothing: the trace loses no reuse in that way.")
         left = (miss for miss in misses if miss.cause not in self.mend and miss.share >= LEAST_WARNED_SHARE)
@@ -76,7 +85,10 @@ class Trace:
         reader, limit = FORMATS[self.format].reader, self._load.limit
         match reader:
             case Shapes():
-                return ((shape, None) for shape in reader.read(self._records, limit, self.notes))
+                if self.mend and self.mend != causes_named("all"):
+                    raise InputError(f"{self._path} has no text to tell one cause from another. Give --mend all.")
+                shapes = reader.read(self._records, limit, self.notes)
+                return ((replace(s, steps=mended_steps(s.steps)) if self.mend else s, None) for s in shapes)
             case Batches():
                 batches = reader.read(self._records, self.notes)
                 return islice(

@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from itertools import pairwise
 
 import pytest
 
@@ -210,3 +211,31 @@ def test_the_servers_part(tmp_path, records, expected):
 def test_an_unknown_cause_is_refused(tmp_path):
     with pytest.raises(InputError, match="Did you mean system_changed"):
         make_workload(Load(trace=write(tmp_path, log()), mend="system_change"))
+
+
+def test_a_log_that_leaves_out_its_zeros(tmp_path):
+    records = served(lambda step, before: before[-1])
+    whole = inspected(tmp_path, records).recorded_cached_fraction
+    records[0]["response"]["usage"]["prompt_tokens_details"] = None
+    assert inspected(tmp_path, records).recorded_cached_fraction == whole
+
+
+def test_a_saved_workload_is_mended_as_a_whole(tmp_path):
+    inspected(tmp_path, log(clock), out=(saved := tmp_path / "workload.jsonl"))
+    as_it_is, mended = (sent(make_workload(Load(trace=saved, mend=mend)).open(1)) for mend in (None, "all"))
+    assert [len(request.token_ids) for request in mended] == [len(request.token_ids) for request in as_it_is]
+    assert all(request.shared_tokens for request in as_it_is[1:])
+    assert all(b.token_ids[: len(a.token_ids)] == a.token_ids for a, b in pairwise(mended))
+    with pytest.raises(InputError, match="Give --mend all"):
+        make_workload(Load(trace=saved, mend="system_changed"))
+
+
+def test_a_chat_whose_last_message_holds_the_clock_stays_one_task(tmp_path):
+    said, records = [], []
+    for turn in range(3):
+        reply = say("assistant", words(f"reply {turn}", 50))
+        asked = [*said, say("user", f"Question {turn}. It is 14:0{turn}.")]
+        records.append({"request": {"messages": asked}, "response": {"choices": [{"message": reply}]}})
+        said += [say("user", f"Question {turn}."), reply]
+    found = inspected(tmp_path, records)
+    assert (found.tasks, found.misses) == (1, [])

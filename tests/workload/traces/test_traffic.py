@@ -3,6 +3,7 @@
 import gc
 import json
 from math import inf
+from types import FunctionType
 
 import pytest
 
@@ -49,7 +50,7 @@ def test_causes_are_found_without_keeping_text(tmp_path):
     assert [(miss.cause, miss.steps) for miss in Diagnosis.saved_in(tmp_path).misses] == [("system_changed", 2)]
     held, seen = [traffic], set()
     while held:
-        if id(value := held.pop()) not in seen and not callable(value):
+        if id(value := held.pop()) not in seen and not isinstance(value, type | FunctionType):
             seen.add(id(value))
             assert not (isinstance(value, str | bytes) and "Secret" in str(value))
             held += gc.get_referents(value) + [getattr(value, name) for name in getattr(value, "__struct_fields__", ())]

@@ -25,7 +25,7 @@ _RESPONSES = (
     *("response", "response_body", "responseBody", "result.message", "output.outputBodyJson"),
 )
 _STATUSES = ("status_code", "response.status_code", "status", "response.status", "statusCode", "response.statusCode")
-_STARTS = ("request.timestamp", "start_time", "startTime", "started_at", "request_time", "timestamp", "ts", "time")
+_STARTS = ("request.timestamp", "start_time", "startTime", "started_at", "timestamp", "ts")
 _ENDS = ("response.timestamp", "end_time", "endTime", "ended_at", "finished_at")
 _SECONDS_TAKEN = ("latency_s", "latency_sec", "latency_seconds", "duration_s", "elapsed_s")
 _MILLISECONDS_TAKEN = ("latency_ms", "duration_ms", "elapsed_ms")

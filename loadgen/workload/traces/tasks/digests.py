@@ -4,7 +4,6 @@ import json
 import re
 from array import array
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from math import inf
 
 from msgspec import Struct
@@ -18,7 +17,7 @@ from loadgen.workload.traces.records import unquoted
 
 SYSTEM_ROLES = ("system", "developer")
 ENDING_CHARS = 128
-REMEMBERED_PIECES = 2**15
+REMEMBERED_PIECES = 2**17
 REMEMBERED_MESSAGES = 2**16
 
 _SUMMARY = re.compile(r"summary|summari[sz]ed|compacted|condensed", re.IGNORECASE)
@@ -79,7 +78,8 @@ class DigestedCall(Struct, gc=False):
 class Digester:
     def __init__(self, counter: TokenCounter, notes: Notes, *, text_bytes: float, most_responses: float = inf) -> None:
         """Text is kept until it fills `text_bytes`. So many responses are remembered for later calls to follow."""
-        self._tokens_in = lru_cache(REMEMBERED_PIECES)(counter.piece)
+        self._counter = counter
+        self._sizes: dict[int, int] = {}  # of recent pieces, by their hashes
         self._notes = notes
         self._text_bytes = text_bytes
         self._most_responses = most_responses
@@ -150,7 +150,11 @@ class Digester:
 
     def _new(self, key: int, role: str, pieces: Iterable[Piece], gist: int) -> Digest:
         listed = list(pieces)
-        hashes, tokens = array("q", map(hash, listed)), array("I", map(self._tokens_in, listed))
+        hashes, sizes = array("q", map(hash, listed)), self._sizes
+        if len(sizes) > REMEMBERED_PIECES:
+            sizes.clear()
+        sizes |= {at: self._counter.piece(piece) for at, piece in zip(hashes, listed, strict=True) if at not in sizes}
+        tokens = array("I", map(sizes.__getitem__, hashes))
         digest = self._digests[key] = Digest(key, role, hashes, tokens, gist)
         return digest
 

@@ -77,7 +77,7 @@ class Joiner:
         else:
             thread = self._compacted(step) or Thread(step, starts_midway=step.last_reply is not None)
         keys: list[Hashable] = [prefixes[-1], _newest_turn(step.messages)]
-        keys += [("answered", step.reply_calls)] if step.reply_calls else []
+        keys += [("answered", answer)] if (answer := step.reply_calls or step.reply_gist) else []
         keys += _kinship(step) if step.last_reply is not None else []
         return self._move_on(thread, step, tuple(keys))
 
@@ -93,7 +93,7 @@ class Joiner:
             thread = self._waiting.first(prefixes[held], reply)
             if not thread and held == last_reply and rewritten:
                 thread = self._waiting.first(_newest_turn(messages[:held]), reply)
-                thread = thread or self._waiting.first(("answered", reply.calls))
+                thread = thread or self._waiting.first(("answered", reply.calls or reply.gist))
             if thread:
                 if thread.latest.output_tokens is None and reply.role == "assistant":
                     thread.latest.output_tokens = reply.reply_tokens

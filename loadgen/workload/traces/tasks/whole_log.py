@@ -61,9 +61,7 @@ class LogTasks:
         """These calls are all that their tasks have."""
         steps = list(self._digested(calls))
         self._digester.forget_responses()
-        hits = {step.call.usage.cached_tokens or 0 for step in steps} - {0}
-        if len(hits) >= LEAST_HITS:
-            self._tally.server_block_size = max(gcd(*hits), self._tally.block_size)
+        self._read_hits([step.call for step in steps])
         dialogues = self._joined(steps)
         self._fill_outputs(dialogues)
         del steps
@@ -99,6 +97,15 @@ class LogTasks:
             self.steps += 1
             self.steps_with_usage += call.usage.prompt_tokens is not None
             yield self._digester.digest(call)
+
+    def _read_hits(self, calls: Sequence[Call]) -> None:
+        """A log that has hits and never a 0 leaves its zeros out, as tracers and earlier versions of vLLM do."""
+        hits = {call.usage.cached_tokens for call in calls if call.usage.cached_tokens is not None}
+        if len(hits - {0}) >= LEAST_HITS:
+            self._tally.server_block_size = max(gcd(*hits), self._tally.block_size)
+        for call in calls if hits and 0 not in hits else ():
+            if call.usage.prompt_tokens and call.usage.cached_tokens is None:
+                call.usage = replace(call.usage, cached_tokens=0)
 
     def _joined(self, steps: list[DigestedCall]) -> list[Dialogue]:
         """By the clock; without one, as the log has them, or the shortest first if that joins more."""
