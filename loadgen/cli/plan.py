@@ -1,5 +1,6 @@
 """`loadgen plan`"""
 
+import shlex
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -53,6 +54,15 @@ def plan(
     draw_map: Annotated[
         bool, _sweep("--map/--no-map", help="Also try MTP with more and less memory, which takes half of the time.")
     ] = True,
+    search: Annotated[
+        bool, _sweep(help="Search the vLLM flags that you left open, or simulate only the settings that you name.")
+    ] = True,
+    allow_lossy: Annotated[
+        bool, _sweep("--allow-lossy", help="Also search flags that may change the answers, such as an fp8 KV cache.")
+    ] = False,
+    host_memory: Annotated[
+        float | None, _sweep(metavar="GIB", help="Also try KV offload, into this much host memory for each server.")
+    ] = None,
     replicas: Replicas = 1,
     routing: Routing = "sticky",
     max_task_time: Annotated[float | None, _goal(metavar="SECONDS", help="A limit on a task's time, at p95.")] = None,
@@ -84,13 +94,13 @@ def plan(
     ),
     solve_rate: options.SolveRate = None,
 ) -> None:
-    """Choose a card, its settings and the number of agents, from a sweep of simulations."""
+    """Find the best `vllm serve` line for a model, a card and a workload, and count the cards needed."""
     from loadgen import api
     from loadgen.cli.output import show
     from loadgen.cli.parsing import parse_acceptance, parse_whole_numbers, split_commas
     from loadgen.core.errors import Interrupted
     from loadgen.planning.goals import Goals
-    from loadgen.planning.results import PLAN_FILE, read_plan
+    from loadgen.planning.results import read_plan
     from loadgen.planning.sweep import Sweep
     from loadgen.report.files import PAGE
     from loadgen.report.plan.terminal import PlanProgress, print_plan
@@ -104,6 +114,9 @@ def plan(
         acceptance=parse_acceptance(acceptance),
         ngram_acceptance=parse_acceptance(ngram_acceptance),
         map=draw_map,
+        search=search,
+        allow_lossy=allow_lossy,
+        host_memory=host_memory,
         replicas=replicas,
         routing=routing,
     )
@@ -138,7 +151,8 @@ def plan(
     except Interrupted as interruption:
         if interruption.folder:
             show(read_plan(interruption.folder), lambda _: None, as_json=as_json)
-            print_warnings([f"Interrupted. The rows so far are in {interruption.folder / PLAN_FILE}."])
+            folder = shlex.quote(str(interruption.folder))
+            print_warnings([f"Interrupted. The rows so far are kept: add --out {folder} to the same command to go on."])
         raise
     show(result, print_plan, as_json=as_json)
     print_note(f"The page, with JSON and CSV beside it: {Path(result.folder, PAGE)}", stderr=as_json)

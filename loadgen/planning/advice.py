@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from itertools import groupby, takewhile
 from math import ceil
 
+from loadgen.core.secrets import mask_arguments
 from loadgen.planning.people import SizedFleet
+from loadgen.planning.reasons import why_rates_differ
 from loadgen.planning.results import Advice, FleetOption, PeopleAnswer, Rival
-from loadgen.planning.serve_command import serve_command
-from loadgen.planning.setting import CHOSEN_FLAGS, NO_SPECULATION
+from loadgen.planning.serve_command import agent_flags, serve_command
+from loadgen.planning.setting import CHOSEN_FLAGS, NO_SPECULATION, Setting
 from loadgen.planning.trials import NEEDS, Trial
 from loadgen.sim.simulation import Simulation
 
@@ -26,6 +28,7 @@ class Decision:
     sweep: Sequence[Trial]  # the advised setting, by agents
     speculations: Sequence[Trial]  # those that differ from it in nothing else, the plainest first
     variants: Sequence[Trial]
+    runner_up: Setting | None = None  # the strongest with another speculation, to measure beside it
 
     @property
     def still_rising(self) -> bool:
@@ -35,16 +38,18 @@ class Decision:
 
 def decide(settings: Sequence[Sequence[Trial]]) -> Decision:
     """`settings` holds each one's trials by agents, the plainest setting first."""
-    bests = [_best_count(trials) for trials in settings]
+    bests = [best_count(trials) for trials in settings]
     groups = [list(group) for _, group in groupby(bests, lambda trial: trial.setting.variant)]
     variants = [_winner(group) for group in groups]
     advised = _winner(variants)
     sweep = next(trials for trials in settings if trials[0].setting is advised.setting)
     speculations = next(group for group in groups if group[0].setting.variant == advised.setting.variant)
-    return Decision(advised, sweep, speculations, variants)
+    others = [trial for trial in speculations[1:] if trial is not advised]
+    runner_up = max(others, key=lambda trial: (trial.setting.server.drafter.layers, trial.worth), default=None)
+    return Decision(advised, sweep, speculations, variants, runner_up.setting if runner_up else None)
 
 
-def _best_count(trials: Sequence[Trial]) -> Trial:
+def best_count(trials: Sequence[Trial]) -> Trial:
     standing = max(trial.standing for trial in trials)
     able = [trial for trial in trials if trial.standing == standing]
     if (able[0].strain or 0) > 1:
@@ -56,7 +61,8 @@ def _best_count(trials: Sequence[Trial]) -> Trial:
 
 
 def _winner(trials: Sequence[Trial]) -> Trial:
-    """The plainest stands, unless another beats it."""
+    """The plainest stands, unless another beats it. The user's own speculation always does."""
+    trials = [trial for trial in trials if trial.setting.fixed] or trials
     better = [trial for trial in trials[1:] if _beats(trial, trials[0])]
     return max(better, key=lambda trial: (trial.standing, trial.per_gpu), default=trials[0])
 
@@ -79,7 +85,8 @@ def advise(decision: Decision) -> Advice:
     kwh = 1000 * joules / JOULES_PER_KWH if (joules := trial.pool.joules_per_task) else None
     price = goals.card_price.get(setting.site.name)
     power_cost = (kwh or 0) * (goals.kwh_price or 0)
-    has_baseline = decision.speculations[0].setting.speculation == NO_SPECULATION
+    plainest = decision.speculations[0]
+    has_baseline = plainest.setting.speculation == NO_SPECULATION
     advice = Advice(
         **setting.choice(trial.agents),
         capacity_per_hour=trial.capacity,
@@ -96,7 +103,10 @@ def advise(decision: Decision) -> Advice:
         cards_per_replica=setting.cards,
         kwh_per_1000_tasks=kwh,
         cost_per_1000_tasks=1000 * (price or 0) / trial.per_gpu + power_cost if _is_priced(trial) else None,
+        change=trial.per_gpu / plainest.per_gpu - 1 if plainest.standing == trial.standing else None,
+        summary=trial.arrivals or trial.pool,
         command=serve_command(setting.server),
+        flags=mask_arguments(agent_flags(setting.server).arguments()),
         chosen_flags={
             f"--{name}": str(setting.server.flags.text(name))
             for name in CHOSEN_FLAGS
@@ -171,6 +181,7 @@ def _rival(trial: Trial, plainest: Trial) -> Rival:
         verdict=verdict,
         need=need,
         better=_beats(trial, plainest),
+        why=None if need else why_rates_differ(trial.pool, plainest.pool),
         acceptance=list(drafts.rates) if drafts else None,
         acceptance_basis=drafts.basis if drafts else None,
     )

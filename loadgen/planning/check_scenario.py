@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.workload_file import line_of
 from loadgen.planning.advice import Decision
 from loadgen.planning.serve_command import agent_flags, checkpoint
+from loadgen.planning.setting import Setting
 from loadgen.planning.tasks import TaskSupply
 from loadgen.planning.trials import Trial
 from loadgen.sim.sizing.cards import find_card
@@ -25,7 +26,7 @@ _THE_STUDYS_OWN = ("host", "port")
 
 
 def write_scenario(folder: Path, decision: Decision, supply: TaskSupply) -> Path:
-    """At the advised agent count: no speculation, its strongest rival, and the advised server with more agents."""
+    """At the advised agent count: your flags alone, the advised line, the runner-up, and then more agents."""
     advised = decision.advised
     site, server = advised.setting.site, advised.setting.server
     path = _unused_path(folder, server.card.name)
@@ -40,7 +41,7 @@ def write_scenario(folder: Path, decision: Decision, supply: TaskSupply) -> Path
         "card": _card(advised),
         "workload": {"agents": agents, "limit": count, **_workload(path, supply, count)},
         "arms": arms,
-        "lossless": True if server.drafter.tokens else None,
+        "lossless": True if advised.setting is not decision.speculations[0].setting else None,
         "simulation": simulation,
     }
     content = {key: value for key, value in scenario.items() if value is not None}
@@ -49,13 +50,16 @@ def write_scenario(folder: Path, decision: Decision, supply: TaskSupply) -> Path
 
 
 def _arms(decision: Decision) -> Iterator[tuple[str, dict[str, Any]]]:
-    advised, (plainest, *others) = decision.advised, decision.speculations
-    yield plainest.setting.speculation, _arm(plainest)
-    if others:
-        rival = _strongest(others) if advised is plainest else advised
-        yield rival.setting.speculation, _arm(rival)
+    advised, plainest = decision.advised, decision.speculations[0].setting
+    name = "advised" if advised.setting is not plainest else "defaults"
+    settings = {"defaults": plainest, name: advised.setting, "runner-up": decision.runner_up}
+    yield from (
+        (arm, _arm(setting))
+        for arm, setting in settings.items()
+        if setting and (setting is not plainest or arm == "defaults")
+    )
     if more := next((count for count in map(_busy_agents, decision.sweep) if count > _busy_agents(advised)), None):
-        yield f"{more}-agents", _arm(advised) | {"agents": more, "baseline": advised.setting.speculation}
+        yield f"{more}-agents", _arm(advised.setting) | {"agents": more, "baseline": name}
 
 
 def _busy_agents(trial: Trial) -> int:
@@ -64,18 +68,13 @@ def _busy_agents(trial: Trial) -> int:
     return max(1, round((trial.agents - pausing) / trial.point.deployment.replicas))
 
 
-def _strongest(trials: Sequence[Trial]) -> Trial:
-    """MTP where it starts, since the plan gives a verdict on it."""
-    return max(trials, key=lambda trial: (trial.setting.speculation.startswith("mtp"), trial.standing, trial.capacity))
-
-
-def _arm(trial: Trial) -> dict[str, Any]:
-    flags = agent_flags(trial.setting.server).without(*_THE_STUDYS_OWN)
+def _arm(setting: Setting) -> dict[str, Any]:
+    flags = agent_flags(setting.server).without(*_THE_STUDYS_OWN)
     each = (Flags({name: value}).arguments() for name, value in flags.values.items())
     lines = [shlex.join(words) for words in each if mask_arguments(words) == words]
     variables = [shlex.join(f"{name}={value}" for name, value in flags.environment.items())]
     arm: dict[str, Any] = {"flags": [*filter(None, variables), *lines]}
-    if acceptance := trial.setting.acceptance:
+    if acceptance := setting.acceptance:
         arm["simulation"] = {"acceptance": list(acceptance.rates)}
     return arm
 

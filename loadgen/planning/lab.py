@@ -8,6 +8,7 @@ from typing import TypeVar
 from loadgen.core.records import SolveRate
 from loadgen.live.fleet.parallel_jobs import Runner
 from loadgen.planning.goals import Goals
+from loadgen.planning.journal import Journal
 from loadgen.planning.points import Point, PointJob, PointResult
 from loadgen.planning.results import Row
 from loadgen.planning.setting import NO_SPECULATION, Setting
@@ -28,15 +29,23 @@ ROOMY_TASKS = 48
 
 class Lab:
     def __init__(
-        self, supply: TaskSupply, goals: Goals, solve_rate: SolveRate | None, run: Runner, progress: Progress
+        self,
+        supply: TaskSupply,
+        goals: Goals,
+        solve_rate: SolveRate | None,
+        run: Runner,
+        journal: Journal,
+        progress: Progress,
     ) -> None:
         self.supply, self.goals = supply, goals
         self.results: dict[Point, PointResult] = {}
         self._solve_rate, self._run, self._progress = solve_rate, run, progress
+        self.stage = "Simulating"
+        self._journal = journal
         self._refusals: dict[Setting, str | None] = {}
         self._asked: dict[Point, None] = {}
 
-    def answer(self, stage: str, inquiries: Sequence[Inquiry[T]]) -> list[T]:
+    def answer(self, inquiries: Sequence[Inquiry[T]]) -> list[T]:
         answers: dict[int, T] = {}
         while len(answers) < len(inquiries):
             points: list[Point] = []
@@ -45,16 +54,16 @@ class Lab:
                     points += () if index in answers else next(inquiry)
                 except StopIteration as end:
                     answers[index] = end.value
-            self._measure(stage, points)
+            self._measure(points)
         return [answers[index] for index in range(len(inquiries))]
 
-    def run_jobs(self, stage: str, jobs: Sequence[Callable[[], T]]) -> Iterator[tuple[int, T | str]]:
+    def run_jobs(self, jobs: Sequence[Callable[[], T]]) -> Iterator[tuple[int, T | str]]:
         """Each job's place and result as it ends, or why its server starts and then hangs."""
         if jobs:
-            self._progress(stage, 0, len(jobs))
+            self._progress(self.stage, 0, len(jobs))
         for done, result in enumerate(self._run([partial(_unless_stuck, job) for job in jobs]), 1):
             yield result
-            self._progress(stage, done, len(jobs))
+            self._progress(self.stage, done, len(jobs))
 
     def refusal(self, setting: Setting) -> str | None:
         """Why a setting is of no use. One that may hang is of none at any agent count."""
@@ -97,21 +106,29 @@ class Lab:
     def _parts(self, point: Point) -> list[Point]:
         """The simulations that make a point's trial."""
         arrivals = [replace(point, at_rate=True)] if self.supply.load.rate else []
-        return [Point(point.setting, 1, roomy=True), point, *arrivals]
+        return [point if point.draw else Point(point.setting, 1, roomy=True), point, *arrivals]
 
-    def _measure(self, stage: str, points: Sequence[Point]) -> None:
+    def _measure(self, points: Sequence[Point]) -> None:
         self._asked |= dict.fromkeys(points)
         parts = {part: None for point in points if not self.refusal(point.setting) for part in self._parts(point)}
         # Roomy ones first, so that an interrupted plan has whole rows. Then the longest, so that workers end together.
         due = sorted((part for part in parts if part not in self.results), key=lambda p: (not p.roomy, -p.agents))
-        for place, result in self.run_jobs(stage, [self._job(point) for point in due]):
-            if isinstance(result, str):
-                self._refusals[due[place].setting] = result
-            elif result.summary.too_long:
-                context = due[place].setting.server.engine.max_model_len
-                self._refusals[due[place].setting] = f"Some tasks outgrow its context of {context:,} tokens."
+        jobs = []
+        for job in map(self._job, due):
+            if kept := self._journal.find(job):
+                self.results[job.point] = kept
             else:
-                self.results[due[place]] = result
+                jobs.append(job)
+        for place, result in self.run_jobs(jobs):
+            point = jobs[place].point
+            if isinstance(result, str):
+                self._refusals[point.setting] = result
+            elif result.summary.too_long:
+                context = point.setting.server.engine.max_model_len
+                self._refusals[point.setting] = f"Some tasks outgrow its context of {context:,} tokens."
+            else:
+                self.results[point] = result
+                self._journal.keep(jobs[place], result)
 
     def _job(self, point: Point) -> PointJob:
         supply, people = self.supply, None
@@ -119,14 +136,18 @@ class Lab:
             tasks = supply.take(min(ROOMY_TASKS, supply.count_for(1)))
         elif self.goals.users:
             tasks, people = supply.for_people(point.agents, self.goals, point.speed)
+        elif point.at_rate:
+            tasks = supply.arriving(point.agents)
         else:
-            tasks = supply.arriving(point.agents) if point.at_rate else supply.take(supply.count_for(point.agents))
+            tasks = (
+                supply.drawn(point.agents, point.draw) if point.draw else supply.take(supply.count_for(point.agents))
+            )
         return PointJob(
             point=point,
             tasks=tasks,
             workload=supply.kind,
-            seed=supply.load.seed,
-            seeds=1 if people else THRASHING_SEEDS,
+            seed=supply.load.seed + THRASHING_SEEDS * point.draw,
+            seeds=1 if people or point.draw else THRASHING_SEEDS,
             solve_rate=self._solve_rate,
             people=people,
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 from loadgen.analysis.run.warnings import MIN_TASKS_PER_AGENT
@@ -15,11 +16,13 @@ from loadgen.live.fleet.parallel_jobs import open_runner
 from loadgen.planning.advice import Decision, advise, advise_for_people, decide
 from loadgen.planning.check_scenario import write_scenario
 from loadgen.planning.goals import Goals
+from loadgen.planning.journal import Journal, is_unfinished
 from loadgen.planning.lab import Inquiry, Lab, Progress
 from loadgen.planning.mtp_map import map_jobs
 from loadgen.planning.people import PeopleSizer
 from loadgen.planning.points import Point
 from loadgen.planning.results import PLAN_FILE, Advice, Plan, Strip
+from loadgen.planning.search import Search
 from loadgen.planning.serve_command import command_warnings
 from loadgen.planning.setting import POOL_FLAGS, Setting, Site
 from loadgen.planning.sweep import Sweep, open_sites, settings_of
@@ -53,13 +56,14 @@ def plan(
     """Simulate a sweep of settings on each card, and write plan.json and a scenario that checks each card's advice.
 
     `like` is a run folder that gives the tasks, and whatever is left out of `model`, `cards` and `vllm_flags`.
-    A setting that vLLM would not start keeps its rows, with the reason.
+    A setting that vLLM would not start keeps its rows, with the reason. An interrupted plan in `out` is resumed.
     """
     load, sweep = load or Load(), sweep or Sweep()
     if load.agents and not sweep.agents:
         sweep = replace(sweep, agents=[load.agents])
     require_range("--solve-rate", solve_rate, 0, 1)
-    check_unused(folder := None if out is None else Path(out))
+    if not (resumed := is_unfinished(folder := None if out is None else Path(out))):
+        check_unused(folder)
     recording = None if like is None else open_recorded_run(Path(like))
     card_names: list[Path | str] = listed(cards)
     profile_files: list[Path | str] = listed(profiles)
@@ -69,10 +73,11 @@ def plan(
     solved = recording.solve_rate if recording else None
     if solve_rate is not None:
         solved = SolveRate(value=solve_rate, basis="assumed")
-    settings = settings_of(sweep, sites, supply, recording, users=goals.users)
+    settings = settings_of(sweep, sites, supply, recording, Flags.parse(vllm_flags), goals.users)
     by_card = [[setting for setting in settings if setting.site is site] for site in sites]
     with open_runner(workers, ray) as run:
-        folder, lab = new_folder(folder, "plan"), Lab(supply, goals, solved, run, progress)
+        folder = folder if folder and resumed else new_folder(folder, "plan")
+        lab = Lab(supply, goals, solved, run, journal := Journal(folder), progress)
         result = Plan(
             status="interrupted",
             folder=str(folder),
@@ -89,19 +94,20 @@ def plan(
         )
         try:
             ask = _size_for_people if goals.users else _find_capacity
-            answers = list(filter(None, lab.answer("Simulating", [ask(lab, own, sweep) for own in by_card])))
+            answers = list(filter(None, lab.answer([ask(lab, own, sweep) for own in by_card])))
             decisions, result.advice = [decision for decision, _ in answers], [advice for _, advice in answers]
             result.warnings += _warnings(decisions, supply, sites[0].setup.flags, sweep)
-            for decision, advice in answers:
-                advice.scenario = str(write_scenario(folder, decision, supply))
             if sweep.map and not goals.users and sweep.replicas == 1:
                 _draw_maps(answers, settings, lab)
+            for decision, advice in answers:
+                advice.scenario = str(write_scenario(folder, decision, supply))
             result.status = "finished"
         except KeyboardInterrupt:
             raise Interrupted(folder) from None
         finally:
             result.rows = list(lab.rows(settings, ONE_SERVER if goals.users else sweep.deployment))
             write_atomically(folder / PLAN_FILE, pretty_json(result.as_json()))
+            journal.close(finished=result.status == "finished")
     return result
 
 
@@ -143,15 +149,34 @@ def _priced_by_site(goals: Goals, sites: Sequence[Site]) -> Goals:
 
 
 def _find_capacity(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inquiry[Answer | None]:
+    """Unless the user named them, GPUs double until the model fits, and for a fleet as long as that pays."""
+    for_a_fleet = lab.goals.demand or lab.supply.load.rate or sweep.replicas > 1
+    decision, tried = None, list[Setting]()
+    for _, same_width in groupby(settings, lambda setting: setting.tensor_parallel_size):
+        tried += (wider := list(same_width))
+        decision = yield from _sweep_agents(lab, tried, sweep)
+        if decision and not sweep.tensor_parallel and not (for_a_fleet and decision.advised.setting in wider):
+            break
+    if decision is None or not sweep.search:
+        return (decision, advise(decision)) if decision else None
+    found = yield from Search(lab, sweep, decision).run()
+    advice = advise(found.decision)
+    advice.gains, advice.gains_not_taken = found.gains, found.gains_not_taken
+    return found.decision, advice
+
+
+def _sweep_agents(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inquiry[Decision | None]:
     """Where the user named no agent counts, they double for as long as that pays."""
-    counts = sweep.agent_counts
+    counts = sorted(
+        {*sweep.agent_counts, *(trial.agents for s in settings for trial in lab.trials(s, sweep.deployment))}
+    )
     while True:
         yield [Point(setting, agents, sweep.deployment) for setting in settings for agents in counts]
         if not (trials := list(filter(None, (lab.trials(setting, sweep.deployment) for setting in settings)))):
             return None
         decision, counts = decide(trials), [2 * counts[-1]]
         if sweep.agents or counts[0] > MOST_AGENTS_UNASKED * sweep.replicas or not decision.still_rising:
-            return decision, advise(decision)
+            return decision
 
 
 def _size_for_people(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inquiry[Answer | None]:
@@ -163,9 +188,10 @@ def _size_for_people(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inq
 
 
 def _draw_maps(answers: Sequence[Answer], settings: Sequence[Setting], lab: Lab) -> None:
+    lab.stage = "Mapping where MTP wins"
     maps = [(advice, drawn) for decision, advice in answers if (drawn := map_jobs(decision, settings, lab.supply))]
     jobs = [(mtp_map, job) for _, (mtp_map, strips) in maps for job in strips]
-    for index, strip in lab.run_jobs("Mapping where MTP wins", [job for _, job in jobs]):
+    for index, strip in lab.run_jobs([job for _, job in jobs]):
         if isinstance(strip, Strip):
             jobs[index][0].strips.append(strip)
     for advice, (mtp_map, _) in maps:

@@ -30,6 +30,7 @@ class Point:
     at_rate: bool = False  # tasks arrive at --rate, with the agents as a cap
     roomy: bool = False  # with a cache that evicts nothing that an agent needs
     speed: float = 1.0  # of the real server, as a multiple of the simulated one's
+    draw: int = 0  # above 0: a shorter run on other tasks and with other luck, for the search
 
 
 class PointResult(msgspec.Struct):

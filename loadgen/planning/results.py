@@ -49,6 +49,7 @@ class Rival(Choice, kw_only=True):
     verdict: Verdict | None
     need: Literal["context", "limits", "rate"] | None  # the one that only one of them meets
     better: bool
+    why: str | None = None
     acceptance: list[float] | None
     acceptance_basis: Literal["given", "synthetic", "measured", "assumed"] | None
 
@@ -81,6 +82,14 @@ class MtpMap(Struct, kw_only=True):
     kv_cache_tokens: int  # what the card itself has
     sizes: list[int]
     strips: list[Strip]
+
+
+class Gain(Struct, kw_only=True):
+    """What one flag is worth: the line with it against the same line without it, on tasks that the search never saw."""
+
+    flags: list[str]
+    change: float | None  # in tasks an hour; None where the server does not start without it
+    why: str
 
 
 class FleetOption(Choice, kw_only=True):
@@ -120,7 +129,12 @@ class Advice(Choice, kw_only=True):
     kwh_per_1000_tasks: float | None
     cost_per_1000_tasks: float | None  # at full load
     cost_per_1000_at_demand: tuple[float, float] | None = None  # paying for every hour of the cards needed
+    summary: Summary | None = None  # of the advised line, which is no row where the search has changed a flag
     command: str
+    flags: list[str] = []  # the command's
+    change: float | None = None  # in tasks an hour, against the user's own flags without speculation, at their best
+    gains: list[Gain] = []  # for each flag that the search set
+    gains_not_taken: list[Gain] = []  # of flags that may change the answers, unless --allow-lossy
     chosen_flags: dict[str, str]  # those that the user left unsaid
     scenario: str | None = None
     mtp_map: MtpMap | None = None
@@ -151,8 +165,9 @@ class Plan(Result, kw_only=True):
         wanted = (choice.card, speculation or choice.speculation, choice.kv_cache_dtype, choice.tensor_parallel_size)
         return [r for r in self.rows if (r.card, r.speculation, r.kv_cache_dtype, r.tensor_parallel_size) == wanted]
 
-    def row(self, choice: Choice) -> Row:
-        return next(row for row in self.rows_of(choice) if row.agents == choice.agents)
+    def summary_of(self, choice: Choice) -> Summary | None:
+        own = choice.summary if isinstance(choice, Advice) else None
+        return own or next((row.summary for row in self.rows_of(choice) if row.agents == choice.agents), None)
 
     def as_json(self) -> dict[str, Any]:
         content = super().as_json()

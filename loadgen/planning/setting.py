@@ -36,6 +36,8 @@ class Setting:
     kv_cache_dtype: str
     tensor_parallel_size: int
     acceptance: DraftRates | None
+    named_by_user: bool  # its speculation is, by --speculation or in the flags
+    fixed: bool  # its speculation is in the user's own flags, which advice never changes
     longest_context: int  # that a task needs
     most_agents: int  # that it should be ready for
 

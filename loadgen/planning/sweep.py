@@ -46,6 +46,9 @@ class Sweep:
     acceptance: Sequence[float] = ()  # of MTP and EAGLE
     ngram_acceptance: Sequence[float] = ()
     map: bool = True
+    search: bool = True  # without it, only the settings that are named are simulated
+    allow_lossy: bool = False  # the search may set flags that can change the answers
+    host_memory: float | None = None  # in GiB, that each server may take for KV offload
     replicas: int = 1  # that each row has, which share its agents
     routing: SimulatedRouting = "sticky"
 
@@ -62,6 +65,9 @@ class Sweep:
                     f"--speculation takes none, or a method and a depth like mtp-1 or ngram-3, not {name}."
                 )
         Deployment(self.replicas, self.routing)
+        require_range("--host-memory", self.host_memory, 1, 2**20)
+        if (self.allow_lossy or self.host_memory) and not self.search:
+            raise InputError("--allow-lossy and --host-memory widen the search. Leave them out, or --no-search.")
         check_rates(self.acceptance, "--acceptance")
         check_rates(self.ngram_acceptance, "--ngram-acceptance")
 
@@ -124,14 +130,21 @@ def joined_flags(inherited: Flags, given: str | Sequence[str]) -> Flags:
 
 
 def settings_of(
-    sweep: Sweep, sites: Sequence[Site], supply: TaskSupply, recording: RecordedRun | None, *, users: int | None
+    sweep: Sweep,
+    sites: Sequence[Site],
+    supply: TaskSupply,
+    recording: RecordedRun | None,
+    given: Flags,
+    users: int | None,
 ) -> list[Setting]:
     """Plainer ones first."""
     flags = sites[0].setup.flags
     stated = read_settings(flags)
     speculations = list(_speculations(sweep, sites[0].setup, recording))
+    drafter = sites[0].setup.draft().drafter
+    own_name = f"{drafter.method}-{drafter.tokens}" if speculative_config(with_config_file(given)) else None
     dtypes = _once(sweep.kv_dtypes or [stated.kv_cache_dtype])
-    open_width = users and "tensor-parallel-size" not in flags
+    open_width = sweep.search and "tensor-parallel-size" not in flags
     gpu_counts = sorted(set(sweep.tensor_parallel or (USUAL_WIDTHS if open_width else [stated.tensor_parallel_size])))
     points = list(product(sites, gpu_counts, dtypes, speculations))
     if (rows := len(points) * len(sweep.agent_counts)) > MAX_ROWS:
@@ -153,12 +166,14 @@ def settings_of(
                 kv_cache_dtype=dtype,
                 tensor_parallel_size=gpus,
                 acceptance=acceptance,
+                named_by_user=bool(sweep.speculation) or name == own_name,
+                fixed=name == own_name and not sweep.speculation,
                 longest_context=supply.longest_context,
                 most_agents=min(users or sweep.agent_counts[-1] // sweep.replicas, MAX_AGENTS),
             )
         )
-    for setting in settings:
-        setting.without_drafts().setup.draft()  # refuses what is not modelled, before any work
+    for dtype in dtypes:
+        sites[0].setup.with_flags(["--kv-cache-dtype", dtype]).draft()  # refuses what is not modelled, before any work
     return settings
 
 
@@ -186,7 +201,13 @@ def _speculations(
         key: value for key, value in (speculative_config(flags) or {}).items() if "synthetic" not in f"{key}{value}"
     }
     own_names = [f"{drafter.method}-{drafter.tokens}"] if drafter.tokens else []
-    names = sorted(_once(sweep.speculation or [*DEFAULT_SPECULATIONS, *own_names]), key=NO_SPECULATION.__ne__)
+    names = sorted(
+        _once(
+            sweep.speculation
+            or ([*DEFAULT_SPECULATIONS, *own_names] if sweep.search else own_names or [NO_SPECULATION])
+        ),
+        key=NO_SPECULATION.__ne__,
+    )
     methods = {name.partition("-")[0] for name in names}
     if sweep.acceptance and not methods & {"eagle", "eagle3", "mtp" if own.model.mtp_layers else ""}:
         raise InputError("--acceptance is for MTP and EAGLE, and this plan has neither. n-gram has --ngram-acceptance.")

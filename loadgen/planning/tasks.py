@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace as replace_fields
 from functools import cached_property, partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from msgspec.structs import replace
 
@@ -23,6 +23,7 @@ from loadgen.workload.traces.trace import stream_shapes
 
 TASKS_PER_AGENT = 6
 MAX_TRACE_TASKS = 1000  # unless --limit says otherwise
+DRAWN_TASKS, DRAWN_PER_AGENT, MANY_STEPS = 48, 4, 20
 SETTLED_TASKS = 96  # with fewer, a p95 is mostly luck
 MIN_ARRIVALS = 192  # with fewer, an overload of a quarter cannot be told from chance
 
@@ -55,6 +56,17 @@ class TaskSupply:
         self._made += map(self._shape, range(len(self._made), count))
         return self._made[:count]
 
+    def drawn(self, agents: int, draw: int) -> list[TaskShape]:
+        """The `draw`th of several samples that share no task. None is longer than the tasks that chose the context."""
+        count = min(self.count_for(agents), max(DRAWN_TASKS // (1 + self._long_tasks), DRAWN_PER_AGENT * agents))
+        sample = self.take(draw * count)[-count:]
+        return [task for task in sample if _context(task) <= self.longest_context]
+
+    @cached_property
+    def _long_tasks(self) -> bool:
+        """Whether a task has so many steps that a few tasks already show a server's rate."""
+        return fmean(len(task.all_steps) for task in self.take(self._own_count)) > MANY_STEPS
+
     def arriving(self, agents: int) -> list[TaskShape]:
         tasks = self.take(self.load.limit or max(MIN_ARRIVALS, self.count_for(agents)))
         return [replace(task, arrival_s=self.load.arrival_s(task.task)) for task in tasks]
@@ -78,7 +90,7 @@ class TaskSupply:
     def contexts(self) -> list[int]:
         """What each task needs, from the least to the most."""
         tasks = self.take(max(len(self._made), self._own_count))
-        return sorted(max(step.prompt_tokens + max(1, step.output.tokens) for step in task.all_steps) for task in tasks)
+        return sorted(map(_context, tasks))
 
     @property
     def longest_context(self) -> int:
@@ -91,6 +103,10 @@ class TaskSupply:
                 f"Some rows need {len(self._made):,} tasks and {self.name} has {self._own_count:,}, so they are "
                 "repeated. A repeat shares with the others only what the originals share among themselves."
             )
+
+
+def _context(task: TaskShape) -> int:
+    return max(step.prompt_tokens + max(1, step.output.tokens) for step in task.all_steps)
 
 
 def _recorded_tasks(load: Load, recording: RecordedRun | None) -> tuple[list[TaskShape], list[str]]:

@@ -78,6 +78,12 @@ class Trial:
         """How well it meets each of `NEEDS`. Speed counts only among equals."""
         return (self.strain or 0) <= 1, bool(self.keeps_up)
 
+    @property
+    def worth(self) -> tuple[tuple[bool, bool], float]:
+        """Higher is better. Where the limits are missed, it is how near they are."""
+        strain = self.strain or 0
+        return self.standing, 1 / strain if strain > 1 else self.per_gpu
+
     def against(self, baseline: "Trial") -> tuple[float, Verdict]:
         change, _, verdict = simulated_change(baseline.per_gpu, self.per_gpu, baseline.calibration, self.calibration)
         return change, verdict

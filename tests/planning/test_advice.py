@@ -11,6 +11,7 @@ from loadgen.report.plan import text as plan_text
 from loadgen.study.study import run_study
 from tests.places import ROOT
 
+TIGHT = "--gpu-memory-utilization 0.86"  # leaves the hybrid about 35,000 KV tokens on an RTX 4090
 PLAIN = {"speculation": ["none"]}
 KEEP_LAST_BLOCK = ["-sc", '{"method": "mtp", "disable_eagle_block_drop": true}']
 PROFILE = ROOT / "scenarios/rtx4090/profile.json"
@@ -70,7 +71,7 @@ def test_cards_and_costs(small_plan):
     goals = Goals(demand=20_000, headroom=0.5, card_price={"": 2.0}, kwh_price=0.25)
     result = small_plan(sweep=PLAIN, goals=goals)
     (advice,) = result.advice
-    summary, (low, high) = result.row(advice).summary, advice.capacity_range
+    summary, (low, high) = advice.summary, advice.capacity_range
     assert low <= summary.steady_tasks_per_hour == advice.capacity_per_hour <= high
     assert advice.replicas_needed == ceil(40_000 / advice.capacity_per_hour)
     assert advice.cost_per_month == pytest.approx(
@@ -135,7 +136,7 @@ def test_the_map_finds_the_size_at_which_mtp_breaks_even(small_plan, write_trace
     assert strip.break_even_kv_tokens > max(cell.kv_cache_tokens for cell in strip.cells if cell.change <= 0) * 0.97
     assert f"breaks even at about {strip.break_even_kv_tokens:,} KV tokens" in said(result)
 
-    roomy = small_plan(flags=[*KEEP_LAST_BLOCK, "--kv-cache-memory-bytes", "20G"], load=load, sweep={"agents": [4]})
+    roomy = small_plan(flags=[*KEEP_LAST_BLOCK, "--kv-cache-memory-bytes", "5G"], load=load, sweep={"agents": [4]})
     assert strip.cells[-1].change == pytest.approx(roomy.rows[-1].change, abs=0.04)
 
 
@@ -163,13 +164,15 @@ def test_the_scenario_runs_and_repeats_the_plans_figures(small_plan, tmp_path, l
         sweep={"agents": [1], "acceptance": [0.6]},
     )
     study = run_study(result.advice[0].scenario, simulate=True, out=tmp_path / "study")
+    (candidate,) = study.comparisons
     for row in result.rows:
-        assert study.arms[row.speculation].steady_tasks_per_hour == pytest.approx(row.capacity_per_hour, rel=1e-3)
-    assert "mtp-1" in study.comparisons
+        assert study.arms[
+            "defaults" if row.speculation == "none" else candidate
+        ].steady_tasks_per_hour == pytest.approx(row.capacity_per_hour, rel=1e-3)
 
 
 def test_the_scenario_also_tries_more_agents(small_plan, tmp_path):
-    result = small_plan(sweep=PLAIN | {"agents": [2, 8]})
+    result = small_plan(flags=TIGHT, sweep=PLAIN | {"agents": [2, 8]})
     study = run_study(result.advice[0].scenario, simulate=True, out=tmp_path / "study")
-    assert {name: arm.agents for name, arm in study.arms.items()} == {"none": 2, "8-agents": 8}
+    assert {name: arm.agents for name, arm in study.arms.items()} == {"defaults": 2, "8-agents": 8}
     assert study.arms["8-agents"].steady_tasks_per_hour == result.rows[-1].capacity_per_hour

@@ -10,8 +10,9 @@ from time import sleep
 import pytest
 
 from loadgen.analysis.run.summary import Summary
-from loadgen.core.errors import Interrupted
+from loadgen.core.errors import InputError, Interrupted
 from loadgen.planning.goals import Goals
+from loadgen.planning.results import read_plan
 from loadgen.report.files import write_usual_reports
 from tests.local_ray import local_ray
 from tests.report.browser import chromium, open_page  # noqa: F401
@@ -39,7 +40,9 @@ def test_json_csv_and_page(command, write_trace):
 
 def test_text_answers_every_question(command, write_trace):
     goals = ["--max-ttft", 5, "--demand", 4000, "--card-price", "rtx-4090=0.5", "--kwh-price", 0.3]
-    ended = command(*PLAN, "--trace", write_trace(), "--agents", "1,2", "--speculation", "none,MTP-1", *goals)
+    ended = command(
+        *PLAN, "--trace", write_trace(), "--agents", "1,2", "--speculation", "none,MTP-1", "--no-search", *goals
+    )
     topics = {line[:16].strip() for line in ended.out.splitlines()}
     assert topics >= {"What fits", "Agents", "Speculation", "Cards", "Cost", "Accuracy", "Serve", "Check"}
     assert "data sheet" in ended.err
@@ -67,15 +70,30 @@ def test_the_page(small_plan, open_page, tmp_path):  # noqa: F811
     assert page.locator("pre").first.inner_text() == result.advice[0].command
 
 
-def test_an_interrupted_plan_keeps_its_rows(small_plan):
-    def interrupt(stage, done, total):
-        if done == total - 1:
-            raise KeyboardInterrupt
+def interrupt(stage, done, total):
+    if done == total - 1:
+        raise KeyboardInterrupt
 
+
+def test_an_interrupted_plan_keeps_its_rows_and_goes_on_from_them(small_plan):
     with pytest.raises(Interrupted) as interruption:
         small_plan(progress=interrupt)
-    saved = json.loads((interruption.value.folder / "plan.json").read_text())
-    assert (saved["status"], len(saved["rows"]), saved["advice"]) == ("interrupted", 3, [])
+    saved = read_plan(folder := interruption.value.folder)
+    assert (saved.status, len(saved.rows), saved.advice) == ("interrupted", 3, [])
+    assert "interrupted after 3 rows" in write_usual_reports(saved).read_text()
+
+    totals = set()
+    resumed = small_plan(out=folder, progress=lambda stage, done, total: totals.add(total))
+    assert (totals, resumed.rows) == ({1}, small_plan().rows)
+    with pytest.raises(InputError, match="already exists"):
+        small_plan(out=folder)
+
+
+def test_a_resumed_plan_reuses_nothing_that_a_change_outdates(small_plan):
+    with pytest.raises(Interrupted) as interruption:
+        small_plan(progress=interrupt)
+    changed = {"load": {"tool_delay": 2.0}}
+    assert small_plan(out=interruption.value.folder, **changed).rows == small_plan(**changed).rows
 
 
 def is_running(process):

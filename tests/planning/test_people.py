@@ -18,7 +18,7 @@ ONE_SETTING = {"agents": [], "speculation": ["none"], "tensor_parallel": [1]}
 
 @pytest.fixture(scope="module")
 def size(small_plan):
-    def size(users=60, think_time=2, *, flags="", load=None, sweep=None, cards=("l40s",), **goals):
+    def size(users=30, think_time=2, *, flags="", load=None, sweep=None, cards=("l4",), **goals):
         goals = Goals(users=users, think_time=think_time, **goals)
         return small_plan(
             "qwen3-8b", flags=flags, load=load, sweep=ONE_SETTING | (sweep or {}), cards=cards, goals=goals
@@ -28,38 +28,38 @@ def size(small_plan):
 
 
 @pytest.fixture(scope="module")
-def sixty(size):
-    return size(max_ttft=0.6, card_price={"l40s": 2.0})
+def thirty(size):
+    return size(max_ttft=1.5, card_price={"l4": 2.0})
 
 
-def test_the_count_is_the_fewest_whose_fleet_meets_the_limit(sixty):
-    (advice,) = sixty.advice
+def test_the_count_is_the_fewest_whose_fleet_meets_the_limit(thirty):
+    (advice,) = thirty.advice
     count, fleet = advice.replicas_needed, advice.people.fleet
-    assert (fleet.replicas, fleet.agents, advice.agents) == (count, 60, ceil(60 / count))
+    assert (fleet.replicas, fleet.agents, advice.agents) == (count, 30, ceil(30 / count))
     assert 1 < advice.replicas_range[0] <= count <= advice.replicas_range[1]
-    assert fleet.ttft_s.p95 <= 0.6 < max(row.summary.ttft_s.p95 for row in sixty.rows)
-    assert fleet.steady_tasks_per_hour == pytest.approx(3600 * 60 / (2 + fleet.task_s.p50), rel=0.15)  # Little's law
+    assert fleet.ttft_s.p95 <= 1.5 < max(row.summary.ttft_s.p95 for row in thirty.rows)
+    assert fleet.steady_tasks_per_hour == pytest.approx(3600 * 30 / (2 + fleet.task_s.p50), rel=0.15)  # Little's law
     assert advice.cost_per_month == 730 * 2 * count
-    assert plan_text.headline(sixty).startswith(f"{count} replicas of 1 × l40s ({count} cards), about ")
-    assert read_plan(sixty.folder).as_json() == sixty.as_json()
+    assert plan_text.headline(thirty).startswith(f"{count} replicas of 1 × l4 ({count} cards), about ")
+    assert read_plan(thirty.folder).as_json() == thirty.as_json()
 
 
-def test_the_page_leads_with_the_count_and_charts_the_limit(sixty, open_page):  # noqa: F811
-    page = open_page(write_usual_reports(sixty))
-    assert page.locator("h1").inner_text() == plan_text.headline(sixty)
-    assert "limit of 600 ms" in page.locator("figure", has_text="first token at p95").inner_text()
+def test_the_page_leads_with_the_count_and_charts_the_limit(thirty, open_page):  # noqa: F811
+    page = open_page(write_usual_reports(thirty))
+    assert page.locator("h1").inner_text() == plan_text.headline(thirty)
+    assert "limit of 1.50 s" in page.locator("figure", has_text="first token at p95").inner_text()
 
 
-def test_longer_pauses_need_fewer_replicas(size, sixty):
-    assert size(think_time=120, max_ttft=0.6).advice[0].replicas_needed < sixty.advice[0].replicas_needed
+def test_longer_pauses_need_fewer_replicas(size, thirty):
+    assert size(think_time=120, max_ttft=1.5).advice[0].replicas_needed < thirty.advice[0].replicas_needed
 
 
 @pytest.mark.parametrize(
     ("arguments", "bottleneck"),
     [
-        ({"flags": "--num-gpu-blocks-override 600", "max_ttft": 1.5}, "kv_memory"),
-        ({"max_ttft": 0.6}, "prefill"),
-        ({"max_task_time": 7}, "decode"),
+        ({"flags": "--num-gpu-blocks-override 600", "max_ttft": 5}, "kv_memory"),
+        ({"flags": "--kv-cache-dtype fp8", "max_ttft": 0.5}, "prefill"),
+        ({"flags": "--kv-cache-dtype fp8", "max_task_time": 15}, "decode"),
     ],
 )
 def test_what_sets_the_count_is_named(size, arguments, bottleneck):
@@ -68,7 +68,9 @@ def test_what_sets_the_count_is_named(size, arguments, bottleneck):
 
 def test_idle_contexts_age_out_of_a_small_cache(size):
     def kept(blocks):
-        result = size(8, None, flags=f"--num-gpu-blocks-override {blocks}", load={"tasks": "support"}, max_ttft=30)
+        result = size(
+            8, None, flags=f"--num-gpu-blocks-override {blocks}", load={"tasks": "support"}, cards=["l40s"], max_ttft=30
+        )
         assert result.goals.think_time == pytest.approx(19, abs=3)  # the median of the workload's pauses over 10 s
         return result.advice[0].people.reuse_after_pause
 
@@ -81,7 +83,7 @@ def test_a_limit_that_one_person_misses_gives_no_count(size):
 
 
 def test_gpus_double_only_while_that_saves_cards(size):
-    result = size(6, sweep={"tensor_parallel": []})
+    result = size(6, sweep={"tensor_parallel": [], "search": True})
     assert {row.tensor_parallel_size for row in result.rows} == {1, 2}
     assert (result.advice[0].cards_needed, result.goals.max_ttft) == ((1, 1), 3)
 
@@ -94,7 +96,7 @@ def test_gpus_double_only_while_that_saves_cards(size):
         ({"users": 10**6}, "5,000"),
         ({"demand": 5}, "Give one of them"),
         ({"sweep": {"agents": [4]}}, "Leave out --agents"),
-        ({"load": {"limit": 10}}, "180 tasks"),
+        ({"load": {"limit": 10}}, "90 tasks"),
     ],
 )
 def test_a_question_that_cannot_be_answered_is_refused(size, arguments, message):

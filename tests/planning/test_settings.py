@@ -34,11 +34,13 @@ def test_unsaid_flags_are_chosen_and_the_command_gives_the_rows_own_figures(smal
     load = loadgen.Load(trace=trace, agents=advice.agents)
     again = loadgen.simulate(result.model, load, card="rtx-4090", vllm_flags=flags.arguments(), out=tmp_path / "run")
     assert again.steady_tasks_per_hour == advice.capacity_per_hour
-    assert again.kv_cache_tokens == result.row(advice).summary.kv_cache_tokens
+    assert again.kv_cache_tokens == advice.summary.kv_cache_tokens
 
 
 def test_a_stated_flag_that_would_not_start_keeps_its_rows(small_plan):
-    result = small_plan(flags="--max-model-len 20000", sweep={"speculation": ["none", "mtp-3"]})
+    result = small_plan(
+        flags="--max-model-len 20000 --gpu-memory-utilization 0.86", sweep={"speculation": ["none", "mtp-3"]}
+    )
     refused = [row for row in result.as_json()["rows"] if not row["fits"]]
     assert [(row["speculation"], row["agents"]) for row in refused] == [("mtp-3", 1), ("mtp-3", 2)]
     assert all("20,000 tokens" in row["reason"] and row["tasks_per_hour"] is None for row in refused)
@@ -58,19 +60,21 @@ def test_a_server_that_would_hang_does_not_fit(small_plan, write_trace):
 @pytest.mark.parametrize(
     ("model", "load", "reason"),
     [
-        ("qwen3.5-27b", {}, "GiB a GPU for weights"),
+        ("qwen3.5-27b", {}, "weights"),
         ("qwen3.5-27b-int4", {"tasks": "coding"}, "longest task needs 100,000"),
     ],
 )
 def test_nothing_fits(small_plan, model, load, reason):
-    result = small_plan(model, load=load, flags="--gpu-memory-utilization 0.9")
+    result = small_plan(model, load=load, flags="--gpu-memory-utilization 0.86")
     assert result.advice == []
     assert all(reason in row.reason for row in result.rows)
 
 
 def test_a_setting_whose_cache_cannot_hold_the_longest_task_gets_no_rate(small_plan, write_trace):
     trace = write_trace(4, lambda task: 5000 if task == 0 else 300, output_tokens=300)
-    result = small_plan(load={"trace": trace}, sweep={"agents": [1], "acceptance": [1.0]})
+    result = small_plan(
+        flags="--gpu-memory-utilization 0.86", load={"trace": trace}, sweep={"agents": [1], "acceptance": [1.0]}
+    )
     plain, mtp = result.rows
     assert (plain.summary.too_long, mtp.fits, mtp.capacity_per_hour) == (0, False, None)
     assert "the longest task needs 16,400" in mtp.reason
@@ -86,14 +90,24 @@ def test_a_model_without_mtp(small_plan):
 def test_a_pasted_command_keeps_its_flags_and_loses_its_keys_and_synthetic_rates(small_plan):
     drafts = {"method": "mtp", "num_speculative_tokens": 2, "disable_eagle_block_drop": True}
     synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1.0, 1.0]}
-    flags = ["vllm", "serve", "org/my model", "--api-key", "s3cret", "--served-model-name", "a; rm $x", "--port", "9"]
+    flags = [
+        "vllm",
+        "serve",
+        "org/Qwen3.5-27B-int4",
+        "--api-key",
+        "s3cret",
+        "--served-model-name",
+        "a; rm $x",
+        "--port",
+        "9",
+    ]
     flags += ["--tool-call-parser", "qwen3_xml", "--speculative-config", json.dumps(drafts | synthetic)]
     result = small_plan(flags=flags, cards=["h100-sxm"], sweep={"agents": [1], "speculation": ["none", "mtp-2"]})
     (advice,) = result.advice
     advised = flags_of(advice)
     assert advised.json("speculative-config") == drafts
     assert advice.speculations[0].acceptance_basis == "synthetic"
-    assert (advised.model, advised.values["served-model-name"]) == ("org/my model", ("a; rm $x",))
+    assert (advised.model, advised.values["served-model-name"]) == ("org/Qwen3.5-27B-int4", ("a; rm $x",))
     assert (advised.text("tool-call-parser"), advised.text("api-key")) == ("qwen3_xml", "***")
     assert not any("s3cret" in path.read_text() for path in Path(result.folder).iterdir())
 
@@ -151,9 +165,9 @@ def test_a_measured_run_gives_the_tasks_flags_and_acceptance(small_plan):
         ({"sweep": {"kv_dtypes": ["int2"]}}, "not modelled"),
         ({"sweep": {"acceptance": [0.5, 0.9]}}, "never rise"),
         ({"model": "qwen3-8b", "sweep": {"acceptance": [0.5]}}, "--ngram-acceptance"),
-        ({"sweep": {"agents": range(1, 4000), "speculation": []}}, "at most 10,000"),
+        ({"sweep": {"agents": range(1, 4000), "speculation": [], "search": True}}, "at most 10,000"),
         ({"goals": Goals(card_price={"l4": 1.0})}, "rtx-4090"),
-        ({"flags": "--pipeline-parallel-size 2"}, "not modelled"),
+        ({"flags": "--decode-context-parallel-size 2"}, "not modelled"),
         ({"ray": "auto"}, "Leave out --workers"),
     ],
 )

@@ -11,7 +11,7 @@ from loadgen.report.html.page import render
 from loadgen.report.html.palette import SERIES
 from loadgen.report.plan import text as plan_text
 from loadgen.report.plan.latency_chart import LatencyChart, latency_charts
-from loadgen.report.plan.phrases import Table, setting_label, signed, speculation_label
+from loadgen.report.plan.phrases import Table, advised_label, setting_label, signed, speculation_label
 from loadgen.report.plan.tables import by_setting, details, overview
 from loadgen.report.units import UNKNOWN, counted, number, whole
 
@@ -95,7 +95,7 @@ def _verdict(plan: Plan, advice: Advice) -> str:
     if advice.people:
         return f"{counted(advice.replicas_needed or 0, 'replica')} with {setting_label(plan, advice)}"
     rate = f"{number(advice.capacity_per_hour)} tasks an hour"
-    return f"{rate} with {counted(advice.agents, 'agent')} and {setting_label(plan, advice)}"
+    return f"{rate} with {counted(advice.agents, 'agent')} and {advised_label(plan, advice)}"
 
 
 def _map(mtp_map: MtpMap) -> MapView:

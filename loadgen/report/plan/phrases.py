@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from loadgen.planning.goals import Goals
-from loadgen.planning.results import Choice, Plan, Rival
+from loadgen.planning.results import Advice, Choice, Plan, Rival
 from loadgen.report.units import UNKNOWN, counted, number, percent, seconds
 
 Table = tuple[list[str], list[list[str]]]
@@ -36,6 +36,16 @@ def variant_label(plan: Plan, choice: Choice) -> str:
 def setting_label(plan: Plan, choice: Choice) -> str:
     variant = variant_label(plan, choice)
     return speculation_label(choice.speculation) + (f" ({variant})" if variant else "")
+
+
+def advised_label(plan: Plan, advice: Advice) -> str:
+    """The speculation, and each other flag that the search set."""
+    flags = [" ".join(gain.flags) for gain in advice.gains if gain.flags[0] != "--speculative-config"]
+    return ", ".join([setting_label(plan, advice), *flags])
+
+
+def since(rival: Rival) -> str:
+    return f", since {rival.why}" if rival.why and rival.verdict != "inconclusive" else ""
 
 
 def ending(rival: Rival) -> str:

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from loadgen.planning.results import Advice, MtpMap, Plan, Rival, Strip
-from loadgen.report.plan.phrases import ending, gain, joined, signed, speculation_label
+from loadgen.report.plan.phrases import ending, gain, joined, signed, since, speculation_label
 from loadgen.report.units import counted, whole
-
-LARGE_BLOCK = 256  # only hybrid models have such blocks
 
 _BASES = {
     "assumed": "an assumed draft acceptance of {rates}: give {flag}, or --like a run that measured it",
@@ -18,6 +16,9 @@ _BASES = {
 
 def speculation_answer(plan: Plan, advice: Advice) -> Iterator[str]:
     rivals = advice.speculations
+    if advice.gains and advice.speculation != "none":  # the rows, which lack the other flags, would say otherwise
+        yield from _searched(advice)
+        return
     advised = next((rival for rival in rivals if rival.speculation == advice.speculation), None)
     mtps = [rival for rival in rivals if rival.speculation.startswith("mtp")]
     first = advised or max(mtps or rivals, key=lambda rival: (rival.need is None, rival.change or 0), default=None)
@@ -28,19 +29,30 @@ def speculation_answer(plan: Plan, advice: Advice) -> Iterator[str]:
         yield "MTP does not fit here."
     if advice.mtp_map:
         yield from _by_size(advice.mtp_map, advice.agents)
-    if first and not advised:
-        yield from _dropped_block(plan, first)
     if others := [_briefly(rival) for rival in rivals if rival is not first]:
         yield f"The others change the rate by: {'; '.join(others)}."
-    if first and first.acceptance and first.acceptance_basis:
-        flag = "--ngram-acceptance" if first.speculation.startswith("ngram") else "--acceptance"
-        basis = _BASES[first.acceptance_basis].format(rates=",".join(f"{r:.2g}" for r in first.acceptance), flag=flag)
-        yield f"This rests on {basis}."
+    yield from _acceptance(first)
     if first and first.acceptance_basis != "assumed":
         if assumed := [speculation_label(r.speculation) for r in rivals if r.acceptance_basis == "assumed"]:
             yield f"The draft acceptance of {joined(assumed)} is assumed."
     elif not first and advice.calibration.acceptance == "assumed":
         yield "Draft acceptance is assumed: give --acceptance, or --like a run that measured it."
+
+
+def _searched(advice: Advice) -> Iterator[str]:
+    yield f"Turn on {speculation_label(advice.speculation)}, together with the flags above."
+    own = next((gain.change for gain in advice.gains if gain.flags[0] == "--speculative-config"), None)
+    if own is not None and own < (advice.calibration.ratio_error or 0):
+        yield "Its gain is smaller than the simulator's error, so measure it before you rely on it."
+    method = advice.speculation.partition("-")[0]
+    yield from _acceptance(next((rival for rival in advice.speculations if rival.speculation.startswith(method)), None))
+
+
+def _acceptance(rival: Rival | None) -> Iterator[str]:
+    if rival and rival.acceptance and rival.acceptance_basis:
+        flag = "--ngram-acceptance" if rival.speculation.startswith("ngram") else "--acceptance"
+        basis = _BASES[rival.acceptance_basis].format(rates=",".join(f"{r:.2g}" for r in rival.acceptance), flag=flag)
+        yield f"This rests on {basis}."
 
 
 def _verdict(rival: Rival, *, on: bool) -> str:
@@ -50,7 +62,7 @@ def _verdict(rival: Rival, *, on: bool) -> str:
         return f"{advice}: it {ending(rival)}."
     speed = f"at its best agent count ({rival.agents}), it finishes {gain(rival.change)} tasks an hour"
     if rival.verdict != "inconclusive":
-        return f"{advice}: {speed}."
+        return f"{advice}: {speed}{since(rival)}."
     advice = f"Measure {name} before you turn it on" if rival.change > 0 else advice
     return f"{advice}: {speed}, and the simulator's error is larger than that."
 
@@ -102,15 +114,6 @@ def _break_even(mtp_map: MtpMap, strip: Strip) -> Iterator[str]:
         )
     if strip.wins_from_kv_tokens and strip.wins_from_kv_tokens > strip.break_even_kv_tokens:
         yield f"From {whole(strip.wins_from_kv_tokens)} KV tokens its gain is larger than the simulator's error."
-
-
-def _dropped_block(plan: Plan, rival: Rival) -> Iterator[str]:
-    summary = plan.row(rival).summary
-    if summary and summary.reuse and (summary.block_size or 0) >= LARGE_BLOCK and summary.reuse.one_block_short >= 0.25:
-        yield (
-            f"It drops the last cached block, so each step computes {whole(summary.block_size)} tokens again: "
-            "plan with --prefix-match-unit 16 among the vLLM flags to see what that costs."
-        )
 
 
 def _briefly(rival: Rival) -> str:

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from loadgen.core.accuracy import STATUS_WORDS
 from loadgen.planning.results import Advice, Plan, Row
 from loadgen.report.plan import people_text
-from loadgen.report.plan.phrases import Table, amount, money, setting_label, signed
+from loadgen.report.plan.phrases import Table, advised_label, amount, money, setting_label, signed
 from loadgen.report.spreadsheet import Cell, csv_text
 from loadgen.report.units import UNKNOWN, number, percent, seconds, whole
 
@@ -48,7 +48,7 @@ def overview(plan: Plan) -> Table:
         return people_text.table(plan)
     columns: dict[str, Callable[[Advice], str]] = {
         "Card": lambda advice: advice.card,
-        "Setting": lambda advice: setting_label(plan, advice),
+        "Setting": lambda advice: advised_label(plan, advice),
         "Agents": lambda advice: whole(advice.agents),
         "Tasks/h": lambda advice: number(advice.capacity_per_hour),
         "Within the error": lambda advice: " to ".join(map(number, advice.capacity_range)),
@@ -125,7 +125,7 @@ def plan_csv(plan: Plan) -> str:
 def _cells(plan: Plan, row: Row) -> Iterator[tuple[str, Cell]]:
     yield "source", plan.source
     yield from ((name, value) for name, value in asdict(row).items() if name != "summary")
-    yield "advised", any(plan.row(advice) is row for advice in plan.advice)
+    yield "advised", any(row in plan.rows_of(advice) and row.agents == advice.agents for advice in plan.advice)
     for column in _SUMMARY_COLUMNS.split():
         name, _, part = column.partition(".")
         value = getattr(row.summary, name) if row.summary else None

@@ -55,13 +55,15 @@ def _print_card(plan: Plan, card: str) -> None:
         if advice.card == card:
             _print_topic("Serve", advice.command, wrapped=False)
             _print_topic("", plan_text.command_note(plan, advice))
-            _print_topic("Check", plan_text.check_command(advice), wrapped=False)
+            if advice.scenario:
+                _print_topic("Check", plan_text.check_command(advice), wrapped=False)
 
 
 def _print_topic(topic: str, text: str, *, wrapped: bool = True) -> None:
     """A command stays on one line, so that it can be copied."""
     out = console()
     width = max(30, min(WIDEST, out.width) - TOPIC_WIDTH)
-    lines = wrap(text, width, break_on_hyphens=False, break_long_words=False) if wrapped else [text]
+    paragraphs = (wrap(each, width, break_on_hyphens=False, break_long_words=False) for each in text.splitlines())
+    lines = [line for paragraph in paragraphs for line in paragraph] if wrapped else [text]
     for index, line in enumerate(lines):
         out.print(Text.assemble((("" if index else topic).ljust(TOPIC_WIDTH), "cyan"), printable(line)))

@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 from math import exp, hypot, log
 
-from loadgen.planning.results import Advice, Plan, Row
+from loadgen.planning.results import Advice, Gain, Plan, Row
 from loadgen.planning.serve_command import CHECKPOINT
 from loadgen.report.plan import people_text
 from loadgen.report.plan.phrases import (
+    advised_label,
     amount,
     ending,
     gain,
@@ -16,6 +17,7 @@ from loadgen.report.plan.phrases import (
     money,
     setting_label,
     signed,
+    since,
     speculation_label,
     variant_label,
 )
@@ -31,7 +33,7 @@ def headline(plan: Plan) -> str:
     if plan.goals.users:
         return people_text.headline(plan)
     best = _ranked(plan)[0]
-    how = f"{counted(best.agents, 'agent')} and {setting_label(plan, best)}"
+    how = f"{counted(best.agents, 'agent')} and {advised_label(plan, best)}"
     who = f"{plan.replicas:,} replicas on {best.card} finish" if plan.replicas > 1 else f"{best.card} finishes"
     text = f"{who} a simulated {_rate(best)}, with {how}"
     if best.meets_limits is False:
@@ -115,6 +117,8 @@ def answers(plan: Plan, card: str) -> dict[str, str]:
         topics |= {"The fleet": people_text.fleet_answer(advice), "Cost": _cost(plan, advice)}
     elif advice:
         topics |= {
+            "Flags": _gains(advice),
+            "Not taken": _gains_not_taken(advice),
             "Agents": _agents(plan, advice),
             "Arrivals": _arrivals(plan, advice),
             "Speculation": speculation_answer(plan, advice),
@@ -124,7 +128,9 @@ def answers(plan: Plan, card: str) -> dict[str, str]:
         }
     if advice:
         topics["Accuracy"] = _accuracy(advice)
-    return {topic: text for topic, sentences in topics.items() if (text := " ".join(sentences))}
+    return {
+        topic: text for topic, sentences in topics.items() if (text := " ".join(sentences).replace("\n ", "\n").strip())
+    }
 
 
 def _fit(plan: Plan, rows: Sequence[Row], advice: Advice | None) -> Iterator[str]:
@@ -143,14 +149,35 @@ def _fit(plan: Plan, rows: Sequence[Row], advice: Advice | None) -> Iterator[str
         yield from (f"With {joined(labels, 'or')}: {reason}" for reason, labels in refused.items())
 
 
+def _gains(advice: Advice) -> Iterator[str]:
+    yield from (f"{_gain(each)}\n" for each in advice.gains)
+    if len(advice.gains) > 1 and advice.change is not None:
+        yield f"Each figure is against the same line without that flag. Together they give {signed(advice.change)}."
+
+
+def _gains_not_taken(advice: Advice) -> Iterator[str]:
+    yield from (f"{_gain(each)}\n" for each in advice.gains_not_taken)
+    if advice.gains_not_taken:
+        yield "These may change the answers, which `loadgen lossless` checks. --allow-lossy lets the plan use them."
+
+
+def _gain(flag: Gain) -> str:
+    worth = "Needed" if flag.change is None else signed(flag.change)
+    return f"{worth}: {shlex.join(flag.flags)}, since {flag.why}."
+
+
 def _agents(plan: Plan, advice: Advice) -> Iterator[str]:
-    rows, summary = plan.rows_of(advice), plan.row(advice).summary
+    most, summary = (
+        max(advice.agents, *(row.agents for row in plan.rows if row.card == advice.card)),
+        plan.summary_of(advice),
+    )
     rate = f"{number(advice.capacity_per_hour)} tasks an hour"
     yield f"Run {counted(advice.agents, 'agent')} at once. They finish {rate}."
     if summary and summary.task_s and summary.ttft_s and not plan.rate:
         yield f"At p95 the first token takes {seconds(summary.ttft_s.p95)} and a task {seconds(summary.task_s.p95)}."
     if advice.thrashes_at is None:
-        yield f"The KV cache still holds the contexts of {counted(rows[-1].agents, 'agent')}, the most that was tried."
+        held = counted(advice.agents_before_thrashing or most, "agent")
+        yield f"The KV cache still holds the contexts of {held}, the most that was tried."
     elif advice.agents_before_thrashing is None:
         yield f"The KV cache thrashes even with {counted(advice.thrashes_at, 'agent')}, the fewest that was tried."
     else:
@@ -158,18 +185,18 @@ def _agents(plan: Plan, advice: Advice) -> Iterator[str]:
         yield f"The KV cache holds the contexts of {held}. With {advice.thrashes_at} they evict each other's."
     if summary and summary.reuse is None:
         yield "These tasks have no history to lose, so only preemptions count as thrashing."
-    if advice.still_rising and len(rows) > 1:
+    if advice.still_rising and len({row.agents for row in plan.rows}) > 1:
         yield "The rate was still rising at the last count, so try more --agents."
     if advice.agents_within_limits:
-        tried = ", the most that was tried" if advice.agents_within_limits == rows[-1].agents else ""
-        most = counted(advice.agents_within_limits, "agent")
-        yield f"With up to {most}{tried}, the p95 is {limits_phrase(plan.goals)}."
+        tried = ", the most that was tried" if advice.agents_within_limits == most else ""
+        within = counted(advice.agents_within_limits, "agent")
+        yield f"With up to {within}{tried}, the p95 is {limits_phrase(plan.goals)}."
     elif plan.goals.has_limits:
         yield f"No setting keeps the p95 to {limits_phrase(plan.goals)}. This one comes nearest."
 
 
 def _arrivals(plan: Plan, advice: Advice) -> Iterator[str]:
-    summary, rate = plan.row(advice).summary, f"{number(plan.rate)} tasks an hour"
+    summary, rate = plan.summary_of(advice), f"{number(plan.rate)} tasks an hour"
     if advice.keeps_up and summary and summary.task_s and summary.wait_s:
         yield (
             f"One server keeps up with {rate}, at {percent((plan.rate or 0) / advice.capacity_per_hour)} of its "
@@ -194,7 +221,7 @@ def _variants(plan: Plan, advice: Advice) -> Iterator[str]:
             doubt = ", which is within the simulator's error" if rival.verdict == "inconclusive" else ""
             drafts = f" with {speculation_label(rival.speculation)}" if rival.acceptance else ""
             speed = f"{gain(rival.change)} tasks an hour{each}"
-            yield f"Against the plainest setting, {label}{drafts} gives {speed}{doubt}."
+            yield f"Against the plainest setting, {label}{drafts} gives {speed}{doubt}{since(rival)}."
     if advice.kv_cache_dtype.startswith("fp8"):
         yield "An fp8 cache may change the answers, which a simulation cannot see."
 

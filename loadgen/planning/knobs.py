@@ -1,0 +1,106 @@
+"""The vLLM flags that a plan may set, and the values worth trying for each."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.planning.setting import Setting
+from loadgen.planning.sweep import Sweep
+from loadgen.sim.engine.groups import FullGroup
+
+SPECULATION = "speculation"
+DEEPEST_DRAFT = 5
+FINEST_MATCH = 16
+TOKEN_BUDGETS = (512, 1024, 2048, 4096, 8192, 16384, 32768)
+UNSET = ""
+
+
+class Knob(NamedTuple):
+    name: str
+    values: tuple[str, ...]  # in order, each as it is typed; `UNSET` stands where vLLM's default does
+    may_change_answers: bool = False
+
+    def neighbours(self, value: str) -> list[str]:
+        """The values on either side, and the default, which is always worth going back to."""
+        place = self.values.index(value) if value in self.values else self.values.index(UNSET)
+        near = (*self.values[max(0, place - 1) : place + 2], UNSET)
+        return [other for other in dict.fromkeys(near) if other != value]
+
+
+@dataclass(frozen=True)
+class Line:
+    """One of the sweep's settings, with some knobs turned."""
+
+    base: Setting
+    turned: tuple[tuple[str, str], ...] = ()  # each knob's name and value, by name
+
+    def value(self, knob: str) -> str:
+        return dict(self.turned).get(knob, UNSET)
+
+    def turn(self, knob: str, value: str) -> Self:
+        values = dict(self.turned) | {knob: value}
+        return replace(self, turned=tuple(sorted(pair for pair in values.items() if pair[1] != UNSET)))
+
+    def setting(self) -> Setting:
+        setup = self.base.setup
+        for _, value in self.turned:
+            setup = setup.with_flags(value)
+        drafts = speculative_config(setup.flags)
+        speculation = f"{drafts['method']}-{drafts['num_speculative_tokens']}" if drafts else self.base.speculation
+        dtype = setup.flags.text("kv-cache-dtype") or self.base.kv_cache_dtype
+        return (
+            replace(self.base, setup=setup, speculation=speculation, kv_cache_dtype=dtype) if self.turned else self.base
+        )
+
+
+def open_knobs(base: Setting, agents_per_engine: int, sweep: Sweep) -> list[Knob]:
+    """Those that can matter to this server, and that the user left unsaid."""
+    flags = base.setup.flags
+    return [knob for knob in _knobs(base, agents_per_engine, sweep) if knob.name not in flags]
+
+
+def _knobs(base: Setting, agents: int, sweep: Sweep) -> Iterator[Knob]:
+    server = base.server
+    engine, drafter = server.engine, server.drafter
+    hybrid = engine.prefix_caching and server.layout.state_groups > 0
+    if drafter.tokens and not base.named_by_user:
+        depths = (
+            UNSET if depth == drafter.tokens else f"-sc.num_speculative_tokens {depth}"
+            for depth in range(1, DEEPEST_DRAFT + 1)
+        )
+        yield Knob(SPECULATION, tuple(depths))
+    if hybrid and engine.block_size > FINEST_MATCH:
+        yield _choice("prefix-match-unit", FINEST_MATCH)
+    if hybrid and drafter.drops_block:
+        yield _choice("enable-mamba-shared-prefix-checkpoint", "")
+    if engine.prefix_caching and not all(isinstance(group, FullGroup) for group in engine.groups):
+        yield _choice("prefix-cache-retention-interval", "None")
+    yield _ladder("max-num-batched-tokens", TOKEN_BUDGETS, engine.token_budget)
+    enough = 1 << (agents - 1).bit_length()
+    yield _ladder("max-num-seqs", (max(1, enough // 4), max(1, enough // 2), enough), server.max_num_seqs)
+    if sweep.host_memory and "kv-transfer-config" not in base.setup.flags:
+        yield _choice("kv-offloading-size", f"{sweep.host_memory:g}")
+    if not sweep.kv_dtypes and not server.model.settings.kv_cache_dtype.startswith("fp8") and server.card.fp8:
+        yield _choice("kv-cache-dtype", "fp8", may_change_answers=True)
+    if server.layout.state_groups:
+        yield _choice("mamba-ssm-cache-dtype", "bfloat16", may_change_answers=True)
+    if drafter.drops_block and not base.named_by_user:
+        yield Knob("disable_eagle_block_drop", (UNSET, "-sc.disable_eagle_block_drop true"), may_change_answers=True)
+
+
+def _choice(name: str, value: object, *, may_change_answers: bool = False) -> Knob:
+    return Knob(name, (UNSET, f"--{name} {value}".strip()), may_change_answers)
+
+
+def _ladder(name: str, values: tuple[int, ...], default: int) -> Knob:
+    return Knob(name, tuple(UNSET if value == default else f"--{name} {value}" for value in sorted({*values, default})))
+
+
+def typed(setting: Setting, knob: str, value: str) -> list[str]:
+    """A knob's flags as the advised command has them."""
+    if knob == SPECULATION or value.startswith("-sc"):
+        return ["--speculative-config", json.dumps(speculative_config(setting.setup.flags), separators=(",", ":"))]
+    return shlex.split(value)

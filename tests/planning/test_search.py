@@ -1,0 +1,98 @@
+"""The search for the best flags."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+import loadgen
+from loadgen.core.vllm.flags import Flags
+from loadgen.planning.goals import Goals
+from loadgen.report.plan import text as plan_text
+
+SEARCH = {"agents": [2], "speculation": [], "search": True}
+
+
+@pytest.fixture(scope="module")
+def trace(write_trace):
+    return write_trace(12, lambda task: 200 + 37 * task, output_tokens=80)
+
+
+@pytest.fixture(scope="module")
+def search(small_plan, trace):
+    def search(model="qwen3.5-27b-int4", *, sweep=None, cards=("rtx-5090",), **others):
+        return small_plan(model, load={"trace": trace}, sweep=SEARCH | (sweep or {}), cards=cards, **others)
+
+    return search
+
+
+@pytest.fixture(scope="module")
+def hybrid(search):
+    return search()
+
+
+def test_it_finds_flags_that_win_only_together(hybrid):
+    (advice,) = hybrid.advice
+    assert (Flags.parse(advice.flags).text("prefix-match-unit"), advice.speculation[:3]) == ("16", "mtp")
+    assert advice.capacity_per_hour > 1.15 * max(row.capacity_per_hour for row in hybrid.rows)
+    assert advice.flags == shlex.split(advice.command)[3:]
+
+
+def test_the_line_and_each_gain_hold_when_simulated_by_hand(hybrid, trace, tmp_path):
+    def rate(flags, name):
+        load = loadgen.Load(trace=trace, agents=2)
+        return loadgen.simulate(
+            hybrid.model, load, card="rtx-5090", vllm_flags=flags, out=tmp_path / name
+        ).steady_tasks_per_hour
+
+    (advice,) = hybrid.advice
+    assert rate(advice.flags, "whole") == advice.capacity_per_hour
+    for gain in advice.gains:
+        without = Flags.parse(advice.flags).without(gain.flags[0][2:]).arguments()
+        assert advice.capacity_per_hour / rate(without, gain.flags[0]) - 1 == pytest.approx(gain.change, abs=0.05)
+    assert "--prefix-match-unit 16, since each step recomputes" in plan_text.answers(hybrid, "rtx-5090")["Flags"]
+
+
+def test_rows_are_the_same_with_and_without_the_search(hybrid, search):
+    named = ["none", "mtp-1", "mtp-3", "ngram-3"]
+    assert search(sweep={"search": False, "speculation": named}).rows == hybrid.rows
+
+
+def test_without_the_search_only_what_is_named_is_simulated(search):
+    result = search(flags="--spec-method mtp --spec-tokens 2", sweep={"search": False})
+    assert ([row.speculation for row in result.rows], result.advice[0].gains) == (["mtp-2"], [])
+
+
+def test_flags_that_the_user_gave_stay_even_where_they_lose(search):
+    given = Flags.parse("--max-num-batched-tokens 64 --max-num-seqs 1 -sc.method ngram -sc.num_speculative_tokens 4")
+    advised = Flags.parse(search(flags=given.arguments(), sweep={"agents": [1]}, model="qwen3-8b").advice[0].flags)
+    assert {name: advised.values[name] for name in given.values} == given.values
+
+
+def test_a_flag_that_gains_nothing_is_left_out(search):
+    (advice,) = search("qwen3-8b", cards=["h100-sxm"], sweep={"speculation": ["none"]}).advice
+    assert (advice.gains, advice.change) == ([], 0)
+
+
+def test_what_may_change_the_answers_is_taken_only_when_allowed(search):
+    def tight(**sweep):
+        sweep |= {"agents": [8], "speculation": ["none"]}
+        return search("qwen3-8b", flags="--kv-cache-memory-bytes 700M", sweep=sweep).advice[0]
+
+    careful, allowed, offloading = tight(), tight(allow_lossy=True), tight(host_memory=8)
+    (offered,) = careful.gains_not_taken
+    assert (offered.flags, "fp8" in careful.flags, "fp8" in allowed.flags) == (["--kv-cache-dtype", "fp8"], False, True)
+    assert "the KV cache holds" in offered.why
+    assert ("--kv-offloading-size" in offloading.flags, "--kv-offloading-size" in careful.flags) == (True, False)
+
+
+def test_gpus_double_until_the_model_fits(search):
+    (advice,) = search("qwen3-32b", cards=["l40s"], sweep={"speculation": ["none"]}, goals=Goals(demand=100)).advice
+    assert (advice.tensor_parallel_size, advice.cards_needed) == (2, (2, 2))
+
+
+def test_the_check_runs_the_defaults_the_advice_and_the_runner_up(hybrid):
+    arms = yaml.safe_load(Path(hybrid.advice[0].scenario).read_text())["arms"]
+    assert list(arms) == ["defaults", "advised", "runner-up"]
+    assert shlex.split(" ".join(arms["advised"]["flags"])) == hybrid.advice[0].flags
