@@ -1,6 +1,7 @@
 """Seeded random servers and workloads, for comparing the simulator's scheduler with vLLM's."""
 
 import json
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -8,8 +9,11 @@ from msgspec import Struct
 
 from loadgen.core.shape import Segment, StepShape, TaskShape, first_tokens
 from loadgen.core.vllm.flags import Flags
+from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.groups import CacheGroup, ChunkedGroup, FullGroup, StateGroup, WindowGroup
 from loadgen.sim.sizing.cards import load_card
 from loadgen.sim.sizing.model_config import ModelConfig
+from loadgen.sim.sizing.offload import host_tier
 from loadgen.sim.sizing.server import Server, draft_server
 
 OUTPUT = "out"  # vLLM's stand-in model always writes the same token, so all replies are the same text
@@ -49,29 +53,98 @@ MODELS = {
 }
 
 
-class Case(Struct):
+KINDS = ("full", "gated-delta", "window", "window-only", "chunked", "mamba", "delta-attention", "compressed")
+PAGE_BYTES = 2**20  # of the groups that replace a model's
+STEP_S = 0.001  # of every step, so that the oracle can time copies in iterations
+
+
+class Case(Struct, omit_defaults=True):
     model: str
     flags: list[str]
     agents: int
     tasks: list[TaskShape]
+    groups: list[dict[str, Any]] = []  # the fields of the cache groups that replace the model's
+    offload: list[str] = []  # more flags
+    chunk_steps: float = 0.0  # to copy a chunk to the host or back
 
     def server(self) -> Server:
         return draft_server(ModelConfig(self.model, MODELS[self.model]), load_card(CARD), Flags.parse(self.flags))
 
+    def engine(self) -> EngineConfig:
+        server = self.server()
+        engine = replace(server.engine, groups=tuple(map(_group, self.groups)) or server.engine.groups)
+        block_bytes = PAGE_BYTES if self.groups else server.layout.block_bytes
+        flags = Flags.parse(self.offload)
+        host = host_tier(flags, engine, block_bytes=block_bytes, gpus=1, shared_by_gpus=False, link_gb_s=1)
+        return replace(engine, host=host and replace(host, chunk_s=self.chunk_steps * STEP_S))
 
-def random_case(seed: int) -> Case:
-    rng = Random(seed)
-    model = rng.choices(list(MODELS), weights=(4, 4, 1, 2, 1))[0]
+
+def _group(fields: dict[str, Any]) -> CacheGroup:
+    by_field = {"window": WindowGroup, "chunk": ChunkedGroup, "cached": StateGroup}
+    return next((kind for name, kind in by_field.items() if name in fields), FullGroup)(**fields)
+
+
+def random_case(kind: str, seed: int, *, offload: bool = False) -> Case:
+    rng = Random(f"{kind}/{seed}/{offload}")
+    if kind == "gated-delta":
+        model = rng.choices([name for name in MODELS if name.startswith("hybrid")], weights=(4, 4, 1))[0]
+    else:  # vLLM turns chunked groups into full ones for MTP and EAGLE
+        model = "dense" if kind == "chunked" else rng.choice(("dense", "dense", "dense-mtp"))
     agents = rng.choice((1, 2, 3, 4, 4, 6, 8, 12, 16))
-    case = Case(model, _speculation(rng, model) + _layout(rng, model), agents, [])
-    size = case.server().engine.block_size
-    case.tasks = _tasks(rng, count=agents + rng.randint(2, 8), size=size)
+    case = Case(model, _speculation(rng, model), agents, [])
+    caching = rng.random() < 0.92 or (offload and kind in ("gated-delta", "mamba", "delta-attention"))
+    case.flags += [] if caching else ["--no-enable-prefix-caching"]
+    if kind in ("full", "gated-delta"):
+        case.flags += _layout(rng, model)
+    else:
+        case.groups = [vars(group) for group in _groups(rng, kind, case.engine())]
+    case.tasks = _tasks(rng, count=agents + rng.randint(2, 8), size=case.engine().alignment)
     longest = max(step.prompt_tokens + step.output.tokens for task in case.tasks for step in task.steps)
-    context = longest + rng.choice((0, 1, 2, 1000))
-    case.flags += ["--max-model-len", str(context), *_scheduling(rng, model, size, context)]
-    least = case.server().layout.blocks_for(context) + 1
-    case.flags += ["--num-gpu-blocks-override", str(int(least * rng.choice((1, 1.1, 1.3, 1.6, 2, 3, 5, 30))))]
+    context, chunk_blocks = longest + rng.choice((0, 1, 2, 1000)), rng.choice((1, 1, 1, 2, 4)) if offload else 1
+    case.flags += ["--max-model-len", str(context), *_scheduling(rng, case.engine(), context, chunk_blocks)]
+    least = case.engine().blocks_for(context) + 1
+    room = rng.choice((1, 1.1, 1.3, 1.6, 2, 3) if offload else (1, 1.1, 1.3, 1.6, 2, 3, 5, 30))
+    case.flags += ["--num-gpu-blocks-override", str(int(least * room))]
+    if offload:
+        block_bytes = PAGE_BYTES if case.groups else case.server().layout.block_bytes
+        size = int(least * block_bytes * rng.choice((1, 2, 4, 8, 50))) * chunk_blocks
+        extra = {"cpu_bytes_to_use": size, "blocks_per_chunk": chunk_blocks}
+        config = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+        case.offload = ["--kv-transfer-config", json.dumps(config)]
+        case.offload = ["--kv-offloading-size", str(size / 2**30)] if chunk_blocks == 1 else case.offload
+        case.chunk_steps = rng.uniform(0.1, 10) / least
     return case
+
+
+def _groups(rng: Random, kind: str, engine: EngineConfig) -> list[CacheGroup]:
+    """Those of the real families, some with shorter windows and blocks so that short prompts cross them."""
+    size, full = rng.choice((16, 16, 64)), FullGroup(block_size=16)
+    window = WindowGroup(block_size=size, window=rng.choice((128, 128, 100, 512, 1024)))
+    groups: list[CacheGroup]
+    if kind == "window":  # gpt-oss and Gemma 2, Gemma 3, Gemma 4 with its wider full blocks
+        groups = [*[window] * rng.choice((1, 1, 3, 5)), FullGroup(block_size=size * rng.choice((1, 1, 2)))]
+        groups = groups[:: rng.choice((1, 1, 1, -1))]
+    elif kind == "window-only":
+        groups = [window]
+    elif kind == "chunked":
+        groups = [*[ChunkedGroup(block_size=16, chunk=rng.choice((128, 256, 1024)))] * 3, full]
+    elif kind == "compressed":  # DeepSeek V4
+        near = WindowGroup(block_size=64, window=128)
+        compressors = WindowGroup(block_size=4, window=8), WindowGroup(block_size=8, window=128)
+        groups = [near, near, FullGroup(block_size=256), *compressors]
+    else:  # Nemotron and Kimi
+        size, alignment = rng.choice((64, 128, 256)), 1 if kind == "mamba" else 16
+        state = StateGroup(
+            block_size=size,
+            cached=engine.prefix_caching,
+            scratch_blocks=engine.draft_tokens,
+            export_alignment=alignment,
+        )
+        groups = [*[state] * rng.choice((3, 4)), FullGroup(block_size=size)]
+    if engine.block_drop and len(groups) > 1 and rng.random() < 0.6:  # MTP marks a group, and EAGLE none
+        last = 1 if kind == "compressed" else -1
+        groups[last] = replace(groups[last], holds_drafter=True)
+    return groups
 
 
 def _speculation(rng: Random, model: str) -> list[str]:
@@ -98,10 +171,10 @@ def _layout(rng: Random, model: str) -> list[str]:
     return rng.choice(([], ["--mamba-ssm-cache-dtype", "bfloat16"], ["--mamba-ssm-cache-dtype", "bfloat16"]))
 
 
-def _scheduling(rng: Random, model: str, size: int, context: int) -> list[str]:
-    hybrid, caching = model.startswith("hybrid"), rng.random() < 0.92
+def _scheduling(rng: Random, engine: EngineConfig, context: int, chunk_blocks: int) -> list[str]:
+    hybrid, caching, size = engine.state_groups > 0, engine.prefix_caching, engine.alignment
     budget = rng.choice((256, 512, 1000, 2048, 2048, 8192))
-    flags = [] if caching else ["--no-enable-prefix-caching"]
+    flags: list[str] = []
     if not (hybrid and caching) and rng.random() < 0.2:
         flags, budget = [*flags, "--no-enable-chunked-prefill"], max(budget, context)
     flags += ["--max-num-batched-tokens", str(budget), "--max-num-seqs", str(rng.choice((2, 4, 16, 16, 64, 256)))]
@@ -118,7 +191,11 @@ def _scheduling(rng: Random, model: str, size: int, context: int) -> list[str]:
     if hybrid and caching:
         unit = ["--prefix-match-unit", str(rng.choice((8, 16, size // 2)))]
         chances += [(0.25, unit), (0.12, [*unit, "--enable-mamba-shared-prefix-checkpoint"])]
-        chances.append((0.3, ["--prefix-cache-retention-interval", str(rng.choice((None, size, 2 * size, 3 * size)))]))
+    elif caching and len(engine.groups) > 1:
+        chances.append((0.05, ["--prefix-match-unit", str(engine.block_size // 2)]))
+    if caching and any(isinstance(group, StateGroup | WindowGroup) for group in engine.groups):
+        interval = rng.choice((None, *(size * chunk_blocks * blocks for blocks in (1, 2, 3, max(4, 256 // size)))))
+        chances.append((0.35, ["--prefix-cache-retention-interval", str(interval)]))
     flags += [word for chance, words in chances if rng.random() < chance for word in words]
     if "--max-num-scheduled-tokens" in flags:  # not modelled together: vLLM takes the fair share of the other budget
         flags = [word for word in flags if word != "--long-prefill-token-threshold-adaptive"]

@@ -1,10 +1,11 @@
 """Run seeded random cases through vLLM's own scheduler and through the simulator's, and compare every request.
 
-Usage: python -m benchmarks.scheduler_exact [--cases N] [--first SEED] [--vllm-python PATH] [--record FILE]
+Usage: python -m benchmarks.scheduler_exact [KIND...] [--offload] [--cases N] [--first SEED] [--record FILE]
 """
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 from collections import Counter
@@ -15,7 +16,7 @@ from typing import Any, Self
 
 import msgspec
 
-from benchmarks.scheduler_cases import MODELS, OUTPUT, Case, random_case
+from benchmarks.scheduler_cases import KINDS, MODELS, OUTPUT, STEP_S, Case, random_case
 from loadgen.core.shape import StepShape
 from loadgen.sim.engine.acceptance import CreditVerifier
 from loadgen.sim.engine.batch import Batch, Price
@@ -25,7 +26,8 @@ VLLM_PYTHON = Path(".venv-vllm/bin/python")
 
 
 class Outcome(msgspec.Struct):
-    requests: list[tuple[int, int, int, int, int]] = []  # task, step, cached tokens, and its first and last iteration
+    # Each is its task and step, its cached tokens and those of them from the host, and its first and last iteration.
+    requests: list[tuple[int, ...]] = []
     preemptions: int = 0
     stuck: bool = False
 
@@ -33,7 +35,7 @@ class Outcome(msgspec.Struct):
     def of_oracle(cls, result: dict[str, Any]) -> Self:
         if result.get("stuck"):
             return cls(stuck=True)
-        keys = ("task", "step", "cached_tokens", "start_iteration", "end_iteration")
+        keys = ("task", "step", "cached_tokens", "host_tokens", "start_iteration", "end_iteration")
         return cls(sorted(tuple(request[key] for key in keys) for request in result["requests"]), result["preemptions"])
 
 
@@ -50,7 +52,8 @@ class Oracle:
             return [(tokens.setdefault(name, len(tokens)), count) for name, count in step.prompt], step.output.tokens
 
         tasks = [[spelt(step) for step in task.steps] for task in case.tasks]
-        message = {"model": MODELS[case.model], "flags": case.flags, "agents": case.agents, "tasks": tasks}
+        message = {"model": MODELS[case.model], "flags": case.flags + case.offload, "tasks": tasks}
+        message |= {"agents": case.agents, "groups": case.groups, "chunk_steps": case.chunk_steps}
         print(json.dumps(message), file=self._process.stdin, flush=True)
         return json.loads(self._process.stdout.readline() or sys.exit(f"vLLM failed on {case.model} {case.flags}."))
 
@@ -64,11 +67,11 @@ def start_oracle(python: Path) -> Iterator[Oracle]:
         yield Oracle(process)
 
 
-class Untimed:
+class EvenSteps:
     idle_watts = 0.0
 
     def price(self, batch: Batch, backlog_s: float) -> Price:
-        return 0.0, 0.0, 0.0
+        return STEP_S, 0.0, 0.0
 
     def frontend_s(self, prompt_tokens: int) -> float:
         return 0.0
@@ -76,8 +79,8 @@ class Untimed:
 
 def simulate(case: Case, *, jump: bool = True) -> Outcome:
     """Drive the engine by the oracle's clock: an agent's next request is there for the very next scheduler call."""
-    server = case.server()
-    engine = Engine(server.engine, Untimed(), lambda _: CreditVerifier(server.drafter.synthetic_rates or ()))
+    rates = case.server().drafter.synthetic_rates or ()
+    engine = Engine(case.engine(), EvenSteps(), lambda _: CreditVerifier(rates))
     queue, active, done = iter(case.tasks), {}, []
 
     def submit(agent: Iterator[tuple[int, int, StepShape]]) -> None:
@@ -89,39 +92,52 @@ def simulate(case: Case, *, jump: bool = True) -> Outcome:
         submit((task.task, index, step) for task in queue for index, step in enumerate(task.steps))
     try:
         while active:
-            for request in engine.step(jump_until_s=float(jump)):
+            for request in engine.step(math.inf if jump else 0.0):
                 agent, task, index, start = active.pop(request)
-                done.append(
-                    (task, index, request.cached_tokens, start, engine.steps - 1 - server.engine.async_scheduling)
-                )
+                end = engine.steps - 1 - engine.config.async_scheduling
+                done.append((task, index, request.cached_tokens, request.host_tokens, start, end))
                 submit(agent)
     except SchedulerStuck:
         return Outcome(stuck=True)
     return Outcome(sorted(done), engine.scheduler.preemptions)
 
 
+def compare(oracle: Oracle, kind: str, seeds: range, offload: bool, record: Path | None) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for seed in seeds:
+        case = random_case(kind, seed, offload=offload)
+        expected = Outcome.of_oracle(oracle.run(case))
+        if record:
+            with record.open("ab") as file:
+                file.write(msgspec.json.encode((f"{kind}{'-offload' * offload}-{seed}", case, expected)) + b"\n")
+        same = simulate(case) == expected == simulate(case, jump=False)
+        if not same:
+            print(f"Case {seed} of {kind} differs: {case.agents} agents, {' '.join(case.flags)}", flush=True)
+        totals.update(cases=1, identical=same, with_speculation="--speculative-config" in case.flags)
+        totals.update(with_preemptions=expected.preemptions > 0, stuck=expected.stuck, requests=len(expected.requests))
+        totals.update(hits=sum(each[2] > 0 for each in expected.requests))
+        totals.update(host_hits=sum(each[3] > 0 for each in expected.requests))
+    return totals
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=300)
+    parser.add_argument("kinds", nargs="*", default=KINDS, help=f"of {', '.join(KINDS)}")
+    parser.add_argument("--offload", action="store_true", help="with a host tier, and vLLM's own connector")
+    parser.add_argument("--cases", type=int, default=100, help="of each kind")
     parser.add_argument("--first", type=int, default=0, help="the first case's seed")
     parser.add_argument("--vllm-python", type=Path, default=VLLM_PYTHON)
     parser.add_argument("--record", type=Path, help="append each case and vLLM's outcome, as the tests read them")
     options = parser.parse_args()
-    totals: Counter[str] = Counter()
+    if unknown := set(options.kinds) - set(KINDS):
+        parser.error(f"There is no kind {unknown.pop()}.")
+    seeds, differing = range(options.first, options.first + options.cases), 0
     with start_oracle(options.vllm_python) as oracle:
-        for seed in range(options.first, options.first + options.cases):
-            case = random_case(seed)
-            expected = Outcome.of_oracle(oracle.run(case))
-            if options.record:
-                with options.record.open("ab") as file:
-                    file.write(msgspec.json.encode((seed, case, expected)) + b"\n")
-            same = simulate(case) == expected == simulate(case, jump=False)
-            if not same:
-                print(f"Case {seed} differs: {case.model}, {case.agents} agents, {' '.join(case.flags)}", flush=True)
-            totals.update(cases=1, identical=same, stuck=expected.stuck, with_preemptions=expected.preemptions > 0)
-            totals.update(requests=len(expected.requests), preemptions=expected.preemptions)
-    print(", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in totals.items()))
-    return int(totals["identical"] < totals["cases"])
+        for kind in options.kinds:
+            totals = compare(oracle, kind, seeds, options.offload, options.record)
+            print(f"{kind}:", ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in totals.items()), flush=True)
+            differing += totals["cases"] - totals["identical"]
+    return int(differing > 0)
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ class NoModel:
 
     def __init__(self, config: VllmConfig) -> None:
         self.get_kv_cache_specs = lambda: [layer_specs(config)]
-        self.get_supported_kv_cache_layouts = lambda: [["LBNHC"]]
+        self.get_supported_kv_cache_layouts = lambda: [["LBNHC", "LBHNC"]]
         self.determine_available_memory = lambda: [config.cache_config.kv_cache_memory_bytes or 0]
         self.set_kv_cache_layout = self.initialize_from_config = self.compile_or_warm_up_model = lambda *_: None
         rates = getattr(config.speculative_config, "synthetic_acceptance_rates", None) or []
@@ -173,6 +173,7 @@ def simulate(config: VllmConfig, tasks: list[dict], agents: int) -> dict:
             last_token = settled
             if output.prefill_stats:
                 record.update(cached_tokens=output.prefill_stats.num_cached_tokens, first_token_iteration=settled)
+                record.update(host_tokens=output.prefill_stats.num_external_cached_tokens)
             if output.finished:
                 record["end_iteration"] = settled
                 preemptions += model.requests.pop(output.request_id).num_preemptions

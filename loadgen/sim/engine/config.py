@@ -1,27 +1,31 @@
 """All that vLLM's scheduler and KV cache know of a server. Models, cards and flags are resolved before this."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, lcm
 
 from loadgen.sim.engine.groups import CacheGroup, FullGroup, StateGroup
 
 
-class _FromCounts(tuple[CacheGroup, ...]):
-    """Groups that were worked out from the counts, which `replace` may change."""
+@dataclass(frozen=True, kw_only=True)
+class HostTier:
+    """The host memory to which KV is offloaded. It is stored, found and evicted in chunks of one group's blocks."""
+
+    chunks: int
+    chunk_blocks: int = 1
+    chunk_s: float  # to copy one, either way
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     # The cache. All groups draw on one pool, and a block serves one group.
-    groups: tuple[CacheGroup, ...] = ()  # in vLLM's order, which sets the order of eviction
-    block_size: int = 16  # the smallest of the groups', which vLLM reports
+    groups: tuple[CacheGroup, ...] = (FullGroup(block_size=16),)  # in vLLM's order, which sets that of eviction
     blocks: int  # as vLLM logs them: one is the null block, which no request gets
-    attention_groups: int = 1
-    state_groups: int = 0  # of recurrent layers; 0 for a dense model
-    states_first: bool = True  # whether the model's first layer is recurrent, which sets the order of eviction
     prefix_caching: bool = True
     prefix_match_unit: int | None = None  # divides the block size; only hybrid models use it
-    retention_interval: int | None = 0  # states kept besides a prompt's last: 0 none, None all, else its multiples
+    retention_interval: int | None = 0  # which states and windows are kept: 0 a prompt's last, None all, else multiples
     shared_prefix_checkpoint: bool = False  # --enable-mamba-shared-prefix-checkpoint
+    host: HostTier | None = None
 
     # The scheduler.
     max_model_len: int
@@ -40,21 +44,40 @@ class EngineConfig:
     lookahead_tokens: int = 0  # slots for the drafter's own KV: `draft_tokens` for MTP and EAGLE, 0 for n-gram
     block_drop: bool = False  # MTP and EAGLE, unless disable_eagle_block_drop
 
-    def __post_init__(self) -> None:
-        full = (FullGroup(block_size=self.block_size),) * self.attention_groups
-        state = StateGroup(block_size=self.block_size, cached=self.prefix_caching, scratch_blocks=self.draft_tokens)
-        states = (state,) * self.state_groups
-        given = () if isinstance(self.groups, _FromCounts) else self.groups
-        groups = given or _FromCounts(states + full if self.states_first else full + states)
-        state_groups = sum(isinstance(group, StateGroup) for group in groups)
-        vars(self).update(
-            groups=groups,
-            block_size=min(group.block_size for group in groups),
-            state_groups=state_groups,
-            attention_groups=len(groups) - state_groups,
-            states_first=isinstance(groups[0], StateGroup),
-        )
+    @cached_property
+    def block_size(self) -> int:
+        """The smallest of the groups', which vLLM reports."""
+        return min(group.block_size for group in self.groups)
+
+    @cached_property
+    def state_groups(self) -> int:
+        return sum(isinstance(group, StateGroup) for group in self.groups)
 
     def blocks_for(self, context: int) -> int:
         """The most that vLLM expects one request of this length to hold."""
         return sum(group.most_blocks(context, self.in_flight_tokens) for group in self.groups)
+
+    @cached_property
+    def alignment(self) -> int:
+        """The fewest tokens that end a block in every group."""
+        return lcm(*(group.block_size for group in self.groups))
+
+    @cached_property
+    def hash_unit(self) -> int:
+        finest = gcd(*(group.block_size for group in self.groups))
+        return (self.prefix_match_unit or finest) if len(self.groups) > 1 else finest
+
+    @cached_property
+    def hits_inside_blocks(self) -> bool:
+        """Only recurrent layers call for such hits, and of the other kinds only full attention can serve them."""
+        coarse = {type(group) for group in self.groups if group.block_size > self.hash_unit}
+        return StateGroup in coarse and coarse <= {StateGroup, FullGroup}
+
+    @cached_property
+    def match_unit(self) -> int:
+        """The grain of cache hits, in tokens."""
+        return self.hash_unit if self.hits_inside_blocks else self.alignment
+
+    @cached_property
+    def export_alignment(self) -> int | None:
+        return next((group.export_alignment for group in self.groups if isinstance(group, StateGroup)), None)

@@ -6,69 +6,70 @@ hands out its token budget to let them catch up: first the running requests, old
 
 from collections import deque
 
-from msgspec import Struct
-
+from loadgen.sim.engine.admission import Admission
+from loadgen.sim.engine.cache.kv_cache import KVCache
 from loadgen.sim.engine.config import EngineConfig
-from loadgen.sim.engine.kv_cache import Hit, KVCache
-from loadgen.sim.engine.request import EngineRequest
+from loadgen.sim.engine.offload.connector import Connector
+from loadgen.sim.engine.request import EngineRequest, Work
 from loadgen.sim.engine.state_checkpoints import chunk_end
-
-Work = tuple[EngineRequest, int, int]  # so many tokens of a request, of which so many are drafts
-
-
-class Refusal(Struct, frozen=True):
-    """The head of the queue was turned away for a reason that lasts until a seat or a block is freed."""
-
-    request: EngineRequest
-    running: int
-    free_blocks: int
 
 
 class Scheduler:
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self.cache = KVCache(config)
+        self.host = Connector(config, config.host, self.cache) if config.host else None
         self.running: list[EngineRequest] = []
+        self.active: list[EngineRequest] = []  # the running requests that `SteadyDecodes` does not move on
         self.waiting: deque[EngineRequest] = deque()
+        self.admission = Admission(self.cache, self.host, self.running, self.waiting)
         self.preemptions = 0
-        self.refusal: Refusal | None = None
         self._cuts_for_states = config.prefix_caching and config.state_groups > 0
         self._budget = 0
 
     def schedule(self) -> list[Work]:
-        """Plan one step. In a step that had to preempt, nobody is admitted."""
+        """Plan one step for the active and the waiting. In a step that had to preempt, nobody is admitted."""
         self.cache.begin_step()
-        self._budget, self.refusal, preemptions = self.config.token_budget, None, self.preemptions
-        longest_chunk = self._longest_chunk()
+        steady, preemptions = len(self.running) - len(self.active), self.preemptions
+        self._budget = self.config.token_budget - steady * (1 + self.config.draft_tokens)
+        longest_chunk = self.longest_chunk()
         plan = self._continue_running(longest_chunk)
         if self.waiting and self.preemptions == preemptions:
-            self._admit_waiting(plan, longest_chunk)
+            prefills = any(work[0].mid_prefill for work in plan)
+            admitted = self.admission.admit(self._budget, longest_chunk, None if prefills else len(plan) + steady)
+            self.active += [work[0] for work in admitted]
+            plan += admitted
         self.cache.end_step()
         self._count_as_computed(plan)
+        if self.host:
+            self.host.store(plan)
         return plan
 
-    def _longest_chunk(self) -> int:
+    def longest_chunk(self) -> int:
         """The long-prefill threshold applies only while there is another request to starve."""
-        config, requests = self.config, len(self.running) + len(self.waiting)
-        if not config.long_prefill_threshold or requests < 2:
+        config = self.config
+        if not config.long_prefill_threshold or (requests := len(self.running) + len(self.waiting)) < 2:
             return config.max_model_len
         fair_share = config.token_budget // requests if config.adaptive_long_prefill else 0
         return max(config.long_prefill_threshold, fair_share)
 
-    # Running requests
-
     def _continue_running(self, longest_chunk: int) -> list[Work]:
         """In order of admission, so a long prefill can starve the decodes behind it."""
         plan: list[Work] = []
-        for request in self.running:  # preemption shortens the list from its end
+        for request in self.active:  # preemption shortens the list from its end
             tokens = self._next_tokens(request, longest_chunk)
             if tokens <= 0:
                 continue
             end = request.computed + tokens
-            if end > request.quiet_until and not self._grow_or_preempt(request, end):
+            is_due = (
+                end > request.room
+                or request.tokens >= request.cache_at
+                or request.computed - request.in_flight >= request.free_at
+            )
+            if is_due and not self._grow_or_preempt(request, end):
                 break
             drafts = end - request.tokens - request.promised
-            plan.append((request, tokens, drafts if drafts > 0 else 0))
+            plan.append((request, tokens, drafts if drafts > 0 else 0, drafts < 0))
             self._budget -= tokens
         return plan
 
@@ -88,7 +89,9 @@ class Scheduler:
     def _grow_or_preempt(self, request: EngineRequest, end: int) -> bool:
         """While blocks run short the newest request gives way, even if it is the one that asks."""
         while not self.cache.grow(request, end):
-            newest = self.running.pop()
+            newest = self.running[-1]
+            if self.cache.defers_frees and newest.in_flight:
+                return False  # its blocks would come too late
             self._preempt(newest)
             if newest is request:
                 return False
@@ -96,79 +99,21 @@ class Scheduler:
 
     def _preempt(self, request: EngineRequest) -> None:
         """It keeps its output and its place at the front, but has to compute again whatever is evicted meanwhile."""
+        del self.running[-1], self.active[-1]
         self.cache.release(request)
-        request.running = False
-        request.computed = request.promised = request.drafts = 0
+        request.seat = request.computed = request.promised = request.drafts = 0
         request.preemptions += 1
         self.preemptions += 1
-        self.waiting.appendleft(request)
-
-    # Waiting requests
-
-    def _admit_waiting(self, plan: list[Work], longest_chunk: int) -> None:
-        """First come, first served: nobody overtakes a request that does not fit."""
-        only_decodes = not any(request.mid_prefill for request, _, _ in plan)
-        joins_decodes = only_decodes and bool(plan)
-        while self.waiting and self._budget:
-            request = self.waiting[0]
-            hit = self._find_room(request)
-            if hit is None:
-                self.refusal = Refusal(request, len(self.running), self.cache.pool.free)
-                return
-            drafts = self._padding(request, hit) if joins_decodes or (only_decodes and hit.tokens) else 0
-            tokens = self._first_chunk(request, hit, drafts, longest_chunk)
-            if tokens <= 0 or self.cache.must_wait(hit):
-                return
-            if not self._fits(hit, hit.tokens + tokens, self.config.lookahead_tokens):
-                return
-            self._admit(self.waiting.popleft(), hit, tokens)
-            plan.append((request, tokens, drafts if tokens > 1 else 0))
-
-    def _find_room(self, request: EngineRequest) -> Hit | None:
-        """A request needs a seat, and free blocks for all the tokens that it has now.
-
-        Those blocks are not reserved, and its future output is ignored: this is why preemption happens at all.
-        """
-        if len(self.running) >= self.config.max_num_seqs:
-            return None
-        hit = self.cache.lookup(request)
-        request.junction = hit.junction
-        return None if self.config.reserve_full_prompt and not self._fits(hit, request.tokens, 0) else hit
-
-    def _fits(self, hit: Hit, end: int, lookahead: int) -> bool:
-        watermark = int(self.config.watermark * self.config.blocks) if self.running else 0
-        return self.cache.blocks_to_admit(hit, end, lookahead) + watermark <= self.cache.pool.free
-
-    def _padding(self, request: EngineRequest, hit: Hit) -> int:
-        """A request with one token to compute gets blank drafts, so that a batch of decodes keeps its CUDA graph."""
-        drafts = self.config.draft_tokens
-        return drafts if request.tokens - hit.tokens == 1 and request.tokens + drafts < self.config.max_model_len else 0
-
-    def _first_chunk(self, request: EngineRequest, hit: Hit, drafts: int, longest_chunk: int) -> int:
-        wanted = 1 + drafts if drafts else min(request.tokens - hit.tokens, longest_chunk)
-        if wanted > self._budget and (drafts or not self.config.chunked_prefill):
-            return 0
-        tokens = min(wanted, self._budget)
-        if self._cuts_for_states:
-            tokens = chunk_end(self.config, request, hit.tokens, hit.tokens + tokens) - hit.tokens
-        return 1 if drafts and 0 < tokens < wanted else tokens  # padding is all or nothing
-
-    def _admit(self, request: EngineRequest, hit: Hit, tokens: int) -> None:
-        self.cache.admit(request, hit, hit.tokens + tokens)
-        request.running, request.computed = True, hit.tokens
-        self.running.append(request)
-        self._budget -= tokens
-
-    # After the plan
+        self.admission.put_back(request)
 
     def _count_as_computed(self, plan: list[Work]) -> None:
         """At once, so that async scheduling can plan the next step meanwhile. It assumes that every draft passes."""
         config = self.config
-        for request, tokens, drafts in plan:
+        for request, tokens, drafts, mid_prefill in plan:
             request.computed += tokens
             request.in_flight += tokens
-            request.mid_prefill = request.computed < request.tokens + request.promised
-            if not request.mid_prefill:
+            request.mid_prefill = mid_prefill
+            if not mid_prefill:
                 request.drafts = config.draft_tokens
                 if config.async_scheduling:
                     request.promised += 1 + drafts
@@ -178,17 +123,22 @@ class Scheduler:
         request.tokens += 1 + accepted
         if request.tokens > request.stop:
             request.tokens = request.stop
-        if request.running:
+        if request.seat:
             request.computed -= drafts - accepted
             if self.config.async_scheduling:
                 request.promised -= 1 + drafts
-                if request.tokens > request.quiet_until:
+                if request.tokens > request.cache_at:
                     self.cache.cache(request, request.tokens - 1)
 
     def remove(self, request: EngineRequest) -> None:
-        if request.running:
+        if request.seat:
             self.running.remove(request)
-            self.cache.release(request)
+            self.active.remove(request)
         else:
             self.waiting.remove(request)
-        request.running, request.finished = False, True
+        if self.host:
+            self.host.finish(request)
+            self.cache.free_passed(request)
+        self.cache.release(request)
+        request.content.close()
+        request.seat, request.finished = 0, True

@@ -85,14 +85,8 @@ class ServedEngine:
             if engine.now_s <= events.now_s or engine.now_s < events.next_s:  # a sample may have moved it on
                 self._step(events.next_s)
             if engine.now_s >= events.next_s:
-                self._wake_at(engine.now_s + self._least_step_s * self._steps_to_next_reply())
-
-    def _steps_to_next_reply(self) -> int:
-        """At the least. The step in flight may be all but done."""
-        if not self._least_step_s or not self._on_reply:
-            return 0
-        tokens = min([request.stop - request.tokens for request in self._on_reply])
-        return max(0, (tokens - 1) // (1 + self.engine.config.draft_tokens) - 1)
+                steps = engine.steps_to_next_reply() if self._least_step_s else 0
+                self._wake_at(engine.now_s + self._least_step_s * steps)
 
     def _step(self, until_s: float) -> None:
         for request in self.engine.step(until_s if self._jump else 0.0):

@@ -14,7 +14,6 @@ from loadgen.core.accuracy import Calibration
 from loadgen.core.shape import Prompt, Segment
 from loadgen.sim.engine.acceptance import RandomAcceptance
 from loadgen.sim.engine.engine import Engine, SchedulerStuck
-from loadgen.sim.engine.state_checkpoints import match_unit
 from loadgen.sim.simulation import Simulation
 from loadgen.sim.sizing.server import VLLM_VERSION
 from loadgen.sim.stand_in import prompts
@@ -166,7 +165,7 @@ class StandIn:
     def _raw_prompt(self, body: Body) -> Prompt:
         if isinstance(body.prompt, str):
             return prompts.text_prompt(required(body.prompt, "prompt"))
-        return prompts.token_prompt(required(body.prompt, "prompt"), match_unit(self._server.engine))
+        return prompts.token_prompt(required(body.prompt, "prompt"), self._server.engine.match_unit)
 
 
 def _filler(body: Body, limit: int) -> Message:

@@ -5,36 +5,38 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from benchmarks.scheduler_cases import Case, random_case
-from benchmarks.scheduler_exact import VLLM_PYTHON, Outcome, Untimed, simulate, start_oracle
+from benchmarks.scheduler_cases import KINDS, Case, random_case
+from benchmarks.scheduler_exact import VLLM_PYTHON, EvenSteps, Outcome, simulate, start_oracle
 from loadgen.sim.engine.acceptance import CreditVerifier
 from loadgen.sim.engine.engine import Engine
 
 LINES = Path(__file__).with_name("vllm_outcomes.jsonl").read_bytes().splitlines()
-RECORDED = [msgspec.json.decode(line, type=tuple[int, Case, Outcome]) for line in LINES]
+RECORDED = [msgspec.json.decode(line, type=tuple[str, Case, Outcome]) for line in LINES]
 
 
-@pytest.mark.parametrize(("case", "expected"), [pytest.param(*rest, id=str(seed)) for seed, *rest in RECORDED])
+@pytest.mark.parametrize(("case", "expected"), [pytest.param(*rest, id=name) for name, *rest in RECORDED])
 def test_every_request_fares_as_it_did_in_vllm(case, expected):
     assert simulate(case) == expected
 
 
 @pytest.mark.vllm
 def test_cases_that_are_not_recorded_fare_as_in_vllm():
-    cases = [random_case(seed) for seed in range(10_000, 10_020)]
+    cases = [random_case(kind, 10_000, offload=offload) for kind in KINDS for offload in (False, True)]
     with start_oracle(VLLM_PYTHON) as oracle:
         assert [simulate(case) for case in cases] == [Outcome.of_oracle(oracle.run(case)) for case in cases]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_requests_that_are_aborted_at_any_moment_give_back_every_block(seed):
-    case = random_case(seed)
-    engine = Engine(case.server().engine, Untimed(), lambda _: CreditVerifier([0.5]))
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("kind", KINDS)
+def test_requests_that_are_aborted_at_any_moment_give_back_every_block(kind, seed, offload):
+    case = random_case(kind, seed, offload=offload)
+    engine = Engine(case.engine(), EvenSteps(), lambda _: CreditVerifier([0.5]))
     requests = [engine.add(step.prompt, step.output) for task in case.tasks for step in task.steps]
     for request in requests[::2] + requests[1::2]:
-        engine.step()
+        engine.step(engine.now_s + 0.003)
         engine.abort(request)
-    engine.step()
+    engine.step(engine.now_s + 1)
     pool = engine.scheduler.cache.pool
     assert not engine.busy
     assert pool.free == pool.capacity

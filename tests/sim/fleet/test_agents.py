@@ -5,7 +5,7 @@ from itertools import count
 import msgspec
 import pytest
 
-from benchmarks.scheduler_cases import random_case
+from benchmarks.scheduler_cases import KINDS, random_case
 from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.core.vllm import counters
 from loadgen.sim.engine.batch import Batch
@@ -16,11 +16,11 @@ from tests.sim.fleet.toy_costs import DENSE, HYBRID, MTP, Curved, Discard, Flat,
 
 @pytest.mark.parametrize("seed", range(20))
 def test_jumping_changes_no_result(seed):
-    case = random_case(seed)
+    case = random_case(KINDS[seed % len(KINDS)], seed, offload=seed % 3 == 0)
     server = case.server()
     options = {"agents": case.agents, "acceptance": server.drafter.synthetic_rates or (), "seed": seed}
-    stepped = simulate(case.tasks, server.engine, Curved(), jump=False, **options)
-    assert simulate(case.tasks, server.engine, Curved(), **options) == stepped
+    stepped = simulate(case.tasks, case.engine(), Curved(), jump=False, **options)
+    assert simulate(case.tasks, case.engine(), Curved(), **options) == stepped
 
 
 def test_one_request_is_a_prefill_and_then_decodes():
@@ -41,7 +41,11 @@ def test_one_request_is_a_prefill_and_then_decodes():
 
 
 @pytest.mark.parametrize(
-    ("config", "chunks"), [(HYBRID, [2000, 800, 200]), (replace(MTP, block_size=416), [1664, 832, 504])]
+    ("config", "chunks"),
+    [
+        (HYBRID, [2000, 800, 200]),
+        (replace(MTP, groups=tuple(replace(group, block_size=416) for group in MTP.groups)), [1664, 832, 504]),
+    ],
 )
 def test_a_hybrid_prefill_is_cut_where_its_state_is_saved(config, chunks):
     cost = Flat()

@@ -5,8 +5,8 @@ import pytest
 
 from loadgen.core.run_folder import read_run, write_run
 from loadgen.core.shape import Segment, StepShape, TaskShape
+from loadgen.sim.engine.engine import Engine
 from loadgen.sim.fleet.agents import People
-from loadgen.sim.fleet.replicas import ServedEngine
 from loadgen.sim.fleet.routing import Deployment
 from tests.sim.fleet.toy_costs import DENSE, MTP, Curved, Flat, simulate, task
 
@@ -30,7 +30,7 @@ def test_engines_that_lag_give_what_engines_in_step_give(monkeypatch, routing, c
         return simulate(conversations(30, prefix=100), config, Curved(), **options)[0].steps
 
     lagging = steps()
-    monkeypatch.setattr(ServedEngine, "_steps_to_next_reply", lambda _: 0)
+    monkeypatch.setattr(Engine, "steps_to_next_reply", lambda _: 0)
     assert lagging == steps()
 
 

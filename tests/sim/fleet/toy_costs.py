@@ -6,10 +6,12 @@ from loadgen.core.records import Run, RunInfo
 from loadgen.core.shape import StepSize, growing_task
 from loadgen.sim.engine.batch import EMPTY
 from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.groups import FullGroup, StateGroup
 from loadgen.sim.fleet.agents import run_agents
 
 DENSE = EngineConfig(blocks=1000, max_model_len=4096)
-HYBRID = EngineConfig(block_size=400, blocks=104, state_groups=3, max_model_len=16384)
+GROUPS = (*[StateGroup(block_size=400)] * 3, FullGroup(block_size=400))
+HYBRID = EngineConfig(groups=GROUPS, blocks=104, max_model_len=16384)
 MTP = replace(HYBRID, draft_tokens=2, lookahead_tokens=2, block_drop=True)
 
 

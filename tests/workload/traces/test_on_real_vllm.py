@@ -8,6 +8,7 @@ from loadgen.core.records import Run, RunInfo
 from loadgen.core.run_folder import read_run
 from loadgen.sim.engine.batch import EMPTY
 from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.groups import FullGroup
 from loadgen.sim.fleet.agents import run_agents
 from loadgen.workload.sources import make_workload
 from tests.real_vllm import SMALL_MODEL, cpu_vllm
@@ -53,7 +54,9 @@ def measure(url, folder, load, **template_options):
 
 def simulated(tasks, measured):
     server, run = measured.info.server, Run(info=RunInfo(source="simulated", agents=1))
-    config = EngineConfig(block_size=server.block_size, blocks=server.blocks, max_model_len=server.max_model_len)
+    config = EngineConfig(
+        groups=(FullGroup(block_size=server.block_size),), blocks=server.blocks, max_model_len=server.max_model_len
+    )
     run_agents(tasks, config, AnyCost(), run, agents=1)
     return run
 

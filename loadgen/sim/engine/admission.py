@@ -1,0 +1,158 @@
+"""From the queue into the batch. First come, first served: nobody overtakes a request that does not fit."""
+
+from collections import deque
+from enum import Enum, auto
+from itertools import count, takewhile
+from typing import NamedTuple
+
+from loadgen.sim.engine.cache.kind import Table
+from loadgen.sim.engine.cache.kv_cache import KVCache
+from loadgen.sim.engine.offload.connector import Connector
+from loadgen.sim.engine.request import EngineRequest, Work
+from loadgen.sim.engine.state_checkpoints import chunk_end
+
+
+class _NotNow(Enum):
+    BLOCKS_THE_QUEUE = auto()
+    WAITS_FOR_HOST = auto()  # and others may pass
+
+
+class Shortage(NamedTuple):
+    """The head of the queue needed more blocks than were free. Until its cached blocks change, it needs as many."""
+
+    request: EngineRequest
+    blocks: int
+    changes: int
+    chunk_limits: tuple[int, int] | None  # the step's budget and longest chunk, unless its whole prompt was too long
+
+
+class Admission:
+    def __init__(
+        self, cache: KVCache, host: Connector | None, running: list[EngineRequest], waiting: deque[EngineRequest]
+    ) -> None:
+        self.config = config = cache.config
+        self.shortage: Shortage | None = None
+        self._cache, self._host, self._running = cache, host, running
+        self._waiting = waiting  # those that hold blocks for a load come first
+        self._passed: list[EngineRequest] = []
+        self._seats = count(1)
+        self._watermark = int(config.watermark * config.blocks)
+
+    def put_back(self, request: EngineRequest) -> None:
+        self._waiting.insert(sum(1 for _ in takewhile(lambda other: other.tables, self._waiting)), request)
+
+    def is_shut(self, budget: int, longest_chunk: int, decodes: int | None) -> bool:
+        """Whether it is known without a lookup that nobody gets in."""
+        if not (self._waiting and budget) or len(self._running) >= self.config.max_num_seqs:
+            return True
+        if not self.shortage:
+            return False
+        request, blocks, changes, chunk_limits = self.shortage
+        if request is not self._waiting[0] or blocks <= self._cache.pool.free or changes != self._changes(request):
+            return False
+        return not chunk_limits or (chunk_limits == (budget, longest_chunk) and decodes == len(self._running))
+
+    def _changes(self, request: EngineRequest) -> int:
+        return self._cache.changes + request.content.changes() + (self._host.changes if self._host else 0)
+
+    def admit(self, budget: int, longest_chunk: int, decodes: int | None) -> list[Work]:
+        """`decodes` is how many requests the step holds already, or None if one of them is in its prefill."""
+        plan: list[Work] = []
+        while not self.is_shut(budget, longest_chunk, decodes):
+            self.shortage = None
+            work = self._try(self._waiting[0], budget, longest_chunk, decodes)
+            if work is _NotNow.BLOCKS_THE_QUEUE:
+                break
+            request = self._waiting.popleft()
+            if work is _NotNow.WAITS_FOR_HOST:
+                self._passed.append(request)
+                continue
+            request.seat = next(self._seats)
+            self._running.append(request)
+            plan.append(work)
+            budget -= work[1]
+        if self._passed:
+            self._passed.sort(key=lambda request: not request.tables)
+            self._waiting.extendleft(reversed(self._passed))
+            self._passed.clear()
+        return plan
+
+    def _try(self, request: EngineRequest, budget: int, longest_chunk: int, decodes: int | None) -> Work | _NotNow:
+        config, cache = self.config, self._cache
+        if not (found := self._find(request)):
+            return _NotNow.WAITS_FOR_HOST
+        tables, hit, start = found
+        spare = self._watermark if self._running else 0
+        # The blocks for all of its tokens must be free. They are not reserved, and its future output is ignored:
+        # this is why preemption happens at all.
+        needed = spare + cache.needs(tables, start, request.tokens, 0, whole_prompt=True)
+        if config.reserve_full_prompt and needed > cache.pool.free:
+            self.shortage = Shortage(request, needed, self._changes(request), None)
+            return _NotNow.BLOCKS_THE_QUEUE
+
+        if hit < start:
+            tokens, drafts, needed = 0, 0, spare + cache.needs(tables, start, start, 0) + self._promised_blocks()
+        else:
+            drafts = self._padding(request, start) if decodes or (decodes == 0 and start) else 0
+            tokens = self._first_chunk(request, start, drafts, budget, longest_chunk)
+            needed = spare + cache.needs(tables, start, start + tokens, config.lookahead_tokens)
+        if (hit == start and tokens <= 0) or any(table.must_wait() for table in tables):
+            return _NotNow.BLOCKS_THE_QUEUE
+        if needed > cache.pool.free:
+            if decodes == len(self._running) and not self._passed:
+                self.shortage = Shortage(request, needed, self._changes(request), (budget, longest_chunk))
+            return _NotNow.BLOCKS_THE_QUEUE
+
+        was_loaded, request.computed = bool(request.tables), start
+        if not was_loaded:
+            cache.hold(request, tables)
+        if not (was_loaded or request.preemptions):  # so work that is done again after a preemption is invisible
+            request.cached_tokens, request.host_tokens = start, start - hit
+        if self._host and hit < start:
+            cache.reserve(request, start, 0)
+            self._host.load(request, hit)
+            return _NotNow.WAITS_FOR_HOST
+        cache.grow(request, start + tokens)
+        mid_prefill = start + tokens < request.tokens
+        request.mid_prefill = mid_prefill or was_loaded
+        return request, tokens, drafts if tokens > 1 else 0, mid_prefill
+
+    def _find(self, request: EngineRequest) -> tuple[list[Table], int, int] | None:
+        """Its tables, the tokens that the GPU has, and those that it has once the host's are loaded; or not yet."""
+        cache, host = self._cache, self._host
+        if host and request.tables:
+            return (request.tables, request.computed, request.computed) if host.take_delivery(request) else None
+        hit, found = cache.lookup(request)
+        start = hit
+        if host:
+            whole_blocks = hit - hit % self.config.alignment
+            if (on_host := host.lookup(request, whole_blocks)) is None:
+                return None
+            if on_host > hit:
+                hit, start = whole_blocks, on_host
+        return cache.tables(request, found, hit, start), hit, start
+
+    def _promised_blocks(self) -> int:
+        """A load must leave enough for every prefill and load under way to finish: it cannot be preempted."""
+        config = self.config
+        verified = config.draft_tokens and 1 + config.draft_tokens + config.lookahead_tokens
+        under_way = [request for request in self._running if request.mid_prefill] + self._passed
+        return self._cache.attention_blocks(verified) + sum(
+            table.needs(request.computed, request.tokens, request.tokens + verified, whole_prompt=True)
+            for request in under_way
+            for table in request.tables
+        )
+
+    def _padding(self, request: EngineRequest, start: int) -> int:
+        """A request with one token to compute gets blank drafts, so that a batch of decodes keeps its CUDA graph."""
+        drafts = self.config.draft_tokens
+        return drafts if request.tokens - start == 1 and request.tokens + drafts < self.config.max_model_len else 0
+
+    def _first_chunk(self, request: EngineRequest, start: int, drafts: int, budget: int, longest_chunk: int) -> int:
+        wanted = 1 + drafts if drafts else min(request.tokens - start, longest_chunk)
+        if wanted > budget and (drafts or not self.config.chunked_prefill):
+            return 0
+        tokens = min(wanted, budget)
+        if self._cache.states and self.config.prefix_caching:
+            tokens = chunk_end(self.config, request, start, start + tokens) - start
+        return 1 if drafts and 0 < tokens < wanted else tokens  # padding is all or nothing

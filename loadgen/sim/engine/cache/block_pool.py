@@ -1,0 +1,145 @@
+"""vLLM's pool of KV blocks: who holds each, and the order of eviction.
+
+A block without a hash has no identity, so those are only counted. Cached blocks are kept in runs.
+"""
+
+from collections.abc import Iterable
+
+from loadgen.sim.engine.cache.prefix_tree import Line
+
+
+class Row:
+    """The cached blocks that one request holds in one group, in the order of its text."""
+
+    __slots__ = ("runs",)
+
+    def __init__(self, runs: list["BlockRun"]) -> None:
+        self.runs = runs
+
+
+class BlockRun:
+    """Cached blocks `first` to `end - 1` of a line, which have the same holders and the same age."""
+
+    __slots__ = ("copies", "end", "first", "holders", "line", "marks", "newer", "older")
+
+    def __init__(self, first: int, end: int, line: Line, holders: list[Row], copies: list["BlockRun"]) -> None:
+        self.first = first
+        self.end = end
+        self.line = line
+        self.holders = holders
+        self.copies = copies  # the list in which lookups find it; empty if only a mark leads to it
+        self.marks: tuple[tuple[Line, int, int], ...] = ()  # each a line, a group and a position
+        self.older: BlockRun
+        self.newer: BlockRun
+
+    def split(self, at: int) -> "BlockRun":
+        """Make the blocks from `at` on a run of their own, with the same holders and the same place in every order."""
+        copies = self.copies
+        rest = BlockRun(at, self.end, self.line, self.holders.copy(), copies)
+        self.end = at
+        copies.insert(copies.index(self) + 1, rest)
+        for row in rest.holders:
+            row.runs.insert(row.runs.index(self) + 1, rest)
+        if not rest.holders:
+            rest.older, rest.newer = self.older, self
+            self.older.newer = self.older = rest
+        return rest
+
+    def absorb(self, after: "BlockRun") -> bool:
+        """Undo a split, if their one holder is alone with both and no lookup could tell."""
+        copies = self.copies
+        if copies is not after.copies or self.end != after.first or self.marks or after.marks:
+            return False
+        if len(self.holders) > 1 or len(after.holders) > 1:
+            return False
+        here, there = copies.index(self), copies.index(after)
+        for other in copies[here + 1 : there] if here < there else copies[there + 1 : here]:
+            if other.first < after.end and after.first < other.end:
+                return False
+        self.end = after.end
+        del copies[there]
+        return True
+
+    def mark(self, line: Line, group: int, tokens: int) -> None:
+        if (line, group, tokens) not in self.marks:
+            self.marks += ((line, group, tokens),)
+            line.marks.setdefault(group, {}).setdefault(tokens, []).append(self)
+            line.changes += 1
+
+    def unmark(self) -> None:
+        for line, group, tokens in self.marks:
+            positions = line.marks[group]
+            positions[tokens].remove(self)
+            if not positions[tokens]:
+                del positions[tokens]
+            line.changes += 1
+        self.marks = ()
+
+
+class BlockPool:
+    def __init__(self, blocks: int) -> None:
+        self.capacity = blocks - 1  # vLLM keeps one as its null block
+        self.free = self.capacity  # held by no request, whether cached or not
+        self._blank = self.capacity
+        # This closes a ring of the idle runs: its `newer` is the oldest.
+        self._queue = BlockRun(0, 0, Line(-1, None, is_reply=False), [], [])
+        self._queue.older = self._queue.newer = self._queue
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.free / self.capacity
+
+    def take(self, count: int) -> None:
+        """Blank blocks go first, then the cached ones that have been idle longest, each run from its end."""
+        self.free -= count
+        self._blank -= count
+        if self._blank >= 0:
+            return
+        queue, short, self._blank = self._queue, -self._blank, 0
+        oldest = queue.newer
+        while short:
+            oldest.line.changes += 1
+            if oldest.end - oldest.first > short:
+                oldest.end -= short
+                break
+            short -= oldest.end - oldest.first
+            if oldest.copies:
+                oldest.copies.remove(oldest)
+            if oldest.marks:
+                oldest.unmark()
+            oldest = oldest.newer
+            del oldest.older.newer  # or it would take the cycle collector to free them
+        queue.newer, oldest.older = oldest, queue
+
+    def release_blank(self, count: int) -> None:
+        self.free += count
+        self._blank += count
+
+    def hold(self, runs: Iterable[BlockRun], holder: Row) -> None:
+        for run in runs:
+            if not run.holders:
+                run.older.newer, run.newer.older = run.newer, run.older
+                del run.older, run.newer
+                self.free -= run.end - run.first
+            run.holders.append(holder)
+
+    def release(self, runs: Iterable[BlockRun], holder: Row) -> int:
+        """A run that loses its last holder stays cached, at the back of the queue. Says how many blocks these were."""
+        queue, blocks = self._queue, 0
+        for run in runs:
+            blocks += run.end - run.first
+            run.holders.remove(holder)
+            if not run.holders:
+                run.older, run.newer = queue.older, queue
+                queue.older.newer = queue.older = run
+                run.line.changes += 1
+                self.free += run.end - run.first
+        return blocks
+
+
+def idle_blocks(runs: Iterable[BlockRun]) -> int:
+    idle = 0
+    for run in runs:
+        if not run.holders:
+            idle += run.end - run.first
+    return idle

@@ -1,0 +1,183 @@
+"""vLLM's KV cache: what a request finds in all the groups together, what it needs, and what it leaves behind."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+
+from loadgen.sim.engine.cache.attention import ChunkedAttention, FullAttention, WindowAttention
+from loadgen.sim.engine.cache.block_pool import BlockPool, BlockRun, Row
+from loadgen.sim.engine.cache.kind import NEVER, Found, Kind, Table
+from loadgen.sim.engine.cache.prefix_tree import PrefixTree
+from loadgen.sim.engine.cache.states import States
+from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.groups import ChunkedGroup, FullGroup, StateGroup, WindowGroup, ceil_div
+from loadgen.sim.engine.request import EngineRequest
+
+_KINDS: dict[type, Callable[[EngineConfig, range, BlockPool], Kind]] = {
+    FullGroup: FullAttention,
+    WindowGroup: WindowAttention,
+    ChunkedGroup: ChunkedAttention,
+    StateGroup: States,
+}
+
+
+class KVCache:
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.pool = BlockPool(config.blocks)
+        self.tree = PrefixTree()
+        self.kinds = list(_kinds(config, self.pool))
+        self.states = [kind for kind in self.kinds if isinstance(kind, States)]
+        self.changes = 0  # goes up whenever a request takes up or leaves its blocks
+        # A load could write over a block that the step in flight still uses, so vLLM frees such blocks a step late.
+        self.defers_frees = bool(config.host) and config.async_scheduling
+        self.after_planned_step: list[Callable[[], None]] = []
+        self._after_running_step: list[Callable[[], None]] = []
+        self._asked = sorted(enumerate(self.kinds), key=lambda each: not isinstance(each[1], FullAttention))
+
+    def begin_step(self) -> None:
+        for kind in self.states:
+            kind.unwritten.clear()
+        if self.defers_frees:
+            self._after_running_step, self.after_planned_step = self.after_planned_step, []
+
+    def end_step(self) -> None:
+        for kind in self.kinds:
+            if kind.copying:
+                copied, kind.copying = sorted(kind.copying, key=itemgetter(0)), []
+                if self.defers_frees:
+                    self.after_planned_step.append(partial(self._release_copied, copied))
+                else:
+                    self._release_copied(copied)
+
+    def _release_copied(self, copied: list[tuple[int, BlockRun, Row]]) -> None:
+        self.changes += 1
+        for _, run, holder in copied:
+            self.pool.release((run,), holder)
+
+    def step_has_run(self) -> None:
+        for release in self._after_running_step:
+            release()
+
+    # Lookup
+
+    def lookup(self, request: EngineRequest) -> tuple[int, list[Found]]:
+        """The longest prefix that every kind can resume from. The last token is always computed, for its logits."""
+        if not self.config.prefix_caching:
+            return 0, [[[] for _ in kind.numbers] for kind in self.kinds]
+        if len(self.config.groups) > 1:
+            return self._common_hit(request)
+        tokens, found = self.kinds[0].longest_hit(request.content, request.tokens - 1, drop=self.kinds[0].drops)
+        return tokens, [found]
+
+    def _common_hit(self, request: EngineRequest) -> tuple[int, list[Found]]:
+        """Each kind shortens the hit until none does. Where one reached further, the request has its junction."""
+        found: list[Found] = [[] for _ in self.kinds]
+        tokens, furthest, dropped = request.tokens - 1, 0, set()
+        hashed = request.tokens - request.tokens % self.config.hash_unit
+        once = len(self.kinds) == 2 and isinstance(self._asked[0][1], FullAttention)
+        while True:
+            before = tokens
+            for place, kind in self._asked:
+                if found[place] and isinstance(kind, FullAttention):
+                    continue
+                drop = kind.drops and place not in dropped
+                most = min(tokens + kind.proof, hashed) if drop else tokens
+                reach, found[place] = kind.longest_hit(request.content, most, drop=drop)
+                if drop:
+                    dropped.add(place)
+                elif reach < tokens:
+                    dropped.clear()
+                tokens, furthest = reach, max(furthest, reach)
+            if once or tokens >= before:
+                request.junction = furthest if furthest > tokens else 0
+                return tokens, found
+
+    def tables(self, request: EngineRequest, found: list[Found], hit: int, start: int) -> list[Table]:
+        return [kind.table(request, runs, hit, start) for kind, runs in zip(self.kinds, found, strict=True)]
+
+    # Allocation
+
+    def needs(self, tables: list[Table], start: int, end: int, lookahead: int, *, whole_prompt: bool = False) -> int:
+        """What it takes from the free blocks to compute up to `end`. Idle blocks that were hit count too."""
+        reach, needed = min(end + lookahead, self.config.max_model_len), 0
+        for table in tables:
+            needed += table.idle + table.needs(start, end, reach, whole_prompt=whole_prompt)
+        return needed
+
+    def attention_blocks(self, tokens: int) -> int:
+        return sum(ceil_div(tokens, kind.size) * len(kind.numbers) for kind in self.kinds if kind not in self.states)
+
+    def hold(self, request: EngineRequest, tables: list[Table]) -> None:
+        for table in tables:
+            table.hold()
+            table.idle = 0
+        request.tables = tables
+        self.changes += 1
+
+    def grow(self, request: EngineRequest, end: int) -> bool:
+        """Give a request the blocks to compute up to `end`, if there are enough, and cache them at once."""
+        if request.computed - request.in_flight >= request.free_at:
+            self.free_passed(request)
+        if not self.reserve(request, end, self.config.lookahead_tokens):
+            return False
+        self.cache(request, end if end < request.tokens else request.tokens)  # never drafts
+        return True
+
+    def reserve(self, request: EngineRequest, end: int, lookahead: int) -> bool:
+        start, reach, needed = request.computed, min(end + lookahead, self.config.max_model_len), 0
+        for table in request.tables:
+            if end > table.room:
+                needed += table.needs(start, end, reach, whole_prompt=False)
+        if needed > self.pool.free:
+            return False
+        self.pool.take(needed)
+        for table in request.tables:
+            if end > table.room:
+                table.grow(start, end, reach)
+        return True
+
+    def cache(self, request: EngineRequest, tokens: int) -> None:
+        """Let lookups find the request's first `tokens` tokens, and note when it next has anything to do here."""
+        room = free_at = cache_at = NEVER
+        for table in request.tables:
+            if self.config.prefix_caching:
+                if tokens >= table.cache_at:
+                    table.cache(request, tokens)
+                if table.cache_at < cache_at:
+                    cache_at = table.cache_at
+            if table.room < room:
+                room = table.room
+            if table.free_at < free_at:
+                free_at = table.free_at
+        request.room, request.free_at, request.cache_at = room, free_at, cache_at
+
+    def free_passed(self, request: EngineRequest) -> None:
+        done = request.computed - request.in_flight
+        for table in request.tables:
+            if done >= table.free_at:
+                table.free_passed(done)
+
+    def release(self, request: EngineRequest) -> None:
+        """Group by group. Whatever is cached stays so until it is evicted."""
+        tables, request.tables = request.tables, []
+        if self.defers_frees and request.in_flight:
+            self.after_planned_step.append(partial(self._release, tables[::-1], last_group_first=True))
+            for kind in self.states:
+                kind.offers.pop(request, None)
+        else:
+            self._release(tables, last_group_first=False)
+
+    def _release(self, tables: list[Table], *, last_group_first: bool) -> None:
+        self.changes += 1
+        for table in tables:
+            table.release(last_group_first=last_group_first)
+
+
+def _kinds(config: EngineConfig, pool: BlockPool) -> Iterator[Kind]:
+    first = 0
+    for group, alike in groupby(replace(group, holds_drafter=False) for group in config.groups):
+        numbers = range(first, first := first + len(list(alike)))
+        yield _KINDS[type(group)](config, numbers, pool)

@@ -1,0 +1,103 @@
+"""Finding one group's cached blocks by what they hold."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+
+from loadgen.sim.engine.cache.block_pool import BlockRun, Row
+from loadgen.sim.engine.cache.prefix_tree import Content, Line
+
+WHOLE_LINE = 2**30
+
+
+class PrefixIndex:
+    """Full attention blocks are listed in runs, under the line on which they end, in a list for each `span` blocks.
+
+    A *mark* names one block by one position: a recurrent state, or an attention block that is partly filled. vLLM
+    does not merge blocks of equal content, and a lookup finds the copy that was cached first, so the lists are in
+    order of arrival.
+    """
+
+    def __init__(self, group: int, block_size: int, span: int = WHOLE_LINE) -> None:
+        self.group = group
+        self._size = block_size
+        self._span = span
+
+    def _stretch(self, content: Content, block: int) -> tuple[Line, int, int]:
+        """A block's line, the key of its list there, and the block at which that list stops serving this content."""
+        place, number = bisect_left(content.ends, (block + 1) * self._size), block // self._span
+        on_line, in_span = content.ends[place] // self._size, (number + 1) * self._span
+        return content.lines[place], self.group << 32 | number, on_line if on_line < in_span else in_span
+
+    def add(self, row: Row, content: Content, first: int, end: int) -> None:
+        """Cache blank blocks of a row."""
+        while first < end:
+            line, key, stop = self._stretch(content, first)
+            stop, copies = stop if stop < end else end, line.runs.setdefault(key, [])
+            last = copies[-1] if copies else None
+            if last and last.end == first and last.holders == [row] and not last.marks:
+                last.end = stop
+            else:
+                run = BlockRun(first, stop, line, [row], copies)
+                copies.append(run)
+                row.runs.append(run)
+            line.changes += 1
+            first = stop
+
+    def unbroken(self, content: Content, first: int, end: int) -> list[BlockRun]:
+        """The cached blocks from `first` on, up to a gap or to `end`."""
+        found: list[BlockRun] = []
+        while first < end:
+            line, key, stop = self._stretch(content, first)
+            stop, copies = stop if stop < end else end, line.runs.get(key, ())
+            while first < stop:
+                until = stop
+                for run in copies:
+                    if run.first <= first:
+                        if first < run.end:
+                            break
+                    elif run.first < until:
+                        until = run.first  # an earlier copy takes over there
+                else:
+                    return found
+                if run.first < first:
+                    run = run.split(first)
+                if run.end > until:
+                    run.split(until)
+                found.append(run)
+                first = run.end
+        return found
+
+    def last_cached(self, content: Content, end: int) -> int:
+        """The end of the last cached block below `end`, or 0."""
+        for place in range(bisect_left(content.ends, end * self._size), -1, -1):
+            lists, first = content.lines[place].runs, content.ends[place - 1] // self._size if place else 0
+            for number in range((end - 1) // self._span, first // self._span - 1, -1):
+                if (copies := lists.get(self.group << 32 | number)) and (
+                    ends := [run.end for run in copies if run.first < end]
+                ):
+                    return min(max(ends), end)
+            end = first
+        return 0
+
+    def marked(self, line: Line, tokens: int) -> BlockRun | None:
+        copies = line.marks.get(self.group, {}).get(tokens)
+        return copies[0] if copies else None
+
+    def marked_prefixes(self, content: Content, above: int, most: int) -> Iterator[tuple[Line, int]]:
+        """The marks on prefixes of `content` longer than `above` and no longer than `most`, longest first."""
+        for place in range(bisect_left(content.ends, most), bisect_left(content.ends, above) - 1, -1):
+            line, end = content.lines[place], min(content.ends[place], most)
+            for tokens in sorted(line.marks.get(self.group, ()), reverse=True):
+                if above < tokens <= end:
+                    yield line, tokens
+
+
+def longest_mark(
+    indexes: list[PrefixIndex], content: Content, above: int, most: int, unit: int
+) -> tuple[int, list[BlockRun]]:
+    """The longest prefix of whole units that is marked in every one of the groups, and its block in each."""
+    for line, tokens in indexes[0].marked_prefixes(content, above, most):
+        runs = [run for index in indexes if (run := index.marked(line, tokens))]
+        if len(runs) == len(indexes) and tokens % unit == 0:
+            return tokens, runs
+    return 0, []

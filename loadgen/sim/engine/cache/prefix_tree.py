@@ -1,0 +1,119 @@
+"""Names for prefixes.
+
+vLLM hashes each block together with all that came before it. Here all the text that the engine knows is a tree of
+*lines*, and a line and a position name a prefix just as a block hash does. A conversation that only grows stays on
+one line, so a request's work does not grow with its length or with the number of its turns.
+"""
+
+from bisect import bisect_left, bisect_right
+from itertools import accumulate, count
+from operator import itemgetter
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from loadgen.core.shape import Prompt, Segment, shared_tokens
+
+if TYPE_CHECKING:
+    from loadgen.sim.engine.cache.block_pool import BlockRun
+
+_tokens = itemgetter(1)
+
+
+class Line:
+    """The text from a fork to a tip. It lives for as long as a request, a cached block or a branch refers to it."""
+
+    __slots__ = ("__weakref__", "changes", "is_reply", "marks", "number", "parent", "path", "readers", "runs", "tokens")
+
+    def __init__(self, number: int, parent: "Line | None", *, is_reply: bool) -> None:
+        self.number, self.parent = number, parent
+        self.is_reply = is_reply  # it began with a reply
+        self.path: Prompt = ()  # from the root to the tip
+        self.tokens = 0
+        self.readers: dict[Content, int] = {}  # the requests in the engine, and where each leaves this line
+        self.runs: dict[int, list[BlockRun]] = {}  # see `PrefixIndex` for this and `marks`
+        self.marks: dict[int, dict[int, list[BlockRun]]] = {}
+        self.changes = 0  # goes up whenever one of its blocks is cached, freed or evicted
+
+
+class Content:
+    """A request's prompt and output: the lines that it follows, and the position at which it leaves each."""
+
+    __slots__ = ("ends", "lines", "prompt_tokens")
+
+    def __init__(self, prompt_tokens: int) -> None:
+        self.prompt_tokens = prompt_tokens
+        self.lines: list[Line] = []
+        self.ends: list[int] = []
+
+    def line_at(self, tokens: int) -> Line:
+        """The line on which the first `tokens` tokens end."""
+        return self.lines[bisect_left(self.ends, tokens)]
+
+    def changes(self) -> int:
+        return sum([line.changes for line in self.lines])
+
+    def has_private_output(self) -> bool:
+        """Whether no other request in the engine holds any of its output."""
+        line, start = self.lines[-1], self.prompt_tokens
+        if not line.is_reply or line is not self.line_at(start + 1):
+            return False
+        return len(line.readers) == 1 or sum(end > start for end in line.readers.values()) == 1
+
+    def reads_anothers_output(self) -> bool:
+        return any(
+            other is not self and other.lines[-1] is line and other.prompt_tokens < end
+            for line, end in zip(self.lines, self.ends, strict=True)
+            if len(line.readers) > 1 and line.is_reply
+            for other in line.readers
+        )
+
+    def close(self) -> None:
+        for line in self.lines:
+            del line.readers[self]
+
+
+class PrefixTree:
+    def __init__(self) -> None:
+        self._numbers = count()
+        self._root = Line(next(self._numbers), None, is_reply=False)
+        self._branches: WeakValueDictionary[tuple[int, int, int, str], Line] = WeakValueDictionary()
+
+    def open(self, prompt: Prompt, output: Segment) -> Content:
+        """Follow the text through the tree, and add what is new.
+
+        A reply extends only a line that a reply began. So the line goes straight on whether a client sends replies
+        back or leaves them out.
+        """
+        if not all(map(_tokens, prompt)):
+            prompt = tuple(filter(_tokens, prompt))
+        text = (*prompt, output)
+        starts = list(accumulate(map(_tokens, text), initial=0))
+        content, line, segment = Content(starts[-2]), self._root, 0
+        while True:
+            if text[: len(line.path)] == line.path:
+                shared = line.tokens
+            else:
+                shared = starts[segment] + shared_tokens(line.path[segment:], text[segment:])
+            if shared == starts[-1]:
+                return _follow(content, line, shared)
+            segment, in_reply = bisect_right(starts, shared) - 1, shared >= content.prompt_tokens
+            fork = line.number, shared, starts[segment], text[segment].id
+            branch = self._branches.get(fork)
+            if branch or shared < line.tokens or (in_reply and not line.is_reply):
+                _follow(content, line, shared)
+                if branch:
+                    line = branch
+                    continue
+                line = self._branches[fork] = Line(next(self._numbers), line, is_reply=in_reply)
+            if line.is_reply:
+                line.path, line.tokens = text, starts[-1]
+                return _follow(content, line, line.tokens)
+            line.path, line.tokens = prompt, content.prompt_tokens
+
+
+def _follow(content: Content, line: Line, end: int) -> Content:
+    if end:
+        content.lines.append(line)
+        content.ends.append(end)
+        line.readers[content] = end
+    return content

@@ -1,0 +1,1 @@
+"""The second tier of the cache, in host memory: vLLM's OffloadingConnector."""

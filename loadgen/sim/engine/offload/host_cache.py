@@ -1,0 +1,67 @@
+"""What host memory holds, and what it evicts first."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from itertools import filterfalse, islice
+
+from loadgen.sim.engine.cache.prefix_tree import Content, Line
+
+# A chunk's key is one number: its line, then the position at which it ends, then its group.
+_GROUP_BITS, _PLACE_BITS = 10, 40
+_place = ((1 << _PLACE_BITS) - 1).__and__
+
+
+def key_at(content: Content, tokens: int, group: int) -> int:
+    return content.line_at(tokens).number << _PLACE_BITS | tokens << _GROUP_BITS | group
+
+
+def chunk_keys(content: Content, group: int, size: int, first: int, end: int) -> list[int]:
+    """The keys of chunks `first` to `end - 1`, of `size` tokens each."""
+    keys: list[int] = []
+    for line, line_end in zip(content.lines, content.ends, strict=True):
+        if (stop := min(line_end // size, end)) > first:
+            base, stride = line.number << _PLACE_BITS | group, size << _GROUP_BITS
+            keys += range(base + (first + 1) * stride, base + (stop + 1) * stride, stride)
+            first = stop
+    return keys
+
+
+class HostCache:
+    """A chunk is as old as its first copy, or as the end of the last request that loaded it or offered it again."""
+
+    def __init__(self, chunks: int) -> None:
+        self.capacity = chunks
+        self.chunks: OrderedDict[int, Line] = OrderedDict()  # oldest first; the line is kept alive for its number
+        self.being_stored: set[int] = set()
+        self.being_loaded: set[int] = set()
+        self._loads: deque[list[int]] = deque()
+
+    def start_load(self, keys: list[int]) -> None:
+        self._loads.append(keys)
+        self.being_loaded.update(keys)
+
+    def finish_oldest_load(self) -> None:
+        self._loads.popleft()
+        self.being_loaded = set().union(*self._loads)
+
+    def presence(self, keys: list[int]) -> bytes:
+        return bytes(map(self.chunks.__contains__, keys))
+
+    def make_room(self, keys: list[int], line: Line) -> list[int] | None:
+        """Reserve chunks for those of the keys that are new, and return them. It is all of them or None."""
+        new = list(filterfalse(self.chunks.__contains__, keys))
+        if (short := len(self.chunks) + len(new) - self.capacity) > 0:
+            idle: Iterable[int] = self.chunks
+            for kept in filter(None, (self.being_stored, self.being_loaded, set(keys) if keys != new else ())):
+                idle = filterfalse(kept.__contains__, idle)
+            if len(evicted := list(islice(idle, short))) < short:
+                return None
+            deque(map(self.chunks.pop, evicted), maxlen=0)
+        self.chunks.update(dict.fromkeys(new, line))
+        self.being_stored.update(new)
+        return new
+
+    def refresh(self, keys: set[int]) -> None:
+        """Last chunk first, so that a prefix outlives what follows it."""
+        held = sorted(filter(self.chunks.__contains__, keys), key=_place, reverse=True)
+        deque(map(self.chunks.move_to_end, held), maxlen=0)

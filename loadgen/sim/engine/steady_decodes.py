@@ -1,0 +1,185 @@
+"""Requests that only decode, moved on together so that a step's work does not grow with their number.
+
+A request's luck with drafts is drawn in advance, so its length is known for every step until it next has business
+with the cache, or ends. Until then it is set aside, and what it adds to each step is written into shared timetables.
+The results are those of scheduling it step by step.
+"""
+
+from bisect import bisect_right, insort
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, count, islice
+from operator import add, attrgetter
+from typing import NamedTuple
+
+from loadgen.sim.engine.cache.kind import NEVER
+from loadgen.sim.engine.groups import ChunkedGroup, FullGroup
+from loadgen.sim.engine.request import EngineRequest, Work
+from loadgen.sim.engine.scheduler import Scheduler
+from loadgen.sim.engine.tally import Tally
+
+HORIZON = 1024  # steps: longer timetables are wasted when a preemption comes
+_seat = attrgetter("seat")
+
+
+class _Stretch(NamedTuple):
+    request: EngineRequest
+    first_step: int
+    gained: Sequence[int]  # the tokens that it has gained after 0, 1, ... steps
+    accepted: list[int]  # its drafts that pass in each step
+
+
+class SteadyDecodes:
+    def __init__(self, scheduler: Scheduler, tally: Tally) -> None:
+        self.requests = 0
+        self.context = 0  # of all of them in the next step
+        self._scheduler, self._tally, self._cache = scheduler, tally, scheduler.cache
+        self._config = config = scheduler.config
+        self._width = 1 + config.draft_tokens
+        self._step = 0
+        self._due: dict[int, list[_Stretch]] = {}  # by the first step that the scheduler must plan for them again
+        self._accepted: list[int] = []  # timetables from the next step on: the drafts that pass,
+        self._taken: list[int] = []  # and the blocks that are taken
+        # Output that no other request holds may be cached late, unless that decides how its blocks are freed.
+        self._caches_late = config.alignment == config.block_size and not config.state_groups
+        # Where decoding frees no blank block, it makes no difference which request takes a block first.
+        self._takes_blocks = self._caches_late and {type(group) for group in config.groups} <= {FullGroup, ChunkedGroup}
+        self._most_for_a_decode = self._cache.attention_blocks(2 * self._width) + 2 * config.state_groups
+
+    # Setting aside
+
+    def gather(self, in_flight: list[Work]) -> None:
+        """Take over from the scheduler whatever is steady. A decode behind a prefill is not: it may be starved."""
+        scheduler, config, width = self._scheduler, self._config, self._width
+        if len(scheduler.running) * width > config.token_budget or 0 < config.long_prefill_threshold < width:
+            return
+        ahead = width * config.async_scheduling
+        for request in scheduler.active.copy():
+            if request.mid_prefill:
+                return
+            is_steady = request.in_flight == request.promised == ahead and request.tokens > request.prompt_tokens
+            if not is_steady or request.tokens + 2 >= request.stop or (scheduler.host and scheduler.host.owes(request)):
+                continue
+            if self._set_aside(request):
+                scheduler.active.remove(request)
+                if ahead:
+                    in_flight.remove((request, width, width - 1, False))
+
+    def _set_aside(self, request: EngineRequest) -> bool:
+        config, end = self._config, request.computed + self._width
+        late = self._caches_late and request.content.has_private_output()
+        room = NEVER if late and self._takes_blocks else request.room
+        cache_at = NEVER if late else request.cache_at
+        before_step = min(min(room, config.max_model_len - 1) - end, request.free_at - request.tokens)
+        after_step = min(cache_at, request.stop) - 1 - request.tokens
+        steps = min(before_step + 1, after_step, HORIZON)
+        if steps < 2:
+            return False
+        gained: Sequence[int] = range(steps + 1)
+        accepted = []
+        if config.draft_tokens:
+            accepted = request.verifier.foresee(steps)
+            gained = list(accumulate([1 + drafts for drafts in accepted], initial=0))
+            steps = min(bisect_right(gained, before_step), bisect_right(gained, after_step) - 1, steps)
+            if not steps:
+                return False
+            self._accepted += [0] * (steps - len(self._accepted))
+            self._accepted[:steps] = map(add, self._accepted[:steps], accepted)
+        if room == NEVER:
+            self._book_blocks(request, gained, steps)
+        self._due.setdefault(self._step + steps, []).append(_Stretch(request, self._step, gained, accepted))
+        self.requests += 1
+        self.context += end
+        return True
+
+    def _book_blocks(self, request: EngineRequest, gained: Sequence[int], steps: int) -> None:
+        config, taken, end = self._config, self._taken, request.computed + self._width
+        last = min(end + gained[steps - 1], config.max_model_len - config.lookahead_tokens)
+        boundaries: Sequence[int] = range(request.room - end + 1, last - end + 1, config.block_size)
+        if config.draft_tokens:
+            boundaries = [bisect_right(gained, tokens - 1) for tokens in boundaries]
+        taken += [0] * (steps - len(taken))
+        groups = len(config.groups)
+        for step in boundaries:
+            taken[step] += groups
+
+    # Stepping
+
+    def prepare_step(self, in_flight: list[Work]) -> None:
+        """Hand back those that are due; and all of them if blocks may run short, for then their order matters."""
+        for stretch in self._due.pop(self._step, ()):
+            self._hand_back(stretch, in_flight)
+        active, spare = self._scheduler.active, self._cache.pool.free - (self._taken[0] if self._taken else 0)
+        if self.requests and spare < self._most_for_a_decode * len(active):
+            lookahead = self._config.lookahead_tokens
+            for request in active:
+                if not request.mid_prefill and (end := request.computed + self._width) > request.room:
+                    spare -= self._cache.needs(request.tables, request.computed, end, lookahead)
+            if spare < 0:
+                self.hand_back_all(in_flight)
+
+    def steps_alone(self) -> int:
+        """For how many steps the scheduler has nothing to do, given that every running request is set aside."""
+        scheduler, steps, spare = self._scheduler, min(self._due) - self._step, self._cache.pool.free
+        if not steps or self._cache.after_planned_step or (scheduler.host and scheduler.host.busy):
+            return 0
+        if scheduler.waiting:
+            budget = self._config.token_budget - self.requests * self._width
+            if not scheduler.admission.is_shut(budget, scheduler.longest_chunk(), self.requests):
+                return 0
+            # Evicting what a waiting request would hit never helps it, if it needs a block for each of its tokens.
+            shortage = scheduler.admission.shortage
+            if shortage and (shortage.chunk_limits or len(self._config.groups) > 1):
+                spare = 0
+        if sum(self._taken[:steps]) > spare:
+            return bisect_right(list(accumulate(self._taken[:steps])), spare)
+        return steps
+
+    def steps_to_replies(self) -> Iterator[int]:
+        """For each, the fewest steps before the one that ends it."""
+        for due, stretches in self._due.items():
+            for request, first_step, gained, _ in stretches:
+                yield due - self._step + (request.stop - request.tokens - gained[due - first_step] - 1) // self._width
+
+    def contexts(self, steps: int) -> Iterator[int]:
+        if not self._config.draft_tokens:
+            return iter(range(self.context, self.context + steps * self.requests, self.requests))
+        return islice(map(add, count(self.context, self.requests), accumulate(self._accepted, initial=0)), steps)
+
+    def advance(self, steps: int) -> None:
+        self._step += steps
+        self.context += steps * self.requests
+        if self._accepted:
+            self.context += sum(self._accepted[:steps])
+            del self._accepted[:steps]
+        if self._taken:
+            self._cache.pool.take(sum(self._taken[:steps]))
+            del self._taken[:steps]
+
+    # Handing back
+
+    def hand_back_all(self, in_flight: list[Work]) -> None:
+        for stretches in self._due.values():
+            for stretch in stretches:
+                self._hand_back(stretch, in_flight)
+        self._due, self._accepted, self._taken = {}, [], []
+
+    def _hand_back(self, stretch: _Stretch, in_flight: list[Work]) -> None:
+        request, first_step, gained, accepted = stretch
+        config, width, steps = self._config, self._width, self._step - first_step
+        tokens, last_start = request.tokens, request.computed + gained[steps - 1]
+        request.tokens += gained[steps]
+        request.computed += gained[steps]
+        self.requests -= 1
+        self.context -= request.computed + width
+        self._tally.output_tokens += gained[steps]
+        if config.draft_tokens:
+            request.verifier.skip(steps)
+            self._tally.add_verified(accepted[:steps])
+        insort(self._scheduler.active, request, key=_seat)
+        if config.async_scheduling:
+            insort(in_flight, (request, width, width - 1, False), key=lambda work: work[0].seat)
+        if steps and self._caches_late:
+            reach = min(last_start + width + config.lookahead_tokens, config.max_model_len)
+            for table in request.tables:
+                table.grow(last_start, last_start + width, reach)
+            self._cache.cache(request, request.tokens - 1 if config.async_scheduling else tokens + gained[steps - 1])
