@@ -5,9 +5,19 @@ from typing import Annotated, Literal
 from typer import Option
 
 Replicas = Annotated[
-    int, Option(metavar="N", help="Simulate this many servers, which share the agents.", rich_help_panel="Replicas")
+    int | None,
+    Option(
+        metavar="N",
+        help="Simulate this many servers, which share the agents.",
+        show_default="1",
+        rich_help_panel="Replicas",
+    ),
 ]
 Routing = Annotated[
-    Literal["sticky", "round-robin", "least-loaded", "cache-aware"],
-    Option(help="How each request finds its replica. cache-aware is vllm-router's.", rich_help_panel="Replicas"),
+    Literal["sticky", "round-robin", "least-loaded", "cache-aware"] | None,
+    Option(
+        help="How each request finds its replica. cache-aware is vllm-router's.",
+        show_default="sticky",
+        rich_help_panel="Replicas",
+    ),
 ]

@@ -63,8 +63,8 @@ def plan(
     host_memory: Annotated[
         float | None, _sweep(metavar="GIB", help="Also try KV offload, into this much host memory for each server.")
     ] = None,
-    replicas: Replicas = 1,
-    routing: Routing = "sticky",
+    replicas: Replicas = None,
+    routing: Routing = None,
     max_task_time: Annotated[float | None, _goal(metavar="SECONDS", help="A limit on a task's time, at p95.")] = None,
     max_ttft: Annotated[
         float | None, _goal(metavar="SECONDS", help="A limit on the time to a first token, at p95.")
@@ -117,8 +117,8 @@ def plan(
         search=search,
         allow_lossy=allow_lossy,
         host_memory=host_memory,
-        replicas=replicas,
-        routing=routing,
+        replicas=1 if replicas is None else replicas,
+        routing=routing or "sticky",
     )
     goals = Goals(
         max_task_time=max_task_time,

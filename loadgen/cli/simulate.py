@@ -17,8 +17,8 @@ def simulate(
     model: options.Model = None,
     card: options.Card = None,
     profile: options.Profile = None,
-    replicas: Replicas = 1,
-    routing: Routing = "sticky",
+    replicas: Replicas = None,
+    routing: Routing = None,
     acceptance: options.Acceptance = None,
     seeds: Annotated[
         int | None,

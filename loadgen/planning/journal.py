@@ -1,11 +1,11 @@
 """The simulations of an unfinished plan, kept so that the same command goes on where it was interrupted."""
 
 from hashlib import sha256
+from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
 
-from loadgen import __version__
 from loadgen.core.files import JsonLinesFile, numbered_lines
 from loadgen.planning.points import PointJob, PointResult
 
@@ -20,6 +20,7 @@ class Journal:
     """A result is found again only by everything that it depends on, so a changed command reuses what still holds."""
 
     def __init__(self, folder: Path) -> None:
+        self._version = version("agent-loadgen")
         self._paths = sorted(folder.glob(_FILES))
         lines = (line for path in self._paths for _, line in numbered_lines(path) if line.endswith("\n"))
         self._kept = dict(msgspec.json.decode(line, type=tuple[str, PointResult]) for line in lines)
@@ -42,6 +43,6 @@ class Journal:
         setup, flags = setting.setup, setting.server.flags.with_environment()
         server = (setup.model, setup.hardware, setup.extra_bytes, flags, setting.acceptance, point.roomy)
         load = (point.agents, point.deployment, job.seed, job.solve_rate, job.people and job.people.think_s)
-        digest = sha256(repr((__version__, server, load)).encode())
+        digest = sha256(repr((self._version, server, load)).encode())
         digest.update(msgspec.msgpack.encode(job.tasks))
         return digest.hexdigest()

@@ -64,7 +64,7 @@ def plan(
     require_range("--solve-rate", solve_rate, 0, 1)
     if not (resumed := is_unfinished(folder := None if out is None else Path(out))):
         check_unused(folder)
-    recording = None if like is None else open_recorded_run(Path(like))
+    recording = None if like is None else open_recorded_run(Path(like), several_engines=True)
     card_names: list[Path | str] = listed(cards)
     profile_files: list[Path | str] = listed(profiles)
     sites, warnings = open_sites(model, card_names, profile_files, vllm_flags, recording)
@@ -221,15 +221,6 @@ def _warnings(decisions: Sequence[Decision], supply: TaskSupply, flags: Flags, s
 def _doubts(decision: Decision) -> Iterator[str]:
     """Each row keeps all of its own warnings. These are the ones that bear on the advice."""
     trial = decision.advised
-    name = trial.setting.site.name
-    tight = any(each.thrashes for each in decision.sweep)
-    for text in trial.pool.warnings:
-        if text.startswith(("Extrapolated", "The KV cache's")):
-            if text.startswith("Extrapolated") or tight:
-                yield f"{name}: {text}"
-        elif text in trial.setting.server.warnings or "data sheet" in text or text.startswith("The profile"):
-            yield text
-    compared = (*decision.speculations, *decision.variants)
-    if any(each.pool.calibration and each.pool.calibration.acceptance == "assumed" for each in compared):
-        yield "Draft acceptance is assumed. --acceptance and --ngram-acceptance set it, and --like takes a run's."
+    yield from (f"{trial.setting.site.name}: {text}" for text in trial.pool.warnings if text.startswith("Extrapolated"))
+    yield from trial.setting.server.warnings
     yield from command_warnings(trial.setting.server)

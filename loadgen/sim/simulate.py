@@ -35,8 +35,8 @@ def simulate(
     profile: Path | str | None = None,
     like: Path | str | None = None,
     vllm_flags: str | Sequence[str] = (),
-    replicas: int = 1,
-    routing: SimulatedRouting = "sticky",
+    replicas: int | None = None,
+    routing: SimulatedRouting | None = None,
     acceptance: float | Sequence[float] = (),
     solve_rate: float | None = None,
     seeds: int | None = None,
@@ -47,8 +47,9 @@ def simulate(
     `like` is a run folder that gives the tasks, and whatever is left out of `model`, `load`, `card` and `vllm_flags`.
     Of several `seeds`, the most typical run is kept. A server that vLLM would not start raises `InputError`.
     """
-    deployment = Deployment(replicas, routing)
-    recorded = None if like is None else open_recorded_run(Path(like))
+    recorded = None if like is None else open_recorded_run(Path(like), several_engines=True)
+    theirs = _deployment_of(recorded) if recorded else ONE_SERVER
+    deployment = Deployment(theirs.replicas if replicas is None else replicas, routing or theirs.routing)
     setup = resolve_setup(model, card, profile, vllm_flags, recorded)
     drafts = given_rates(listed(acceptance), setup.draft())
     if recorded and not drafts:
@@ -97,6 +98,11 @@ def simulate_setup(
     folder = new_folder(folder, "simulated")
     write_run(folder, run)
     return summarize(run, folder)
+
+
+def _deployment_of(recorded: RecordedRun) -> Deployment:
+    routing = recorded.run.info.settings.get("routing") if recorded.replicas > 1 else None
+    return Deployment(recorded.replicas, routing or ONE_SERVER.routing)
 
 
 def given_rates(acceptance: Sequence[float], server: Server) -> DraftRates | None:
