@@ -44,8 +44,8 @@ def prefix_under_a_block(run: Run, summary: Summary) -> Iterator[str]:
     """Where most of what requests share is too short for the cache to hold."""
     if not (unit := summary.match_unit) or summary.cached_tokens is None or not summary.prompt_tokens:
         return
-    if summary.cached_tokens > summary.prompt_tokens / 2:
-        return
+    if summary.cached_tokens > summary.prompt_tokens / 2 or (summary.rewritten_fraction or 0) > 1 / 2:
+        return  # where the workload rewrites its history, that is the cause, and the verdict names it
     least = 2 * unit if summary.acceptance_rate is not None and not summary.cached_tokens else unit
     shared = _shared_prefixes(run)
     short = [tokens for tokens in shared if SHORTEST_NOTABLE_PREFIX <= tokens < least]

@@ -81,9 +81,11 @@ def test_but_not_where_nothing_is_shared_or_most_of_it_fits():
     assert "share a prefix" not in sharing(0, [600], 784) + sharing(560, [900, 2000, 3000], 784)
 
 
-@pytest.mark.parametrize(("shared", "cached", "thrown_away"), [(150, 144, "85%"), (0, 0, "100%")])
-def test_a_workload_that_rewrites_its_history_gets_no_all_clear(shared, cached, thrown_away):
-    run = Run(info=RunInfo(source="simulated", agents=1, server=ServerInfo(block_size=16)))
+@pytest.mark.parametrize(
+    ("block_size", "shared", "cached", "thrown_away"), [(16, 150, 144, "85%"), (16, 0, 0, "100%"), (784, 150, 0, "85%")]
+)
+def test_a_workload_that_rewrites_its_history_gets_no_all_clear(block_size, shared, cached, thrown_away):
+    run = Run(info=RunInfo(source="simulated", agents=1, server=ServerInfo(block_size=block_size)))
     run.add(StepRecord(task=0, step=0, start_s=0, latency_s=1, prompt_tokens=1000, cached_tokens=0))
     counts = {"prompt_tokens": 1100, "cached_tokens": cached, "shared_tokens": shared}
     run.add(StepRecord(task=0, step=1, start_s=1, latency_s=1, **counts))
@@ -91,3 +93,4 @@ def test_a_workload_that_rewrites_its_history_gets_no_all_clear(shared, cached, 
     assert f"throws away {thrown_away}" in verdict
     assert "loadgen inspect" in verdict
     assert "keeps up" not in verdict
+    assert "share a prefix" not in " ".join(summarize(run).warnings)
