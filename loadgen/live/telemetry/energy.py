@@ -13,6 +13,7 @@ from loadgen.live.agent import Clock
 IDLE_UTILIZATION = 0.02
 IDLE_POWER_RISE = 1.05
 MIN_REFRESHES = 5
+MOST_READINGS = 100_000
 ALL_CARDS = "all"
 
 
@@ -71,6 +72,8 @@ class EnergyLog:
             self._failure = None
             self._seen_busy |= reading.utilization is None or reading.utilization >= IDLE_UTILIZATION
             self._readings.append((clock.now(), reading))
+            if len(self._readings) > MOST_READINGS:  # a capture runs for days
+                del self._readings[1:-1:2]
 
     async def keep_reading(self, clock: Clock) -> None:
         while True:

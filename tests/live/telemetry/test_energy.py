@@ -138,6 +138,11 @@ def test_a_counter_that_says_nothing_gives_no_energy(joules, why):
         energy([Reading(value, 100, 0.9) for value in joules], 0, 3)
 
 
+def test_a_long_log_is_thinned_without_losing_energy(monkeypatch):
+    monkeypatch.setattr("loadgen.live.telemetry.energy.MOST_READINGS", 8)
+    assert energy([Reading(time**2, 100, 0.9) for time in range(101)], 0, 100).joules == 10_000
+
+
 def test_without_utilization_a_flat_power_gives_no_energy():
     with pytest.raises(NoEnergy, match="did not rise"):
         energy([Reading(60 * time, 60) for time in range(4)], 0, 3)
