@@ -34,13 +34,17 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/installed
 
-.venv-vllm/serve: | $(BIN)/python
+$(BIN)/uv: | $(BIN)/python
 	$(BIN)/pip install --quiet uv
+
+.venv-vllm/serve: | $(BIN)/uv
 	rm -rf .venv-vllm
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash benchmarks/rig/cpu_vllm.sh .venv-vllm
 
-# Beside vLLM, where most users put loadgen. It fails if that would change the version of any package that is there.
-.venv-vllm/installed: pyproject.toml .venv-vllm/serve
-	$(BIN)/uv pip freeze --quiet --python .venv-vllm --exclude-editable > .venv-vllm/before.txt
-	$(BIN)/uv pip install --quiet --python .venv-vllm --constraints .venv-vllm/before.txt --editable '.[dev]'
+.venv-vllm/versions.txt: .venv-vllm/serve | $(BIN)/uv
+	$(BIN)/uv pip freeze --quiet --python .venv-vllm > $@
+
+# Beside vLLM, where most users put loadgen. It fails if that would change the version of any of vLLM's packages.
+.venv-vllm/installed: pyproject.toml .venv-vllm/versions.txt | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python .venv-vllm --constraints .venv-vllm/versions.txt --editable '.[dev]'
 	@touch $@
