@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from loadgen.analysis.comparison.results import Comparison as Comparison
     from loadgen.analysis.run.summarize import read_summary as read_summary
     from loadgen.analysis.run.summary import Summary as Summary
+    from loadgen.api import compare as compare
     from loadgen.api import plan as plan
     from loadgen.api import read_steps as read_steps
     from loadgen.api import run_study as run_study
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from loadgen.sim.calibration.calibrate import calibrate as calibrate
     from loadgen.sim.simulate import simulate as simulate
     from loadgen.sim.stand_in.serve import serve as serve
-    from loadgen.study.compare import compare as compare
     from loadgen.study.folder import read_study as read_study
     from loadgen.study.results import Study as Study
     from loadgen.workload.load import Load as Load
@@ -47,7 +47,7 @@ _HOMES = {
     "analysis.comparison.results": ("Comparison",),
     "analysis.run.summarize": ("read_summary",),
     "analysis.run.summary": ("Summary",),
-    "api": ("plan", "read_steps", "run_study", "write_report"),
+    "api": ("compare", "plan", "read_steps", "run_study", "write_report"),
     "core.errors": ("InputError", "Interrupted", "LoadgenError", "ServerError"),
     "live.run": ("run",),
     "live.settings": ("Endpoint", "Metering", "Sampling"),
@@ -59,7 +59,6 @@ _HOMES = {
     "sim.calibration.calibrate": ("calibrate",),
     "sim.simulate": ("simulate",),
     "sim.stand_in.serve": ("serve",),
-    "study.compare": ("compare",),
     "study.folder": ("read_study",),
     "study.results": ("Study",),
     "workload.load": ("Load",),

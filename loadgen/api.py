@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import msgspec
 
+from loadgen.analysis.comparison.results import Comparison
 from loadgen.analysis.run.summarize import read_summary
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError, Interrupted
@@ -14,6 +15,8 @@ from loadgen.core.run_folder import read_run
 from loadgen.planning.plan import plan as plan_without_reports
 from loadgen.planning.results import PLAN_FILE, Plan, read_plan
 from loadgen.report import files
+from loadgen.report.study.comparison_files import save_comparison
+from loadgen.study.compare import compare_as_study
 from loadgen.study.folder import is_study, read_study
 from loadgen.study.results import Study
 from loadgen.study.study import run_study as study_without_reports
@@ -41,6 +44,40 @@ def _with_reports(work: Callable[P, R], reopen: Callable[[Path], R]) -> Callable
 
 run_study = _with_reports(study_without_reports, read_study)
 plan = _with_reports(plan_without_reports, read_plan)
+
+
+def compare(
+    baseline: Path | str,
+    candidate: Path | str,
+    control: Path | str | None = None,
+    *,
+    max_loss: float | None = None,
+    compare_loads: bool = False,
+    html: Path | str | None = None,
+    markdown: Path | str | None = None,
+    model: Path | str | None = None,
+    card: Path | str | None = None,
+    profile: Path | str | None = None,
+) -> Comparison:
+    """Say how many more tasks an hour the candidate finishes than the baseline, and whether that is beyond the noise.
+
+    Each is a run folder, or a folder that holds one for each launch. `control` is the baseline with its KV cache cut to
+    the candidate's size, and gives the share of a loss that is due to memory. `max_loss` fills `gate`. Runs of other
+    work get no verdict without `compare_loads`. `model`, `card` and `profile` serve only to simulate the draft
+    acceptance at which speculation would break even.
+    """
+    study = compare_as_study(
+        baseline,
+        candidate,
+        control,
+        max_loss=max_loss,
+        compare_loads=compare_loads,
+        model=model,
+        card=card,
+        profile=profile,
+    )
+    save_comparison(study, html, markdown)
+    return study.comparisons["candidate"]
 
 
 def write_report(

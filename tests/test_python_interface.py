@@ -65,8 +65,9 @@ def test_simulate_as_the_released_docs_call_it(command):
 
 def test_compare(command):
     simulated("a"), simulated("b", vllm_flags="--max-num-seqs 1")
-    comparison = loadgen.compare("a", "b", control=None)
-    assert comparison.as_json() == command("compare", "a", "b", "--json").json
+    comparison = loadgen.compare("a", "b", control=None, html="ours.html")
+    assert comparison.as_json() == command("compare", "a", "b", "--json", "--html", "theirs.html").json
+    assert Path("ours.html").read_text() == Path("theirs.html").read_text()
     assert comparison.change < 0 and comparison.verdict and comparison.memory_share is None
     assert comparison.interval is None or len(comparison.interval) == 2
 
