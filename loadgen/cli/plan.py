@@ -31,6 +31,12 @@ def plan(
         list[Path] | None,
         Option(metavar="FILE", help="A card's measured costs, from `loadgen calibrate`. May be repeated."),
     ] = None,
+    url: Annotated[
+        str | None, Option("--url", metavar="URL", help="Measure this running server, in place of a simulation.")
+    ] = None,
+    api_key_env: options.ApiKeyEnv = None,
+    headers: options.Headers = None,
+    ca_file: options.CaFile = None,
     workers: Annotated[
         int | None, Option(metavar="N", help="How many simulations run at once.", show_default="one a core")
     ] = None,
@@ -97,8 +103,9 @@ def plan(
     """Find the best `vllm serve` line for a model, a card and a workload, and count the cards needed."""
     from loadgen import api
     from loadgen.cli.output import show
-    from loadgen.cli.parsing import parse_acceptance, parse_whole_numbers, split_commas
+    from loadgen.cli.parsing import parse_acceptance, parse_headers, parse_whole_numbers, split_commas
     from loadgen.core.errors import Interrupted
+    from loadgen.live.settings import Endpoint
     from loadgen.planning.goals import Goals
     from loadgen.planning.results import read_plan
     from loadgen.planning.sweep import Sweep
@@ -139,6 +146,7 @@ def plan(
                 cards=[name for text in card or () for name in ([text] if Path(text).suffix else split_commas([text]))],
                 profiles=profile or (),
                 like=like,
+                url=url and Endpoint(url, api_key_env=api_key_env, headers=parse_headers(headers), ca_file=ca_file),
                 vllm_flags=vllm_flags or (),
                 sweep=sweep,
                 goals=goals,
@@ -152,7 +160,8 @@ def plan(
         if interruption.folder:
             show(read_plan(interruption.folder), lambda _: None, as_json=as_json)
             folder = shlex.quote(str(interruption.folder))
-            print_warnings([f"Interrupted. The rows so far are kept: add --out {folder} to the same command to go on."])
+            cure = "" if url else f" Add --out {folder} to the same command to go on."
+            print_warnings([f"Interrupted. The rows so far are kept in {folder}.{cure}"])
         raise
     show(result, print_plan, as_json=as_json)
     print_note(f"The page, with JSON and CSV beside it: {Path(result.folder, PAGE)}", stderr=as_json)

@@ -6,9 +6,10 @@ from itertools import groupby, takewhile
 from math import ceil
 
 from loadgen.core.secrets import mask_arguments
+from loadgen.planning.goals import Goals
 from loadgen.planning.people import SizedFleet
 from loadgen.planning.reasons import why_rates_differ
-from loadgen.planning.results import Advice, FleetOption, PeopleAnswer, Rival
+from loadgen.planning.results import Advice, Choice, FleetOption, PeopleAnswer, Rival, Row
 from loadgen.planning.serve_command import agent_flags, serve_command
 from loadgen.planning.setting import CHOSEN_FLAGS, NO_SPECULATION, Setting
 from loadgen.planning.trials import NEEDS, Trial
@@ -140,6 +141,25 @@ def advise_for_people(sized: SizedFleet, decision: Decision, reuse_after_pause: 
     advice.people = PeopleAnswer(
         bottleneck=sized.bottleneck, reuse_after_pause=reuse_after_pause, fleet=fleet.pool, options=options
     )
+    return advice
+
+
+def measured_advice(best: Row, rows: Sequence[Row], goals: Goals) -> Advice:
+    rate = best.capacity_per_hour or 0
+    low, high = best.capacity_interval or (rate, rate)
+    advice = Advice(
+        **{name: getattr(best, name) for name in Choice.__struct_fields__},
+        capacity_per_hour=rate,
+        capacity_range=(low, high),
+        calibration=None,
+        agents_within_limits=max((row.agents for row in rows if row.within_limits), default=None),
+        meets_limits=best.within_limits,
+        still_rising=best is rows[-1],
+        summary=best.summary,
+    )
+    if goals.demand and low and advice.meets_limits is not False:
+        count, fewest, most = (ceil(goals.demand / (each * (1 - goals.headroom))) for each in (rate, high, low))
+        advice.replicas_needed, advice.replicas_range = count, (fewest, most)
     return advice
 
 

@@ -7,13 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import yaml
 
 from loadgen.core.files import write_atomically
 from loadgen.core.secrets import mask_arguments
 from loadgen.core.vllm.flags import Flags
-from loadgen.core.workload_file import line_of
 from loadgen.planning.advice import Decision
 from loadgen.planning.serve_command import agent_flags, checkpoint
 from loadgen.planning.setting import Setting
@@ -80,13 +78,10 @@ def _arm(setting: Setting) -> dict[str, Any]:
 
 
 def _workload(scenario: Path, supply: TaskSupply, count: int) -> dict[str, Any]:
-    """Recorded tasks are written out, since the plan may have repeated them or dropped their arrival times."""
-    if supply.recorded:
-        path = scenario.with_suffix(".jsonl")
-        write_atomically(path, b"".join(msgspec.json.encode(line_of(task)) + b"\n" for task in supply.take(count)))
-        return {"trace": path.name}
-    defaults = asdict(Load())
-    keys = {key: value for key, value in asdict(supply.load).items() if value != defaults[key]}
+    load, defaults = supply.live_load(count, scenario.with_suffix(".jsonl")), asdict(Load())
+    if load.trace:
+        return {"trace": load.trace.name}
+    keys = {key: value for key, value in asdict(load).items() if value != defaults[key]}
     for key in keys.keys() & {"tasks", "tokenizer"}:
         keys[key] = ",".join(_absolute(name.strip()) for name in str(keys[key]).split(","))
     return {key: value for key, value in keys.items() if key not in ("agents", "limit", "rate")}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from functools import partial
 from pathlib import Path
 
 from loadgen.analysis.run.warnings import MIN_TASKS_PER_AGENT
@@ -13,28 +13,26 @@ from loadgen.core.records import SolveRate
 from loadgen.core.run_folder import check_unused, new_folder
 from loadgen.core.vllm.flags import Flags
 from loadgen.live.fleet.parallel_jobs import open_runner
-from loadgen.planning.advice import Decision, advise, advise_for_people, decide
+from loadgen.live.settings import Endpoint
+from loadgen.planning.advice import Decision
 from loadgen.planning.check_scenario import write_scenario
 from loadgen.planning.goals import Goals
 from loadgen.planning.journal import Journal, is_unfinished
-from loadgen.planning.lab import Inquiry, Lab, Progress
-from loadgen.planning.mtp_map import map_jobs
-from loadgen.planning.people import PeopleSizer
-from loadgen.planning.points import Point
-from loadgen.planning.results import PLAN_FILE, Advice, Plan, Strip
-from loadgen.planning.search import Search
+from loadgen.planning.lab import Lab, Progress
+from loadgen.planning.measured import MeasuredPlan
+from loadgen.planning.questions import draw_maps, find_capacity, size_for_people
+from loadgen.planning.results import PLAN_FILE, Plan
 from loadgen.planning.serve_command import command_warnings
-from loadgen.planning.setting import POOL_FLAGS, Setting, Site
+from loadgen.planning.setting import POOL_FLAGS, Site
 from loadgen.planning.sweep import Sweep, open_sites, settings_of
 from loadgen.planning.tasks import TaskSupply
 from loadgen.sim.fleet.routing import ONE_SERVER
 from loadgen.sim.recorded_run import open_recorded_run
+from loadgen.sim.resolve import resolve_setup
 from loadgen.sim.sizing.cards import find_card
 from loadgen.workload.load import Load
 
-MOST_AGENTS_UNASKED = 256
 USUAL_TTFT_S = 3.0
-Answer = tuple[Decision, Advice]
 
 
 def plan(
@@ -44,6 +42,7 @@ def plan(
     cards: Path | str | Sequence[Path | str] = (),
     profiles: Path | str | Sequence[Path | str] = (),
     like: Path | str | None = None,
+    url: Endpoint | str | None = None,
     vllm_flags: str | Sequence[str] = (),
     sweep: Sweep | None = None,
     goals: Goals | None = None,
@@ -57,16 +56,22 @@ def plan(
 
     `like` is a run folder that gives the tasks, and whatever is left out of `model`, `cards` and `vllm_flags`.
     A setting that vLLM would not start keeps its rows, with the reason. An interrupted plan in `out` is resumed.
+    With `url`, a running server is measured instead, and `model` and a card serve only for a first guess.
     """
     load, sweep = load or Load(), sweep or Sweep()
     if load.agents and not sweep.agents:
         sweep = replace(sweep, agents=[load.agents])
     require_range("--solve-rate", solve_rate, 0, 1)
-    if not (resumed := is_unfinished(folder := None if out is None else Path(out))):
+    folder = None if out is None else Path(out)
+    if not (resumed := is_unfinished(folder) and url is None):
         check_unused(folder)
     recording = None if like is None else open_recorded_run(Path(like), several_engines=True)
     card_names: list[Path | str] = listed(cards)
     profile_files: list[Path | str] = listed(profiles)
+    if url is not None:
+        guess = partial(resolve_setup, model, next(iter(card_names), None), next(iter(profile_files), None), vllm_flags)
+        server = MeasuredPlan(url, TaskSupply(load, recording), goals or Goals(), vllm_flags, progress)
+        return server.find_limit(sweep, guess, folder)
     sites, warnings = open_sites(model, card_names, profile_files, vllm_flags, recording)
     supply = TaskSupply(load, recording)
     goals = _for_people(_priced_by_site(goals or Goals(), sites), sweep, supply, warnings)
@@ -93,12 +98,12 @@ def plan(
             warnings=warnings,
         )
         try:
-            ask = _size_for_people if goals.users else _find_capacity
+            ask = size_for_people if goals.users else find_capacity
             answers = list(filter(None, lab.answer([ask(lab, own, sweep) for own in by_card])))
             decisions, result.advice = [decision for decision, _ in answers], [advice for _, advice in answers]
             result.warnings += _warnings(decisions, supply, sites[0].setup.flags, sweep)
             if sweep.map and not goals.users and sweep.replicas == 1:
-                _draw_maps(answers, settings, lab)
+                draw_maps(answers, settings, lab)
             for decision, advice in answers:
                 advice.scenario = str(write_scenario(folder, decision, supply))
             result.status = "finished"
@@ -146,57 +151,6 @@ def _priced_by_site(goals: Goals, sites: Sequence[Site]) -> Goals:
             raise InputError(f"--card-price takes CARD=PRICE, with a card of this plan, not {name or price}. {cure}")
         prices |= dict.fromkeys(named, price)
     return replace(goals, card_price=prices)
-
-
-def _find_capacity(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inquiry[Answer | None]:
-    """Unless the user named them, GPUs double until the model fits, and for a fleet as long as that pays."""
-    for_a_fleet = lab.goals.demand or lab.supply.load.rate or sweep.replicas > 1
-    decision, tried = None, list[Setting]()
-    for _, same_width in groupby(settings, lambda setting: setting.tensor_parallel_size):
-        tried += (wider := list(same_width))
-        decision = yield from _sweep_agents(lab, tried, sweep)
-        if decision and not sweep.tensor_parallel and not (for_a_fleet and decision.advised.setting in wider):
-            break
-    if decision is None or not sweep.search:
-        return (decision, advise(decision)) if decision else None
-    found = yield from Search(lab, sweep, decision).run()
-    advice = advise(found.decision)
-    advice.gains, advice.gains_not_taken = found.gains, found.gains_not_taken
-    return found.decision, advice
-
-
-def _sweep_agents(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inquiry[Decision | None]:
-    """Where the user named no agent counts, they double for as long as that pays."""
-    counts = sorted(
-        {*sweep.agent_counts, *(trial.agents for s in settings for trial in lab.trials(s, sweep.deployment))}
-    )
-    while True:
-        yield [Point(setting, agents, sweep.deployment) for setting in settings for agents in counts]
-        if not (trials := list(filter(None, (lab.trials(setting, sweep.deployment) for setting in settings)))):
-            return None
-        decision, counts = decide(trials), [2 * counts[-1]]
-        if sweep.agents or counts[0] > MOST_AGENTS_UNASKED * sweep.replicas or not decision.still_rising:
-            return decision
-
-
-def _size_for_people(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inquiry[Answer | None]:
-    sized = yield from PeopleSizer(lab, sweep.routing).size(settings, every_width=bool(sweep.tensor_parallel))
-    if sized is None:
-        return None
-    decision = Decision(sized.replica, lab.trials(sized.size.setting, ONE_SERVER), [sized.replica], [sized.replica])
-    return decision, advise_for_people(sized, decision, lab.results[sized.fleet.point].reuse_after_pause)
-
-
-def _draw_maps(answers: Sequence[Answer], settings: Sequence[Setting], lab: Lab) -> None:
-    lab.stage = "Mapping where MTP wins"
-    maps = [(advice, drawn) for decision, advice in answers if (drawn := map_jobs(decision, settings, lab.supply))]
-    jobs = [(mtp_map, job) for _, (mtp_map, strips) in maps for job in strips]
-    for index, strip in lab.run_jobs([job for _, job in jobs]):
-        if isinstance(strip, Strip):
-            jobs[index][0].strips.append(strip)
-    for advice, (mtp_map, _) in maps:
-        mtp_map.strips.sort(key=lambda strip: strip.agents)
-        advice.mtp_map = mtp_map
 
 
 def _warnings(decisions: Sequence[Decision], supply: TaskSupply, flags: Flags, sweep: Sweep) -> list[str]:

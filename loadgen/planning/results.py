@@ -12,11 +12,13 @@ from loadgen.analysis.run.summary import Summary
 from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError
 from loadgen.core.files import read_stored
+from loadgen.core.records import Source
 from loadgen.core.result import Result
 from loadgen.planning.goals import Goals
 
 FORMAT = 1
 PLAN_FILE = "plan.json"
+AS_SERVED = "as-served"  # in the place of a speculation, for a running server
 Bottleneck = Literal["kv_memory", "prefill", "decode"]
 
 
@@ -35,6 +37,7 @@ class Row(Choice, kw_only=True):
     reason: str | None = None  # why it does not
     max_model_len: int | None = None
     capacity_per_hour: float | None = None  # while all agents of a fixed pool are busy, whatever --rate
+    capacity_interval: tuple[float, float] | None = None  # of a measured row, at 95%
     thrashes: bool | None = None
     within_limits: bool | None = None
     change: float | None = None  # in capacity, against no speculation at as many agents
@@ -110,39 +113,39 @@ class PeopleAnswer(Struct, kw_only=True):
 class Advice(Choice, kw_only=True):
     capacity_per_hour: float
     capacity_range: tuple[float, float]  # what a real server may reach
-    calibration: Calibration
+    calibration: Calibration | None  # None where it was measured
     too_long_share: float = 0  # of the tasks, for its context; only a plan stored by release 0.1 has any
-    agents_before_thrashing: int | None  # None: the fewest already thrash
-    thrashes_at: int | None
+    agents_before_thrashing: int | None = None  # None: the fewest already thrash
+    thrashes_at: int | None = None
     agents_within_limits: int | None
     meets_limits: bool | None
-    keeps_up: bool | None  # with --rate
+    keeps_up: bool | None = None  # with --rate
     still_rising: bool  # more agents than the sweep had may finish more
-    speculations: list[Rival]  # against none
-    variants: list[Rival]  # other KV types and GPU counts, against the first that fits
+    speculations: list[Rival] = []  # against none
+    variants: list[Rival] = []  # other KV types and GPU counts, against the first that fits
     replicas_needed: int | None = None  # for --users or --demand
     replicas_range: tuple[int, int] | None = None  # within the simulator's error
     cards_needed: tuple[int, int] | None = None  # the same range, in cards
     cards_per_replica: int | None = None
     cost_per_month: float | None = None
     people: PeopleAnswer | None = None
-    kwh_per_1000_tasks: float | None
-    cost_per_1000_tasks: float | None  # at full load
+    kwh_per_1000_tasks: float | None = None
+    cost_per_1000_tasks: float | None = None  # at full load
     cost_per_1000_at_demand: tuple[float, float] | None = None  # paying for every hour of the cards needed
     summary: Summary | None = None  # of the advised line, which is no row where the search has changed a flag
-    command: str
+    command: str | None = None
     flags: list[str] = []  # the command's
     change: float | None = None  # in tasks an hour, against the user's own flags without speculation, at their best
     gains: list[Gain] = []  # for each flag that the search set
     gains_not_taken: list[Gain] = []  # of flags that may change the answers, unless --allow-lossy
-    chosen_flags: dict[str, str]  # those that the user left unsaid
+    chosen_flags: dict[str, str] = {}  # those that the user left unsaid
     scenario: str | None = None
     mtp_map: MtpMap | None = None
 
 
 class Plan(Result, kw_only=True):
     format: int = FORMAT
-    source: Literal["simulated"] = "simulated"
+    source: Source = "simulated"
     status: Literal["finished", "interrupted"]
     folder: str
     model: str

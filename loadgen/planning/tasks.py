@@ -7,10 +7,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean, median
 
+import msgspec
 from msgspec.structs import replace
 
 from loadgen.core.errors import InputError
+from loadgen.core.files import write_atomically
 from loadgen.core.shape import Segment, StepShape, TaskShape
+from loadgen.core.workload_file import line_of
 from loadgen.planning.goals import Goals
 from loadgen.planning.points import LONG_PAUSE_S
 from loadgen.sim.fleet.agents import People
@@ -66,6 +69,13 @@ class TaskSupply:
     def _long_tasks(self) -> bool:
         """Whether a task has so many steps that a few tasks already show a server's rate."""
         return fmean(len(task.all_steps) for task in self.take(self._own_count)) > MANY_STEPS
+
+    def live_load(self, count: int, path: Path) -> Load:
+        """These tasks, for a real server. Recorded ones go to `path`, since they may have been repeated."""
+        if not self.recorded:
+            return replace_fields(self.load, limit=count, rate=None)
+        write_atomically(path, b"".join(msgspec.json.encode(line_of(task)) + b"\n" for task in self.take(count)))
+        return Load(trace=path, limit=count)
 
     def arriving(self, agents: int) -> list[TaskShape]:
         tasks = self.take(self.load.limit or max(MIN_ARRIVALS, self.count_for(agents)))

@@ -53,7 +53,7 @@ def plan_page(plan: Plan) -> str:
     return render(
         "plan/page.jinja",
         title=f"Plan for {plan.model}",
-        simulated=True,
+        simulated=plan_text.source_of(plan) == "simulated",
         headline=plan_text.headline(plan),
         lead=" ".join(plan_text.lead(plan)),
         subtitle=plan_text.subtitle(plan),
@@ -80,7 +80,9 @@ def _card(plan: Plan, card: str) -> CardView:
         latencies=latency_charts(plan.goals, fitting, colours),
         legend={label: colours[label] for label in fitting},
         mtp_map=_map(advice.mtp_map) if advice and advice.mtp_map else None,
-        commands={"Serve": advice.command, "Check it on the card": plan_text.check_command(advice)} if advice else {},
+        commands={"Serve": advice.command, "Check it on the card": plan_text.check_command(advice)}
+        if advice and advice.command
+        else {},
         command_note=_with_code(plan_text.command_note(plan, advice)) if advice else "",
         details=details(plan, card),
     )

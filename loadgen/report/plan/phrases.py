@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from loadgen.planning.goals import Goals
-from loadgen.planning.results import Advice, Choice, Plan, Rival
+from loadgen.planning.results import AS_SERVED, Advice, Choice, Plan, Rival
 from loadgen.report.units import UNKNOWN, counted, number, percent, seconds
 
 Table = tuple[list[str], list[list[str]]]
@@ -17,6 +17,8 @@ _NEEDS = {
 
 
 def speculation_label(name: str) -> str:
+    if name == AS_SERVED:
+        return "the server's own settings"
     method, _, depth = name.partition("-")
     return f"{_METHODS[method]} {depth}" if depth else "no speculation"
 

@@ -1,16 +1,18 @@
 """A plan's tables, as text and as CSV."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from typing import TypeVar
 
 from msgspec.structs import asdict
 
-from loadgen.core.accuracy import STATUS_WORDS
 from loadgen.planning.results import Advice, Plan, Row
 from loadgen.report.plan import people_text
 from loadgen.report.plan.phrases import Table, advised_label, amount, money, setting_label, signed
 from loadgen.report.spreadsheet import Cell, csv_text
 from loadgen.report.units import UNKNOWN, number, percent, seconds, whole
+
+T = TypeVar("T")
 
 _MARKS: dict[str, tuple[str, Callable[[Row], object]]] = {
     "*": ("the cache thrashes", lambda row: row.thrashes),
@@ -28,13 +30,6 @@ _SUMMARY_COLUMNS = """
     offered_per_hour wait_s.p95 overloaded cached_fraction reuse.full reuse.one_block_short reuse.partial reuse.none
     preemptions acceptance_rate joules_per_task joules_per_solved_task mean_watts tpot_s.p95
 """
-
-
-def trust(row: Row) -> str:
-    calibration = row.summary.calibration if row.summary else None
-    if calibration is None:
-        return UNKNOWN
-    return STATUS_WORDS[calibration.status] + ("" if calibration.error is None else f", ±{calibration.error:.0%}")
 
 
 def by_setting(plan: Plan, card: str) -> dict[str, list[Row]]:
@@ -57,8 +52,7 @@ def overview(plan: Plan) -> Table:
         "Cost/1,000 tasks": lambda advice: money(advice.cost_per_1000_tasks),
         "Cost a month": lambda advice: amount(advice.cost_per_month),
     }
-    known = {title: cell for title, cell in columns.items() if any(cell(each) != UNKNOWN for each in plan.advice)}
-    return list(known), [[cell(advice) for cell in known.values()] for advice in plan.advice]
+    return _known_columns(columns, plan.advice)
 
 
 def grid(plan: Plan, card: str) -> tuple[Table, str]:
@@ -85,37 +79,31 @@ def _marks(row: Row) -> str:
 
 
 def details(plan: Plan, card: str) -> Table:
-    """Every row that fits."""
-    header = [
-        "Setting",
-        "People" if plan.goals.users else "Agents",
-        "Tasks/h",
-        "Change",
-        "Task p95",
-        "First token p95",
-        "Cached",
-        "J/task",
-    ]
-    header += [*(["Wait p95"] if plan.rate else []), "Times", "Notes"]
-    body = []
-    for row in plan.rows:
-        if row.card == card and (summary := row.summary):
-            notes = [meaning for mark, (meaning, applies) in _MARKS.items() if mark != "~" and applies(row)]
-            body.append(
-                [
-                    setting_label(plan, row),
-                    whole(row.agents),
-                    number(row.capacity_per_hour),
-                    f"({signed(row.change)})" if row.verdict == "inconclusive" else signed(row.change),
-                    *(seconds(times.p95 if times else None) for times in (summary.task_s, summary.ttft_s)),
-                    percent(summary.cached_fraction),
-                    number(summary.joules_per_task),
-                    *([seconds(summary.wait_s.p95 if summary.wait_s else None)] if plan.rate else []),
-                    trust(row),
-                    ", ".join(notes),
-                ]
-            )
-    return header, body
+    """Every row that fits. A column that no row has a figure for is left out."""
+
+    def p95(name: str) -> Callable[[Row], str]:
+        return lambda row: seconds(times.p95 if (times := getattr(row.summary, name)) else None)
+
+    columns: dict[str, Callable[[Row], str]] = {
+        "Setting": lambda row: UNKNOWN if plan.source == "measured" else setting_label(plan, row),
+        "People" if plan.goals.users else "Agents": lambda row: whole(row.agents),
+        "Tasks/h": lambda row: number(row.capacity_per_hour),
+        "95% interval": lambda row: " to ".join(map(number, row.capacity_interval or [None])),
+        "Change": lambda row: f"({signed(row.change)})" if row.verdict == "inconclusive" else signed(row.change),
+        "Task p95": p95("task_s"),
+        "First token p95": p95("ttft_s"),
+        "Each token p95": p95("tpot_s"),
+        "Wait p95": p95("wait_s"),
+        "Cached": lambda row: percent(row.summary.cached_fraction if row.summary else None),
+        "J/task": lambda row: number(row.summary.joules_per_task if row.summary else None),
+        "Notes": lambda row: ", ".join(meaning for meaning, applies in _MARKS.values() if applies(row)) or UNKNOWN,
+    }
+    return _known_columns(columns, [row for row in plan.rows if row.card == card and row.summary])
+
+
+def _known_columns(columns: dict[str, Callable[[T], str]], items: Sequence[T]) -> Table:
+    known = {title: cell for title, cell in columns.items() if any(cell(item) != UNKNOWN for item in items)}
+    return list(known), [[cell(item) for cell in known.values()] for item in items]
 
 
 def plan_csv(plan: Plan) -> str:
@@ -123,8 +111,9 @@ def plan_csv(plan: Plan) -> str:
 
 
 def _cells(plan: Plan, row: Row) -> Iterator[tuple[str, Cell]]:
-    yield "source", plan.source
-    yield from ((name, value) for name, value in asdict(row).items() if name != "summary")
+    yield "source", row.summary.source if row.summary else plan.source
+    yield from ((name, value) for name, value in asdict(row).items() if name not in ("summary", "capacity_interval"))
+    yield from zip(("capacity_low", "capacity_high"), row.capacity_interval or (None, None), strict=True)
     yield "advised", any(row in plan.rows_of(advice) and row.agents == advice.agents for advice in plan.advice)
     for column in _SUMMARY_COLUMNS.split():
         name, _, part = column.partition(".")

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from loadgen.planning.results import Plan
 from loadgen.report.plan import text as plan_text
-from loadgen.report.plan.tables import grid, overview
+from loadgen.report.plan.tables import details, grid, overview
 from loadgen.report.progress import LOG_INTERVAL_S, ProgressDisplay
 from loadgen.report.terminal import console, print_table, printable
 
@@ -45,14 +45,17 @@ def print_plan(plan: Plan) -> None:
 def _print_card(plan: Plan, card: str) -> None:
     out = console()
     out.print(printable(f"\n{card}"), style="bold")
-    if not plan.goals.users:
+    if plan.source == "measured":
+        print_table(*details(plan, card))
+        out.print()
+    elif not plan.goals.users:
         table, legend = grid(plan, card)
         print_table(*table)
         out.print(f"{legend}\n" if legend else "", style="dim")
     for topic, text in plan_text.answers(plan, card).items():
         _print_topic(topic, text)
     for advice in plan.advice:
-        if advice.card == card:
+        if advice.card == card and advice.command:
             _print_topic("Serve", advice.command, wrapped=False)
             _print_topic("", plan_text.command_note(plan, advice))
             if advice.scenario:

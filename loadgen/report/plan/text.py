@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from math import exp, hypot, log
 
+from loadgen.core.accuracy import Calibration
 from loadgen.planning.results import Advice, Gain, Plan, Row
 from loadgen.planning.serve_command import CHECKPOINT
 from loadgen.report.plan import people_text
@@ -35,7 +36,9 @@ def headline(plan: Plan) -> str:
     best = _ranked(plan)[0]
     how = f"{counted(best.agents, 'agent')} and {advised_label(plan, best)}"
     who = f"{plan.replicas:,} replicas on {best.card} finish" if plan.replicas > 1 else f"{best.card} finishes"
-    text = f"{who} a simulated {_rate(best)}, with {how}"
+    text = f"{who} a {source_of(plan)} {_rate(best)}, with {how}"
+    if best.meets_limits is False and plan.source == "measured":
+        return f"Even {counted(best.agents, 'agent')} on this server misses the limits: {text}."
     if best.meets_limits is False:
         return f"No setting stays within the limits. At the nearest, {text}."
     if best.too_long_share:
@@ -52,6 +55,11 @@ def _why_no_advice(plan: Plan) -> str:
     return f"No setting serves {plan.model} on {joined(plan.cards, 'or')} with {context}."
 
 
+def source_of(plan: Plan) -> str:
+    """`loadgen serve` is measured like any server, and is a simulation all the same."""
+    return next((row.summary.source for row in plan.rows if row.summary), plan.source)
+
+
 def _rate(advice: Advice) -> str:
     return f"{number(advice.capacity_per_hour)} tasks an hour ({' to '.join(map(number, advice.capacity_range))})"
 
@@ -59,7 +67,7 @@ def _rate(advice: Advice) -> str:
 def subtitle(plan: Plan) -> str:
     arrivals = f"arrivals of {number(plan.rate)} an hour" if plan.rate else None
     workload = "the task suite" if plan.workload == "default" else plan.workload
-    parts = ("simulated", plan.model, workload, f"contexts up to {whole(plan.longest_context)} tokens", arrivals)
+    parts = (source_of(plan), plan.model, workload, f"contexts up to {whole(plan.longest_context)} tokens", arrivals)
     return " · ".join(filter(None, parts))
 
 
@@ -113,7 +121,9 @@ def answers(plan: Plan, card: str) -> dict[str, str]:
     """By topic."""
     advice = next((advice for advice in plan.advice if advice.card == card), None)
     topics = {"What fits": _fit(plan, [row for row in plan.rows if row.card == card], advice)}
-    if advice and advice.people:
+    if advice and plan.source == "measured":
+        topics = {"Agents": _agents(plan, advice), "Replicas": _measured_replicas(plan, advice)}
+    elif advice and advice.people:
         topics |= {"The fleet": people_text.fleet_answer(advice), "Cost": _cost(plan, advice)}
     elif advice:
         topics |= {
@@ -126,8 +136,8 @@ def answers(plan: Plan, card: str) -> dict[str, str]:
             "Cards": _cards(plan, advice),
             "Cost": _cost(plan, advice),
         }
-    if advice:
-        topics["Accuracy"] = _accuracy(advice)
+    if advice and advice.calibration:
+        topics["Accuracy"] = _accuracy(advice, advice.calibration)
     return {
         topic: text for topic, sentences in topics.items() if (text := " ".join(sentences).replace("\n ", "\n").strip())
     }
@@ -175,16 +185,8 @@ def _agents(plan: Plan, advice: Advice) -> Iterator[str]:
     yield f"Run {counted(advice.agents, 'agent')} at once. They finish {rate}."
     if summary and summary.task_s and summary.ttft_s and not plan.rate:
         yield f"At p95 the first token takes {seconds(summary.ttft_s.p95)} and a task {seconds(summary.task_s.p95)}."
-    if advice.thrashes_at is None:
-        held = counted(advice.agents_before_thrashing or most, "agent")
-        yield f"The KV cache still holds the contexts of {held}, the most that was tried."
-    elif advice.agents_before_thrashing is None:
-        yield f"The KV cache thrashes even with {counted(advice.thrashes_at, 'agent')}, the fewest that was tried."
-    else:
-        held = counted(advice.agents_before_thrashing, "agent")
-        yield f"The KV cache holds the contexts of {held}. With {advice.thrashes_at} they evict each other's."
-    if summary and summary.reuse is None:
-        yield "These tasks have no history to lose, so only preemptions count as thrashing."
+    if plan.source == "simulated":
+        yield _thrashing(advice, most)
     if advice.still_rising and len({row.agents for row in plan.rows}) > 1:
         yield "The rate was still rising at the last count, so try more --agents."
     if advice.agents_within_limits:
@@ -192,7 +194,16 @@ def _agents(plan: Plan, advice: Advice) -> Iterator[str]:
         within = counted(advice.agents_within_limits, "agent")
         yield f"With up to {within}{tried}, the p95 is {limits_phrase(plan.goals)}."
     elif plan.goals.has_limits:
-        yield f"No setting keeps the p95 to {limits_phrase(plan.goals)}. This one comes nearest."
+        yield f"Nothing that was tried keeps the p95 to {limits_phrase(plan.goals)}."
+
+
+def _thrashing(advice: Advice, most: int) -> str:
+    held = counted(advice.agents_before_thrashing or most, "agent")
+    if advice.thrashes_at is None:
+        return f"The KV cache still holds the contexts of {held}, the most that was tried."
+    if advice.agents_before_thrashing is None:
+        return f"The KV cache thrashes even with {counted(advice.thrashes_at, 'agent')}, the fewest that was tried."
+    return f"The KV cache holds the contexts of {held}. With {advice.thrashes_at} they evict each other's."
 
 
 def _arrivals(plan: Plan, advice: Advice) -> Iterator[str]:
@@ -242,6 +253,15 @@ def _cards(plan: Plan, advice: Advice) -> Iterator[str]:
         yield "No number of these cards meets the limits."
 
 
+def _measured_replicas(plan: Plan, advice: Advice) -> Iterator[str]:
+    if advice.replicas_needed and advice.replicas_range:
+        fewest, most = advice.replicas_range
+        yield (
+            f"{number(plan.goals.demand)} tasks an hour need {counted(advice.replicas_needed, 'such server')} "
+            f"({fewest:,} to {most:,} within the interval), with {percent(plan.goals.headroom)} of each kept spare."
+        )
+
+
 def _cost(plan: Plan, advice: Advice) -> Iterator[str]:
     text = f"At this load, 1,000 tasks take {money(advice.kwh_per_1000_tasks)} kWh at the GPU"
     if advice.cost_per_1000_tasks is not None:
@@ -255,8 +275,8 @@ def _cost(plan: Plan, advice: Advice) -> Iterator[str]:
         yield f"Running around the clock, the whole fleet costs about {amount(advice.cost_per_month)} a month."
 
 
-def _accuracy(advice: Advice) -> Iterator[str]:
-    basis = f"the profile {advice.calibration.profile}" if advice.calibration.profile else "the card's data sheet"
+def _accuracy(advice: Advice, calibration: Calibration) -> Iterator[str]:
+    basis = f"the profile {calibration.profile}" if calibration.profile else "the card's data sheet"
     low, high = (signed(end / advice.capacity_per_hour - 1) for end in advice.capacity_range)
     yield f"Times are simulated from {basis}. Expect a real server's speed to differ by {low} to {high}."
 
@@ -269,7 +289,7 @@ def hints(plan: Plan) -> Iterator[str]:
         "--users or --demand counts the replicas needed": not (goals.users or goals.demand or plan.rate),
         "--card-price and --kwh-price give the cost": not goals.card_price and goals.kwh_price is None,
     }
-    if plan.advice and any(unasked.values()):
+    if plan.advice and plan.source == "simulated" and any(unasked.values()):
         yield "To ask more: " + "; ".join(hint for hint in unasked if unasked[hint]) + "."
 
 
@@ -277,11 +297,11 @@ def command_note(plan: Plan, advice: Advice) -> str:
     sentences = []
     if chosen := [f"{flag} {value}" for flag, value in advice.chosen_flags.items()]:
         sentences.append(f"The plan chose {joined(chosen)} to suit the workload and the card.")
-    if CHECKPOINT in advice.command:
+    if CHECKPOINT in (advice.command or ""):
         sentences.append(f"Set MODEL to your checkpoint of {plan.model}.")
     return " ".join(sentences)
 
 
 def check_command(advice: Advice) -> str:
-    model = f" --model {CHECKPOINT}" if CHECKPOINT in advice.command else ""
+    model = f" --model {CHECKPOINT}" if CHECKPOINT in (advice.command or "") else ""
     return f"loadgen study {shlex.quote(advice.scenario or '')}{model}"
