@@ -46,7 +46,7 @@ def decide(settings: Sequence[Sequence[Trial]]) -> Decision:
     sweep = next(trials for trials in settings if trials[0].setting is advised.setting)
     speculations = next(group for group in groups if group[0].setting.variant == advised.setting.variant)
     others = [trial for trial in speculations[1:] if trial is not advised]
-    runner_up = max(others, key=lambda trial: (trial.setting.server.drafter.layers, trial.worth), default=None)
+    runner_up = max(others, key=lambda trial: (bool(trial.setting.server.drafter.stack), trial.worth), default=None)
     return Decision(advised, sweep, speculations, variants, runner_up.setting if runner_up else None)
 
 

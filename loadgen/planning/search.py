@@ -71,7 +71,7 @@ class Search:
     def _starts(self) -> list[Position]:
         """The best row, and the best of each kind: a trained drafter may lose by itself and win beside another flag."""
         rows = self._rows
-        drafting = [trial for trial in rows.speculations if trial.setting.server.drafter.layers]
+        drafting = [trial for trial in rows.speculations if trial.setting.server.drafter.stack]
         starts = [rows.advised, *rows.speculations[:1], *sorted(drafting, key=lambda trial: trial.worth)[-1:]]
         return list(
             {Position(Line(t.setting), t.agents): None for t in (starts[:1] if rows.advised.setting.fixed else starts)}
