@@ -13,7 +13,7 @@ from loadgen.core.vllm.server_settings import Speculation
 from loadgen.sim.sizing.architecture import Architecture
 from loadgen.sim.sizing.families import Family
 from loadgen.sim.sizing.layers import Layer, Matrix
-from loadgen.sim.sizing.model import Model, Weights
+from loadgen.sim.sizing.model import Model
 from loadgen.sim.sizing.model_config import ModelConfig, load_model, read_architecture
 from loadgen.sim.sizing.quantization import read_quantization
 
@@ -42,17 +42,6 @@ class Drafter:
         """Round figures for when nothing better is known. A trained head guesses far better than a lookup."""
         first, decay = (0.8, 0.75) if self.stack else (0.15, 0.6)
         return tuple(round(first * decay**position, 4) for position in range(self.tokens))
-
-    # OLD
-    @property
-    def layers(self) -> int:
-        return sum(bool(layer.attention) for layer in self.stack)
-
-    @property
-    def layer(self) -> Weights:
-        return Weights.of(self.stack)
-
-    # END OLD
 
 
 def make_drafter(config: Speculation | None, model: Model) -> Drafter:

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import msgspec
 
@@ -19,25 +18,6 @@ from loadgen.sim.sizing.model_config import ModelConfig, read_architecture
 from loadgen.sim.sizing.quantization import checkpoint_kv_dtype, read_quantization
 
 _PLAUSIBLE_INDEX = (0.55, 1.8)  # some quantised checkpoints keep the total of their 16-bit original
-
-
-class Weights(NamedTuple):
-    """The matrices of some layers, on one GPU."""
-
-    active_parameters: float = 0  # that each token is multiplied by
-    shared_bytes: float = 0  # read in every step
-    expert_bytes: float = 0  # read as far as tokens are routed to them
-
-    @property
-    def bytes(self) -> float:
-        return self.shared_bytes + self.expert_bytes
-
-    @staticmethod
-    def of(layers: "tuple[Layer, ...]") -> "Weights":
-        experts = sum(layer.experts.bytes for layer in layers if layer.experts)
-        return Weights(
-            sum(layer.active_parameters for layer in layers), sum(x.bytes for x in layers) - experts, experts
-        )
 
 
 @dataclass(frozen=True)
@@ -89,7 +69,8 @@ class Model:
     @property
     def takes_images(self) -> bool:
         """vLLM leaves the tower unloaded when no image or video is allowed."""
-        limits = self.settings.limit_mm_per_prompt
+        stated = self.settings.limit_mm_per_prompt
+        limits = {kind: each.get("count") if isinstance(each, dict) else each for kind, each in stated.items()}
         banned = limits.get("image") == 0 and limits.get("video", 0 if not self.family.largest_image else 1) == 0
         return bool(self.keys.vision_config.width) and not (self.settings.language_model_only or banned)
 
@@ -127,7 +108,9 @@ class Model:
             changes = {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern), "layer_types": []}
             first, *others = layer_keys(self.name, msgspec.structs.replace(keys, **changes))
         else:
-            last = next(layer for layer in layer_keys(self.name, keys)[::-1] if layer.mixer in ("full", "window"))
+            last = next(
+                layer for layer in layer_keys(self.name, keys)[::-1] if layer.mixer in ("full", "window", "chunked")
+            )
             ratios = keys.compress_ratios and [0]
             first, others = msgspec.structs.replace(last, compress_ratios=ratios, index_n_heads=keys.index_n_heads), []
         joiner = ("eh_proj", 2 * self.hidden_size, self.hidden_size)
@@ -151,52 +134,6 @@ class Model:
     @property
     def _rope(self) -> Rope:
         return self.keys.rope_scaling or self.keys.rope_parameters
-
-    # OLD
-    @cached_property
-    def body(self) -> Weights:
-        return Weights.of(self.layers)
-
-    @cached_property
-    def head(self) -> Weights:
-        return Weights(self.lm_head.parameters, self.lm_head.bytes)
-
-    @property
-    def layer_kinds(self) -> tuple[Layer, ...]:
-        return self.layers
-
-    @cached_property
-    def state_layers(self) -> int:
-        return sum(bool(layer.recurrence) for layer in self.layers)
-
-    @cached_property
-    def attention_layers(self) -> int:
-        return sum(bool(layer.attention) for layer in self.layers)
-
-    @cached_property
-    def routed_share(self) -> float:
-        return next((each.experts.per_token / each.experts.count for each in self.layers if each.experts), 0)
-
-    @cached_property
-    def kv_bytes(self) -> int:
-        return next(layer.attention.token_bytes for layer in self.layers if layer.attention)
-
-    @cached_property
-    def attention_flops(self) -> float:
-        attention = next(layer.attention for layer in self.layers if layer.attention)
-        return 2 * attention.heads * (attention.key_size + attention.value_size)
-
-    def state_bytes(self, draft_tokens: int) -> int:
-        return next((each.recurrence.state_bytes(draft_tokens) for each in self.layers if each.recurrence), 0)
-
-    @property
-    def quantization(self) -> "_Math":
-        return _Math(self.layers[-1].matrices[0].precision.arithmetic in ("fp8", "int8"))
-
-
-class _Math(NamedTuple):
-    eight_bit_math: bool
-    # END OLD
 
 
 def shape_model(config: ModelConfig, settings: ServerSettings, generation: Generation = "hopper") -> Model:
@@ -248,22 +185,20 @@ def _build(config: ModelConfig, settings: ServerSettings, generation: Generation
 
 def _stored_share(config: ModelConfig, model: Model) -> float:
     """Flags that quantise or split a model change the stored sizes as they change the estimated ones."""
-    if config.stored is None or model.settings.hf_overrides.get("num_hidden_layers"):
+    stored, overrides = config.stored, model.settings.hf_overrides
+    if stored is None or "num_hidden_layers" in repr(overrides):
         return 1
-    whole = _build(config, ServerSettings(dtype="float32" if model.keys.dtype == "float32" else "auto"), "hopper")
+    wide = model.keys.dtype == "float32" and not stored.exact
+    plain = ServerSettings(dtype="float32" if wide else "auto", kv_cache_dtype="fp8", hf_overrides=overrides)
+    whole = _build(config, plain, "hopper")
     estimates = {
         "towers": whole.tower_bytes,
-        "mtp": sum(layer.bytes for layer in whole.mtp_stack),
-        "head": whole.lm_head.bytes,
+        "mtp": sum(layer.bytes for layer in whole.mtp_stack) if whole.mtp_layers else 0,
+        "head": whole.lm_head.bytes if stored.modules or not whole.keys.tie_word_embeddings else 0,
         "embedding": whole.embedding_bytes,
     }
-    if not config.stored.modules:  # an index that lists no tensors
-        stored = config.stored.total_bytes - whole.tower_bytes - whole.embedding_bytes
-        stored -= 0 if whole.keys.tie_word_embeddings else whole.lm_head.bytes
-    else:
-        stored = config.stored.layer_bytes(len(whole.layers), estimates)
-    share = stored / sum(layer.bytes for layer in whole.layers)
-    return share if (config.stored.exact and share > 0) or _PLAUSIBLE_INDEX[0] < share < _PLAUSIBLE_INDEX[1] else 1
+    share = stored.layer_bytes(len(whole.layers), estimates) / sum(layer.bytes for layer in whole.layers)
+    return share if (stored.exact and share > 0) or _PLAUSIBLE_INDEX[0] < share < _PLAUSIBLE_INDEX[1] else 1
 
 
 def _inner_width(layer: Layer) -> float:

@@ -37,7 +37,7 @@ class StoredWeights:
 
     def layer_bytes(self, layers: int, estimates: Mapping[str, float]) -> float:
         """Those of the language model's layers. `estimates` stand in for the other parts where an index hides them."""
-        others: Counter[str] = Counter()
+        others: Counter[str] = Counter() if self.modules else Counter(dict.fromkeys(estimates, 0))
         for module, size in self.modules.items():
             number = re.search(r"layers\.(\d+)\.", module)
             part = next((part for part, pattern in _PARTS.items() if re.search(pattern, module)), None)
@@ -68,12 +68,14 @@ def _module(tensor: str) -> str:
 
 
 def _tensor_sizes(path: Path) -> dict[str, int]:
-    """Nothing for a file that is not there, or is only Git LFS's pointer to it."""
+    """As served, in at most 16 bits. Nothing for a file that is not there, or is only Git LFS's pointer to it."""
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             header = msgspec.json.decode(file.read(length if length <= _LARGEST_HEADER else 0), type=dict[str, Any])
-        spans = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
-        return {name: int(end - start) for name, (start, end) in spans.items()}
+        tensors = (
+            (name, each["dtype"], *each["data_offsets"]) for name, each in header.items() if name != "__metadata__"
+        )
+        return {name: int(end - start) // (2 if dtype == "F32" else 1) for name, dtype, start, end in tensors}
     except (OSError, ValueError, LookupError, TypeError, msgspec.DecodeError):
         return {}

@@ -117,7 +117,9 @@ def test_stored_sizes_outrank_the_config(tmp_path, headers):
     index = {"metadata": {"total_size": sum(tensors.values())}, "weight_map": dict.fromkeys(tensors, "a.safetensors")}
     if headers:
         index["metadata"] = {}
-        header = json.dumps({name: {"data_offsets": [0, size]} for name, size in tensors.items()}).encode()
+        header = json.dumps(
+            {name: {"dtype": "F32", "data_offsets": [0, 2 * size]} for name, size in tensors.items()}
+        ).encode()
         (tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
     else:
         (tmp_path / "a.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
