@@ -186,6 +186,4 @@ def _plain_value(flags: Flags, name: str) -> object:
         return None
     if name == "max-model-len" and text.lower() == "auto":
         return FIT_TO_MEMORY
-    if name == "kv-cache-memory-bytes" and (logged := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?GiB", text, re.IGNORECASE)):
-        return round(float(logged[1]) * 2**30)  # as vLLM's log gives it
     return re.sub(r"^\.(?=\d)", "0.", expand_size(text))

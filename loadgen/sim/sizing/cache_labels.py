@@ -1,11 +1,9 @@
 """The labels of `vllm:cache_config_info`, as vLLM 0.32 gives them for a server."""
 
-from math import lcm
-
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.sim.engine.config import EngineConfig
-from loadgen.sim.engine.groups import FullGroup, StateGroup, WindowGroup
+from loadgen.sim.engine.groups import FullGroup, StateGroup
 from loadgen.sim.sizing.model import Model
 
 _UNSET = "cache_hit_alignment_tokens hash_block_size kv_cache_layout mamba_page_size_padded num_cpu_blocks"
@@ -51,10 +49,3 @@ def cache_labels(model: Model, flags: Flags, engine: EngineConfig, pool: KvPool)
         "user_specified_block_size": settings.block_size is not None,
     }
     return {name: str(value) for name, value in sorted(labels.items())}
-
-
-def hit_alignment(engine: EngineConfig) -> int:
-    """A prefix hit ends at a multiple of this. It is finer than a block only with states, and no window beside them."""
-    kinds = {type(group) for group in engine.groups}
-    fine = engine.prefix_caching and StateGroup in kinds and WindowGroup not in kinds
-    return (fine and engine.prefix_match_unit) or lcm(*(group.block_size for group in engine.groups))

@@ -11,6 +11,8 @@ from loadgen.sim.sizing.drafter import Drafter
 from loadgen.sim.sizing.memory import pipeline_stages
 from loadgen.sim.sizing.model import Model
 
+_NEVER_IN_FLOAT16 = ("gemma2", "gemma3", "glm4", "gpt_oss")
+
 
 def broken_rules(model: Model, drafter: Drafter, engine: EngineConfig, max_num_seqs: int, card: Card) -> Iterator[str]:
     settings = model.settings
@@ -25,12 +27,14 @@ def broken_rules(model: Model, drafter: Drafter, engine: EngineConfig, max_num_s
         yield "--async-scheduling does not work with ngram, only with ngram_gpu"
     if model.keys.index_topk and card.generation in ("ampere", "ada"):
         yield f"sparse attention needs a Hopper or Blackwell card, which {card.name} is not"
+    if settings.dtype in ("half", "float16") and model.keys.model_type.removesuffix("_text") in _NEVER_IN_FLOAT16:
+        yield f"{model.name} does not run with --dtype {settings.dtype}"
     backend = (settings.attention_backend or "auto").upper()
     needs = {"MLA": bool(model.keys.kv_lora_rank), "SPARSE": bool(model.keys.index_topk)}
     if backend != "AUTO" and not model.keys.compress_ratios and any((word in backend) != needs[word] for word in needs):
         yield f"--attention-backend {backend} is not for this model's kind of attention"
     yield from _parallel_rules(model, drafter)
-    yield from _cache_rules(model, engine)
+    yield from _cache_rules(model, drafter, engine)
 
 
 def _parallel_rules(model: Model, drafter: Drafter) -> Iterator[str]:
@@ -48,7 +52,7 @@ def _parallel_rules(model: Model, drafter: Drafter) -> Iterator[str]:
         yield "--enable-expert-parallel is for models with experts"
 
 
-def _cache_rules(model: Model, engine: EngineConfig) -> Iterator[str]:
+def _cache_rules(model: Model, drafter: Drafter, engine: EngineConfig) -> Iterator[str]:
     settings, sizes = model.settings, [group.block_size for group in engine.groups]
     hybrid = any(isinstance(group, StateGroup) for group in engine.groups)
     attention = [layer.attention for layer in model.layer_counts if layer.attention]
@@ -57,6 +61,9 @@ def _cache_rules(model: Model, engine: EngineConfig) -> Iterator[str]:
         yield f"--block-size must be a multiple of {multiple} for this model's attention kernels"
     if (hybrid or model.keys.compress_ratios) and settings.disable_hybrid_kv_cache_manager:
         yield "a model with recurrent or compressed layers cannot run with --disable-hybrid-kv-cache-manager"
+    widest = max((layer.attention.token_bytes for layer in drafter.stack if layer.attention), default=0)
+    if hybrid and model.keys.kv_lora_rank and widest > attention[0].token_bytes and widest % attention[0].token_bytes:
+        yield "the draft head's KV does not fit into this model's blocks, unless --tensor-parallel-size makes it smaller"
     if settings.mamba_block_size not in (None, engine.max_model_len) and not engine.prefix_caching:
         yield "--mamba-block-size needs --enable-prefix-caching"
     if not engine.prefix_caching:

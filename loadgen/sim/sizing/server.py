@@ -11,7 +11,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.core.vllm.server_settings import FIT_TO_MEMORY, read_settings, with_config_file
 from loadgen.sim.engine.config import EngineConfig
-from loadgen.sim.sizing.cache_labels import cache_labels, hit_alignment
+from loadgen.sim.sizing.cache_labels import cache_labels
 from loadgen.sim.sizing.cache_layout import CacheLayout, lay_out_cache
 from loadgen.sim.sizing.cards import Card
 from loadgen.sim.sizing.drafter import Drafter, make_drafter
@@ -21,6 +21,7 @@ from loadgen.sim.sizing.graphs import Graphs, plan_graphs
 from loadgen.sim.sizing.memory import GIB, pipeline_stages
 from loadgen.sim.sizing.model import Model, shape_model
 from loadgen.sim.sizing.model_config import ModelConfig
+from loadgen.sim.sizing.offload import host_tier, offload_warnings, with_connector_limits
 from loadgen.sim.sizing.shortage import fitting_context, memory_fault, nearest_cure
 from loadgen.sim.sizing.unmodelled import flag_warnings, refuse_unmodelled
 
@@ -102,7 +103,7 @@ class Server:
             blocks=self.engine.blocks,
             kv_cache_tokens=self.pool.tokens,
             max_model_len=self.engine.max_model_len,
-            cache_config=self.cache_labels | {"cache_hit_alignment_tokens": str(hit_alignment(self.engine))},
+            cache_config=self.cache_labels | {"cache_hit_alignment_tokens": str(self.engine.match_unit)},
             memory=self.memory,
         )
 
@@ -129,14 +130,16 @@ def size_server(config: ModelConfig, card: Card, flags: Flags, *, extra_bytes: f
             server, lambda more: draft_server(config, card, server.flags.override(more), extra_bytes or 0)
         )
         raise WouldNotStartError(f"vLLM would not start on {card.name}: {fault} {cure}", fitting_context(server))
-    return replace(server, warnings=(*flag_warnings(server.flags), *_assumptions(server)))
+    return replace(
+        server, warnings=(*flag_warnings(server.flags), *offload_warnings(server.flags), *_assumptions(server))
+    )
 
 
 def draft_server(config: ModelConfig, card: Card, flags: Flags, extra_bytes: float = 0) -> Server:
     """The server as the flags describe it, not yet checked for whether it would start."""
     flags = with_config_file(flags)
     refuse_unmodelled(flags)
-    model = shape_model(config, read_settings(flags), card.generation)
+    model = shape_model(config, read_settings(with_connector_limits(flags)), card.generation)
     settings, drafter = model.settings, make_drafter(model.settings.speculative_config, model)
 
     fit_context = settings.max_model_len == FIT_TO_MEMORY
@@ -182,6 +185,15 @@ def draft_server(config: ModelConfig, card: Card, flags: Flags, extra_bytes: flo
         lookahead_tokens=drafter.tokens if drafter.stack else 0,
         block_drop=drafter.drops_block,
     )
+    latent = len(stages) == 1 and all(each.attention and each.attention.latent_size for each in model.layer_counts)
+    host = host_tier(
+        flags,
+        engine,
+        block_bytes=layout.block_bytes,
+        gpus=model.gpus,
+        shared_by_gpus=latent,
+        link_gb_s=card.host_link_gb_s,
+    )
     return Server(
         model=model,
         card=card,
@@ -189,7 +201,7 @@ def draft_server(config: ModelConfig, card: Card, flags: Flags, extra_bytes: flo
         drafter=drafter,
         graphs=graphs,
         layout=layout,
-        engine=engine,
+        engine=replace(engine, host=host),
         max_num_seqs=max_num_seqs,
         weight_bytes=weights,
         overhead_bytes=overhead,

@@ -9,12 +9,12 @@ from loadgen.core.vllm.server_settings import speculative_config
 
 # Those that change memory or scheduling, by the values at which they do nothing.
 _REFUSED = {
-    "": """kv-transfer-config ec-transfer-config ec-manager-config diffusion-config scheduler-cls use-replayssm
+    "": """ec-transfer-config ec-manager-config diffusion-config scheduler-cls use-replayssm
         mm-encoder-only enable-lora lora-modules default-mm-loras kv-cache-dtype-skip-layers quantization-config
         hf-config-path model-class-overrides engram-config kv-sharing-fast-prefill max-num-queued-reqs
         max-num-queued-tokens enable-eplb enable-elastic-ep enable-dbo enable-batch-sharded-sampling aux-output-config
         enable-return-routed-experts pooler-config""",
-    "0 0.0": "cpu-offload-gb offload-group-size kv-offloading-size mm-ipc-gpu-memory-gb ubatch-size",
+    "0 0.0": "cpu-offload-gb offload-group-size mm-ipc-gpu-memory-gb ubatch-size",
     "1": "decode-context-parallel-size prefill-context-parallel-size prefill-schedule-interval",
     "fcfs": "scheduling-policy",
     "auto vllm": "model-impl",

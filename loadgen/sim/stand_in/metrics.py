@@ -85,6 +85,9 @@ class Metrics:
         drafts, counts = self._server.engine.draft_tokens, [clock.engine.counters() for clock in self._clocks]
         series: dict[str, list[dict[str, str]]] = {name: [{}] for name in counters.ALWAYS_EXPORTED}
         series[counters.REQUESTS] = [{"finished_reason": reason} for reason in _FINISH_REASONS]
+        if self._server.engine.host:
+            series[counters.EXTERNAL_HITS] = [{}]
+            series[counters.CACHED_BY_SOURCE] = [{"source": "device"}, {"source": "host"}]
         if drafts:
             series |= {name: [{}] for name in (counters.DRAFTS, counters.DRAFT_TOKENS, counters.ACCEPTED_TOKENS)}
             series[counters.ACCEPTED_BY_POSITION] = [{"position": str(position)} for position in range(drafts)]

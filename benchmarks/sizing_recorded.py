@@ -1,0 +1,58 @@
+"""The servers recorded on an H100, beside their simulations: KV size, weights, and a sliding-window model's reuse.
+
+Usage: python -m benchmarks.sizing_recorded
+
+Exits with 1 if a KV size or a label of cache_config_info differs, or a cached fraction is off by over 3 points.
+"""
+
+import re
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import loadgen
+from loadgen.core.records import ServerInfo
+from loadgen.core.run_folder import read_run
+from loadgen.core.vllm.flags import Flags
+from loadgen.sim.sizing.cards import CARDS
+from loadgen.sim.sizing.memory import GIB
+from loadgen.sim.sizing.model_config import load_model
+from loadgen.sim.sizing.server import Server, size_server
+
+SERVERS = sorted(path.parent for path in Path(__file__).with_name("recordings").glob("h100-mtp/*/config.json"))
+WINDOWED_RUNS = sorted(run for server in SERVERS if "gemma" in server.name for run in server.glob("*-agents"))
+
+
+def real_and_sized(folder: Path) -> tuple[ServerInfo, Server]:
+    """The sized one knows only the model's config and the flags."""
+    real = read_run(min(folder.glob("*/run.json")).parent).info.server
+    return real, size_server(load_model(folder), CARDS["h100-sxm"], Flags.parse(real.args or ()))
+
+
+def cached_fractions(run: Path) -> tuple[float, float]:
+    with TemporaryDirectory() as scratch:
+        simulated = loadgen.simulate(run.parent, like=run, out=Path(scratch, "run"))
+    return loadgen.read_summary(run).cached_fraction or 0, simulated.cached_fraction or 0
+
+
+def main() -> int:
+    missed = False
+    for folder in SERVERS:
+        real, sized = real_and_sized(folder)
+        logged = re.findall(r"Model loading took (\S+)", (folder / "startup.log").read_text())[0]
+        labels = dict(real.cache_config.items() - sized.cache_labels.items())
+        missed |= real.kv_cache_tokens != sized.pool.tokens or bool(labels)
+        print(
+            f"{folder.name:32} {real.kv_cache_tokens:>8,} tokens, sized {sized.pool.tokens:>8,}; "
+            f"{logged:>5} GiB of weights, sized {sized.weight_bytes / GIB:5.2f}",
+            labels or "",
+        )
+    for run in WINDOWED_RUNS:
+        measured, simulated = cached_fractions(run)
+        missed |= abs(measured - simulated) > 0.03
+        print(f"{run.parent.name}/{run.name}: {measured:.1%} cached, simulated {simulated:.1%}")
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
