@@ -2,12 +2,13 @@
 
 Usage: python -m benchmarks.sizing_recorded
 
-Exits with 1 if a KV size or a label of cache_config_info differs, or a cached fraction is off by over 3 points.
+Exits with 1 if a KV size or a label of cache_config_info differs, or a mean cached fraction is over 3 points off.
 """
 
 import re
 import sys
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import loadgen
@@ -19,6 +20,7 @@ from loadgen.sim.sizing.memory import GIB
 from loadgen.sim.sizing.model_config import load_model
 from loadgen.sim.sizing.server import Server, size_server
 
+SEEDS = 20
 SERVERS = sorted(path.parent for path in Path(__file__).with_name("recordings").glob("h100-mtp/*/config.json"))
 WINDOWED_RUNS = sorted(run for server in SERVERS if "gemma" in server.name for run in server.glob("*-agents"))
 
@@ -29,10 +31,15 @@ def real_and_sized(folder: Path) -> tuple[ServerInfo, Server]:
     return real, size_server(load_model(folder), CARDS["h100-sxm"], Flags.parse(real.args or ()))
 
 
-def cached_fractions(run: Path) -> tuple[float, float]:
+def cached_fractions(run: Path, seeds: int = SEEDS) -> tuple[float, list[float]]:
+    """A cache that evicts is chaotic: which agent arrives first moves its hits by several points."""
+    real = loadgen.read_summary(run)
+    loads = (loadgen.Load(agents=read_run(run).info.agents, seed=seed) for seed in range(seeds))
     with TemporaryDirectory() as scratch:
-        simulated = loadgen.simulate(run.parent, like=run, out=Path(scratch, "run"))
-    return loadgen.read_summary(run).cached_fraction or 0, simulated.cached_fraction or 0
+        runs = [
+            loadgen.simulate(run.parent, load, like=run, seeds=1, out=Path(scratch, str(load.seed))) for load in loads
+        ]
+    return real.cached_fraction or 0, [each.cached_fraction or 0 for each in runs]
 
 
 def main() -> int:
@@ -49,8 +56,11 @@ def main() -> int:
         )
     for run in WINDOWED_RUNS:
         measured, simulated = cached_fractions(run)
-        missed |= abs(measured - simulated) > 0.03
-        print(f"{run.parent.name}/{run.name}: {measured:.1%} cached, simulated {simulated:.1%}")
+        missed |= abs(measured - fmean(simulated)) > 0.03
+        print(
+            f"{run.parent.name}/{run.name}: {measured:.1%} cached, simulated {fmean(simulated):.1%} "
+            f"({min(simulated):.1%} to {max(simulated):.1%} over {SEEDS} seeds)"
+        )
     return missed
 
 

@@ -208,6 +208,11 @@ class RecordedRun:
                 f"{self.folder} had blocks of {reported.block_size} tokens, and this model with its flags has "
                 f"{engine.block_size}. Check --model, and give the flags that are missing after `--`."
             )
+        if uncounted := sum(step.prompt_tokens is None and not step.error for step in self.run.steps):
+            yield (
+                f"{uncounted} steps in {self.folder} came without usage, so their tokens are estimated from their "
+                "text. Start vLLM with --enable-force-include-usage, and record again."
+            )
         if left_out := len(self.run.tasks) - len(self.tasks):
             yield f"{left_out} of the tasks in {self.folder} did not complete there, and are left out."
 

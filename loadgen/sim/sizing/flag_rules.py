@@ -63,7 +63,7 @@ def _cache_rules(model: Model, drafter: Drafter, engine: EngineConfig) -> Iterat
         yield "a model with recurrent or compressed layers cannot run with --disable-hybrid-kv-cache-manager"
     widest = max((layer.attention.token_bytes for layer in drafter.stack if layer.attention), default=0)
     if hybrid and model.keys.kv_lora_rank and widest > attention[0].token_bytes and widest % attention[0].token_bytes:
-        yield "the draft head's KV does not fit into this model's blocks, unless --tensor-parallel-size makes it smaller"
+        yield "the draft head's KV needs a larger --tensor-parallel-size to fit into this model's blocks"
     if settings.mamba_block_size not in (None, engine.max_model_len) and not engine.prefix_caching:
         yield "--mamba-block-size needs --enable-prefix-caching"
     if not engine.prefix_caching:

@@ -1,14 +1,18 @@
 """KV cache sizes beside those of vLLM 0.32.0. benchmarks/sizing_exact.py tries many more."""
 
+from statistics import fmean
+
 import pytest
 
-from benchmarks import kv_sizes
+from benchmarks import kv_sizes, sizing_recorded
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
+from loadgen.sim.recorded_run import open_recorded_run
 from loadgen.sim.sizing.cards import CARDS
 from loadgen.sim.sizing.memory import GIB
 from loadgen.sim.sizing.model_config import load_model
 from loadgen.sim.sizing.server import size_server
+from loadgen.sim.timing.profile import Hardware
 from tests.places import SHARED
 
 needs_shared = pytest.mark.skipif(not (SHARED / "models").is_dir(), reason="others' configs are not at hand")
@@ -71,10 +75,22 @@ def test_the_estimate_stays_near_the_logs_that_its_terms_were_set_on():
         assert case.server().pool.tokens == pytest.approx(case.kv_tokens, rel=kv_sizes.TOLERANCE), case
 
 
-@needs_shared
-def test_the_labels_are_those_of_a_real_servers_metrics():
-    folder = SHARED / "measured/h100/llama-8b"
-    line = next(line for line in (folder / "metrics.txt").read_text().splitlines() if line.startswith("vllm:cache_c"))
-    real = dict(pair.rstrip('"').split('="') for pair in line[line.index("{") + 1 : line.index("}")].split(","))
-    flags = Flags.parse("--max-model-len 65536 --gpu-memory-utilization 0.2 --kv-cache-memory-bytes 14000000000")
-    assert size_server(load_model(folder), CARDS["h100-sxm"], flags).cache_labels | {"engine": "0"} == real
+@pytest.mark.parametrize("folder", sizing_recorded.SERVERS, ids=lambda folder: folder.name)
+def test_a_recorded_server_has_its_real_size_and_labels(folder):
+    real, sized = sizing_recorded.real_and_sized(folder)
+    assert (sized.pool.tokens, sized.cache_labels) == (real.kv_cache_tokens, real.cache_config)
+
+
+@pytest.mark.parametrize("run", sizing_recorded.WINDOWED_RUNS, ids=lambda run: run.name)
+def test_a_sliding_window_model_that_evicts_reuses_as_much_as_on_an_h100(run):
+    measured, simulated = sizing_recorded.cached_fractions(run, seeds=8)
+    assert fmean(simulated) == pytest.approx(measured, abs=0.03)
+
+
+def test_a_run_of_another_version_is_replayed_by_the_rules_that_it_names():
+    recorded = open_recorded_run(sizing_recorded.WINDOWED_RUNS[0])
+    recorded.run.info.server.version = "0.11.0"
+    recorded.run.info.server.args += ["--swap-space", "4"]
+    server = recorded.setup(load_model("gemma-3-12b"), Hardware(CARDS["h100-sxm"])).start()
+    assert server.pool.tokens == 23_768
+    assert all(word in server.warnings[0] for word in ("0.11.0", "vLLM 0.32.0", "--swap-space"))
