@@ -29,6 +29,7 @@ _KIMI_DELTA = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 32
 _MINIMAX_3 = {
     "model_type": "minimax_m3_vl",
     "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
+    "vision_config": {"hidden_size": 1280, "num_hidden_layers": 2, "num_attention_heads": 16},
     "text_config": {"model_type": "minimax_m3_text", "num_hidden_layers": 60, "num_key_value_heads": 4}
     | {"hidden_size": 6144, "num_attention_heads": 64, "intermediate_size": 3072, "num_local_experts": 16}
     | {"max_position_embeddings": 131_072, "vocab_size": 200_064, "tie_word_embeddings": False},

@@ -17,6 +17,7 @@ import truth  # noqa: E402
 from truth import parallel_state, torch  # noqa: E402
 from vllm.v1.engine import core  # noqa: E402
 
+truth.H100.device_count = classmethod(lambda cls: 64)
 torch.Tensor.item = lambda tensor: 1.0 if tensor.is_meta else tensor.flatten().tolist()[0]  # Gemma 3n asks for one
 
 

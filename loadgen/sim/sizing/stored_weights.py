@@ -73,9 +73,8 @@ def _tensor_sizes(path: Path) -> dict[str, int]:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             header = msgspec.json.decode(file.read(length if length <= _LARGEST_HEADER else 0), type=dict[str, Any])
-        tensors = (
-            (name, each["dtype"], *each["data_offsets"]) for name, each in header.items() if name != "__metadata__"
-        )
-        return {name: int(end - start) // (2 if dtype == "F32" else 1) for name, dtype, start, end in tensors}
+        header.pop("__metadata__", None)
+        sizes = {name: int(each["data_offsets"][1] - each["data_offsets"][0]) for name, each in header.items()}
+        return {name: size // 2 if header[name]["dtype"] == "F32" else size for name, size in sizes.items()}
     except (OSError, ValueError, LookupError, TypeError, msgspec.DecodeError):
         return {}
