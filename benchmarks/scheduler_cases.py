@@ -90,7 +90,7 @@ def random_case(kind: str, seed: int, *, offload: bool = False) -> Case:
         model = rng.choices([name for name in MODELS if name.startswith("hybrid")], weights=(4, 4, 1))[0]
     else:  # vLLM turns chunked groups into full ones for MTP and EAGLE
         model = "dense" if kind == "chunked" else rng.choice(("dense", "dense", "dense-mtp"))
-    agents = rng.choice((1, 2, 3, 4, 4, 6, 8, 12, 16))
+    agents = rng.choice((1, 2, 3, 3, 4, 4, 6, 8))
     case = Case(model, _speculation(rng, model), agents, [])
     caching = rng.random() < 0.92 or (offload and kind in ("gated-delta", "mamba", "delta-attention"))
     case.flags += [] if caching else ["--no-enable-prefix-caching"]
@@ -98,12 +98,13 @@ def random_case(kind: str, seed: int, *, offload: bool = False) -> Case:
         case.flags += _layout(rng, model)
     else:
         case.groups = [vars(group) for group in _groups(rng, kind, case.engine())]
-    case.tasks = _tasks(rng, count=agents + rng.randint(2, 8), size=case.engine().alignment)
+    engine = case.engine()
+    case.tasks = _tasks(rng, count=agents + rng.randint(1, 4), size=engine.alignment)
     longest = max(step.prompt_tokens + step.output.tokens for task in case.tasks for step in task.steps)
     context, chunk_blocks = longest + rng.choice((0, 1, 2, 1000)), rng.choice((1, 1, 1, 2, 4)) if offload else 1
-    case.flags += ["--max-model-len", str(context), *_scheduling(rng, case.engine(), context, chunk_blocks)]
+    case.flags += ["--max-model-len", str(context), *_scheduling(rng, engine, context, chunk_blocks)]
     least = case.engine().blocks_for(context) + 1
-    room = rng.choice((1, 1.1, 1.3, 1.6, 2, 3) if offload else (1, 1.1, 1.3, 1.6, 2, 3, 5, 30))
+    room = rng.choice((1, 1, 1.1, 1.3, 1.6, 2) if offload else (1, 1, 1.1, 1.1, 1.3, 1.6, 2, 3, 10))
     case.flags += ["--num-gpu-blocks-override", str(int(least * room))]
     if offload:
         block_bytes = PAGE_BYTES if case.groups else case.server().layout.block_bytes
@@ -213,14 +214,14 @@ def _tasks(rng: Random, count: int, size: int) -> list[TaskShape]:
         return max(1, tokens)
 
     prefixes = [Segment(f"family:{family}", length(3 * scale)) for family in range(rng.randint(1, 3))]
-    scripted, longest_reply = rng.random() < 0.3, rng.choice((8, 100, 100, 500))
+    scripted, longest_reply = rng.random() < 0.3, rng.choice((8, 40, 40, 100, 250))
     tasks: list[TaskShape] = []
     for number in range(count):
         if tasks and rng.random() < 0.1:
             tasks.append(TaskShape(number, 0, rng.choice(tasks).steps))
             continue
         context, steps = (rng.choice(prefixes),), []
-        for index in range(rng.randint(1, 6)):
+        for index in range(rng.randint(1, 5)):
             known = sum(segment.tokens for segment in context)
             if rng.random() < 0.1:
                 context = first_tokens(context, known := rng.randint(0, known))

@@ -44,14 +44,14 @@ from vllm.v1.request import Request
 
 GENERATED = 0  # the one token the model writes; families have odd ids and tasks even ones
 FLASH_ATTENTION = SimpleNamespace(get_supported_kernel_block_sizes=lambda: [16], customize_spec=lambda spec: spec)
+PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser(usage=__doc__.splitlines()[2].removeprefix("Usage: ")))
+PARSER.set_defaults(max_num_seqs=256, max_num_batched_tokens=2048)  # the server's, on a GPU under 70 GiB
 
 
 def cuda_config(model: Path, flags: list[str]) -> VllmConfig:
     type(current_platform).check_and_update_config = lambda *_: None  # the CPU's changes block size and async mode
     vllm.config.vllm.HAS_TRITON = True  # selects the V2 model runner
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(usage=__doc__.splitlines()[2].removeprefix("Usage: ")))
-    parser.set_defaults(max_num_seqs=256, max_num_batched_tokens=2048)  # the server's, on a GPU under 70 GiB
-    args = parser.parse_args(flags)
+    args = PARSER.parse_args(flags)
     if not (args.num_gpu_blocks_override or args.kv_cache_memory_bytes):
         sys.exit("Give --num-gpu-blocks-override or --kv-cache-memory-bytes.")
     if "synthetic_acceptance_rates" in (args.speculative_config or {}):
@@ -160,7 +160,7 @@ def simulate(config: VllmConfig, tasks: list[dict], agents: int) -> dict:
             model.requests[name] = Request(name, prompt, params, None, block_hasher=engine.request_block_hasher)
             engine.scheduler.add_request(model.requests[name])
 
-    start, settled, last_token, preemptions = time.process_time(), -1, 0, 0
+    start, settled, last_token, preemptions, empty_steps = time.process_time(), -1, 0, 0, 0
     for _ in range(agents):
         submit(agent_steps(queue))
     while active:
@@ -179,7 +179,8 @@ def simulate(config: VllmConfig, tasks: list[dict], agents: int) -> dict:
                 preemptions += model.requests.pop(output.request_id).num_preemptions
                 del active[output.request_id]
                 submit(agent)
-        if settled - last_token > longest:
+        empty_steps = 0 if executed else empty_steps + 1
+        if settled - last_token > longest or empty_steps > 1000:
             sys.exit(f"The scheduler is stuck: no token since iteration {last_token}.")
     return {
         "requests": records,
