@@ -90,7 +90,7 @@ def random_case(kind: str, seed: int, *, offload: bool = False) -> Case:
         model = rng.choices([name for name in MODELS if name.startswith("hybrid")], weights=(4, 4, 1))[0]
     else:  # vLLM turns chunked groups into full ones for MTP and EAGLE
         model = "dense" if kind == "chunked" else rng.choice(("dense", "dense", "dense-mtp"))
-    agents = rng.choice((1, 2, 3, 3, 4, 4, 6, 8))
+    agents = rng.choice((3, 4, 6, 8) if offload else (1, 2, 3, 3, 4, 4, 6, 8))
     case = Case(model, _speculation(rng, model), agents, [])
     caching = rng.random() < 0.92 or (offload and kind in ("gated-delta", "mamba", "delta-attention"))
     case.flags += [] if caching else ["--no-enable-prefix-caching"]
