@@ -72,10 +72,10 @@ class Connector:
         account, end, keys = self._accounts[request], request.computed, []
         for each, place in zip(self._groups, self._places, strict=True):
             first = max(hit // each.group.block_size, request.tables[place].first) // self._tier.chunk_blocks
-            account.offered[each.number] = ceil_div(end, each.size)
-            keys += each.keys(request.content, first, account.offered[each.number])[:-1]
-            tail = end if self._lookup.has_tails else account.offered[each.number] * each.size
-            keys += [key_at(request.content, tail, each.number)] * (first < account.offered[each.number])
+            account.offered[each.number] = stop = ceil_div(end, each.size)
+            if first < stop:
+                keys += each.keys(request.content, first, stop - 1)
+                keys.append(key_at(request.content, end if self._lookup.has_tails else stop * each.size, each.number))
         self._host.start_load(keys)
         account.used.update(keys)
         account.is_loading = True
