@@ -67,7 +67,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=[*CASES, *NEW_CASES])
     parser.add_argument("--repeats", type=int, default=3, help="the least time of so many counts")
     options = parser.parse_args()
-    print("| Case | Simulating, ms a request: then | now | Faster by | Whole command, s: then | now |\n" + "|---" * 6 + "|")
+    print("| Case | Simulating, ms a request: then | now | Faster by | Whole command, s: then | now |")
+    print("|---|--:|--:|--:|--:|--:|")
     earlier: dict[str, list[float]] = {}
     for name in options.cases:
         times: dict[Path, list[list[float]]] = {options.checkout: [], HERE: []}

@@ -23,7 +23,8 @@ from benchmarks.scheduler_exact import VLLM_PYTHON, start_oracle
 from loadgen.core.records import Record
 from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.sim.fleet.agents import run_agents
-from loadgen.sim.timing.cost import StepCost, Terms
+from loadgen.sim.timing.cost import StepCost
+from loadgen.sim.timing.defaults import default_terms
 
 TASKS = 192
 HYBRID = ["--max-model-len", "16384", "--max-num-seqs", "16", "--mamba-ssm-cache-dtype", "bfloat16"]
@@ -82,7 +83,11 @@ def time_simulator(setup: Setup) -> tuple[float, float, float, float]:
     server = setup.case(0).server()
 
     def timed(count: int) -> float:
-        cost, rates, start = StepCost(server, Terms()), server.drafter.synthetic_rates or (), time.process_time()
+        cost, rates, start = (
+            StepCost(server, default_terms(server.card)),
+            server.drafter.synthetic_rates or (),
+            time.process_time(),
+        )
         run_agents(setup.tasks(count), server.engine, cost, Discard(), agents=setup.agents, acceptance=rates)
         return time.process_time() - start
 
