@@ -27,6 +27,7 @@ from loadgen.core.workload_file import TaskLine, line_of, shapes_of
 
 T = TypeVar("T")
 
+OPEN_TASKS = "open_tasks.jsonl"  # of a capture that has not stopped: its conversations so far, as in workload.jsonl
 _FILES = {StepRecord: "steps.jsonl", TaskRecord: "tasks.jsonl", Sample: "samples.jsonl", TaskShape: "workload.jsonl"}
 
 
@@ -91,6 +92,7 @@ def read_run(folder: Path) -> Run:
         path = folder / name
         return [] if optional and not path.exists() else list(_read_lines(path, kind, info.warnings))
 
+    still_open = shapes_of(records(OPEN_TASKS, TaskLine))  # first, so that the other files are at least as new
     run = Run(
         info=info,
         steps=_each_once(records("steps.jsonl", StepRecord, optional=False), _step_name),
@@ -100,7 +102,10 @@ def read_run(folder: Path) -> Run:
     )
     if info.status != "running":  # else the files may have grown between our readings
         _check_no_step_is_lost(run, folder)
-    run.tasks = _with_missing_outcomes(run, derive=not (folder / "tasks.jsonl").exists())
+    shapes = {shape.task: shape for shape in (*still_open, *run.workload)}
+    run.workload = [shapes[task] for task in sorted(shapes)]
+    derive = bool(still_open) or not (folder / "tasks.jsonl").exists()
+    run.tasks = _with_missing_outcomes(run, derive=derive)
     return run
 
 
@@ -167,7 +172,7 @@ def _with_missing_outcomes(run: Run, *, derive: bool) -> list[TaskRecord]:
         outcome: Outcome = "unfinished"
         if failure:
             outcome = "too_long" if failure.error_kind == TOO_LONG else "errored"
-        elif derive and shape and len(steps) == len(shape.all_steps):
+        elif derive and shape and len(steps) >= len(shape.all_steps):
             outcome = "completed"
         tasks[number] = TaskRecord(
             task=number,
