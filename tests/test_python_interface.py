@@ -109,7 +109,7 @@ def test_inspect(command):
 
 
 def test_calibrate_one_run_with_one_string_of_flags(command, server):
-    server.script = solver
+    server.script, server.max_model_len = solver, 8192
     loadgen.run(server.url, Load(tasks=FAMILY, limit=4), out="run", warm_up=False)
     profile = loadgen.calibrate("run", "qwen3-8b", card="l40s", vllm_flags="--max-num-seqs 8")
     line = "VLLM_NO_USAGE_STATS=1 vllm serve qwen3-8b --max-num-seqs 8"

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 from errno import ENAMETOOLONG
+from itertools import pairwise
 from types import FrameType
 from typing import Annotated, Any
 
@@ -88,6 +89,9 @@ def _check_arguments(arguments: list[str]) -> None:
     for number, argument in enumerate(arguments, 1):
         if re.search("[\ud800-\udfff]", argument):
             raise InputError(f"Argument {number} is not UTF-8 text. Type it again, or rename the file that it names.")
+    for option, value in pairwise(arguments):
+        if not value and option in ("--trace", "--like", "--out", "inspect"):  # an empty path is the current folder
+            raise InputError(f"The path after {option} is empty. Is a shell variable not set?")
 
 
 def _hide_switch_types(command: Any) -> None:

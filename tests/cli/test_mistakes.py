@@ -31,6 +31,7 @@ SIMULATE = ("simulate", "--model", "qwen3-8b", "--card", "l40s")
         ((*SIMULATE, "--seed", 10**400), "--seed must be from"),
         ((*SIMULATE, "--out", "caf\udce9"), "Argument 7 is not UTF-8 text"),
         ((*SIMULATE, "--out", "x" * 300), "File name too long"),
+        ((*SIMULATE, "--trace", ""), "The path after --trace is empty"),
         (("report", "nowhere"), "it does not exist"),
         (("report", "runs/a/run.json"), "it is a file. Give the folder"),
         (("report", "runs"), "such as runs/a."),
