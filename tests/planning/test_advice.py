@@ -11,7 +11,6 @@ from loadgen.report.plan import text as plan_text
 from loadgen.study.study import run_study
 from tests.places import ROOT
 
-TIGHT = "--gpu-memory-utilization 0.86"  # leaves the hybrid about 35,000 KV tokens on an RTX 4090
 PLAIN = {"speculation": ["none"]}
 KEEP_LAST_BLOCK = ["-sc", '{"method": "mtp", "disable_eagle_block_drop": true}']
 PROFILE = ROOT / "scenarios/rtx4090/profile.json"
@@ -172,7 +171,7 @@ def test_the_scenario_runs_and_repeats_the_plans_figures(small_plan, tmp_path, l
 
 
 def test_the_scenario_also_tries_more_agents(small_plan, tmp_path):
-    result = small_plan(flags=TIGHT, sweep=PLAIN | {"agents": [2, 8]})
+    result = small_plan(sweep=PLAIN | {"agents": [2, 8]})
     study = run_study(result.advice[0].scenario, simulate=True, out=tmp_path / "study")
     assert {name: arm.agents for name, arm in study.arms.items()} == {"defaults": 2, "8-agents": 8}
     assert study.arms["8-agents"].steady_tasks_per_hour == result.rows[-1].capacity_per_hour

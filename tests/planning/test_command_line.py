@@ -45,7 +45,7 @@ def test_text_answers_every_question(command, write_trace):
     )
     topics = {line[:16].strip() for line in ended.out.splitlines()}
     assert topics >= {"What fits", "Agents", "Speculation", "Cards", "Cost", "Accuracy", "Serve", "Check"}
-    assert "data sheet" in ended.err
+    assert "simulated, without a profile" in " ".join(ended.out.split())
 
 
 @pytest.mark.parametrize(

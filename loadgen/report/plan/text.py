@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from math import exp, hypot, log
 
-from loadgen.core.accuracy import Calibration
+from loadgen.core.accuracy import STATUS_WORDS, Calibration
 from loadgen.planning.results import Advice, Gain, Plan, Row
 from loadgen.planning.serve_command import CHECKPOINT
 from loadgen.report.plan import people_text
@@ -276,9 +276,9 @@ def _cost(plan: Plan, advice: Advice) -> Iterator[str]:
 
 
 def _accuracy(advice: Advice, calibration: Calibration) -> Iterator[str]:
-    basis = f"the profile {calibration.profile}" if calibration.profile else "the card's data sheet"
+    basis = STATUS_WORDS[calibration.status] + (f" ({calibration.profile})" if calibration.profile else "")
     low, high = (signed(end / advice.capacity_per_hour - 1) for end in advice.capacity_range)
-    yield f"Times are simulated from {basis}. Expect a real server's speed to differ by {low} to {high}."
+    yield f"Times are simulated, {basis}. Expect a real server's speed to differ by {low} to {high}."
 
 
 def hints(plan: Plan) -> Iterator[str]:
