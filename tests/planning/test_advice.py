@@ -151,6 +151,7 @@ def test_a_card_and_its_profile_are_told_apart(small_plan):
     assert result.cards == ["rtx-4090", f"rtx-4090 ({PROFILE})"]
     assert [advice.calibration.status == "data_sheet" for advice in result.advice] == [True, False]
     assert len({advice.scenario for advice in result.advice}) == 2
+    assert "fitted to published figures" in plan_text.answers(result, result.cards[1])["Accuracy"]
 
 
 @pytest.mark.parametrize("load", [{}, {"tasks": "support", "seed": 3, "tool_delay": 1.0}])

@@ -11,7 +11,7 @@ from loadgen.planning.goals import Goals
 from loadgen.report.plan import text as plan_text
 from tests.warehouse import FAMILY
 
-SERVER = {"model": "qwen3-8b", "card": "l4"}
+SERVER = {"model": "qwen3-8b", "card": "l4", "vllm_flags": "--max-model-len 4096"}
 
 
 @pytest.fixture

@@ -38,9 +38,7 @@ def test_unsaid_flags_are_chosen_and_the_command_gives_the_rows_own_figures(smal
 
 
 def test_a_stated_flag_that_would_not_start_keeps_its_rows(small_plan):
-    result = small_plan(
-        flags="--max-model-len 20000", sweep={"speculation": ["none", "mtp-3"]}
-    )
+    result = small_plan(flags="--max-model-len 20000", sweep={"speculation": ["none", "mtp-3"]})
     refused = [row for row in result.as_json()["rows"] if not row["fits"]]
     assert [(row["speculation"], row["agents"]) for row in refused] == [("mtp-3", 1), ("mtp-3", 2)]
     assert all("20,000 tokens" in row["reason"] and row["tasks_per_hour"] is None for row in refused)
@@ -72,9 +70,7 @@ def test_nothing_fits(small_plan, model, load, reason):
 
 def test_a_setting_whose_cache_cannot_hold_the_longest_task_gets_no_rate(small_plan, write_trace):
     trace = write_trace(4, lambda task: 5000 if task == 0 else 300, output_tokens=300)
-    result = small_plan(
-        load={"trace": trace}, sweep={"agents": [1], "acceptance": [1.0]}
-    )
+    result = small_plan(load={"trace": trace}, sweep={"agents": [1], "acceptance": [1.0]})
     plain, mtp = result.rows
     assert (plain.summary.too_long, mtp.fits, mtp.capacity_per_hour) == (0, False, None)
     assert "the longest task needs 16,400" in mtp.reason
