@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
+from loadgen.analysis.run.captured import SET_BY_THE_AGENTS, WHY_NO_RATES
 from loadgen.analysis.run.server_counters import moved
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.records import Run
@@ -31,7 +32,7 @@ class Spoilt(NamedTuple):
 
 def spoilt_figures(run: Run, summary: Summary) -> list[Spoilt]:
     """The checks read no figure that one of them withholds, so a finished summary gives the same answer."""
-    checks = (_unforced_lengths, _busy_client, _late_client, _other_traffic, _partial_counters)
+    checks = (_own_pace, _unforced_lengths, _busy_client, _late_client, _other_traffic, _partial_counters)
     return [spoilt for check in checks for spoilt in check(run, summary)]
 
 
@@ -48,6 +49,11 @@ def others_requests(run: Run, summary: Summary) -> float:
     cancelled = summary.agents + summary.subagents if summary.partial else 0
     counted = moved(run.info, counters.REQUESTS) or 0
     return max(0, counted - len(run.steps) - cancelled) if _was_served(run) else 0
+
+
+def _own_pace(run: Run, summary: Summary) -> Iterator[Spoilt]:
+    if summary.captured:
+        yield Spoilt(WHY_NO_RATES, SET_BY_THE_AGENTS, distorts_speed=False)
 
 
 def _unforced_lengths(run: Run, summary: Summary) -> Iterator[Spoilt]:

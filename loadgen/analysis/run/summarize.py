@@ -9,6 +9,7 @@ import numpy as np
 
 from loadgen.analysis.run import open_loop
 from loadgen.analysis.run.cache_layout import match_unit
+from loadgen.analysis.run.captured import is_captured
 from loadgen.analysis.run.reuse import (
     StepReuse,
     only_block_missed,
@@ -59,6 +60,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         source=info.source,
         status=status,
         partial=status != "finished",
+        captured=is_captured(info),
         folder=str(folder) if folder else None,
         workload=info.workload,
         model=info.server.model,

@@ -40,6 +40,7 @@ class Summary(Result, kw_only=True):
     status: Status
     partial: bool
     other_traffic: bool = False  # the server also worked for someone else
+    captured: bool = False  # by `loadgen capture`: the traffic was the user's own
     folder: str | None = None
     workload: str | None
     model: str | None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from loadgen.analysis.run.captured import failed_requests, missing_usage
 from loadgen.analysis.run.cures import cures_for, no_cached_count
 from loadgen.analysis.run.open_loop import is_open_loop
 from loadgen.analysis.run.server_counters import moved
@@ -20,7 +21,7 @@ UNFINISHED_TASKS_LISTED = 10
 def warnings_for(run: Run, summary: Summary) -> list[str]:
     failures = [text for check in (_partial, _lost_tasks) for text in check(run, summary)]
     withheld = [spoilt.reason for spoilt in spoilt_figures(run, summary)]
-    pacing = (_overload, _capped) if is_open_loop(run) else (_few_tasks,)
+    pacing = () if summary.captured else (_overload, _capped) if is_open_loop(run) else (_few_tasks,)
     about_server = (_slight_traffic, _hit_rate_gap, queueing, prefix_under_a_block)
     checks = (*pacing, _forced_text, *about_server, _client_delays, _unknown_figures)
     notes = [text for check in checks for text in check(run, summary)]
@@ -45,6 +46,9 @@ def _partial(run: Run, summary: Summary) -> Iterator[str]:
 
 
 def _lost_tasks(run: Run, summary: Summary) -> Iterator[str]:
+    if summary.captured:
+        yield from failed_requests(run)
+        return
     for kind, count in summary.errors.items():
         example = next(step.error for step in run.steps if step.failed and (step.error_kind or "other") == kind)
         flag = "--rate" if run.info.settings.get("rate") else "--agents"
@@ -139,17 +143,19 @@ def _client_delays(run: Run, summary: Summary) -> Iterator[str]:
 def _unknown_figures(run: Run, summary: Summary) -> Iterator[str]:
     if not summary.steps:
         return
-    if summary.solved is None and summary.tasks and summary.workload not in ("scripted", "plain"):
+    if summary.solved is None and summary.tasks and summary.workload not in ("scripted", "plain", "captured"):
         yield "No model's answers were graded, so `solved` is unknown. `loadgen run` on the task suite measures it."
     if summary.prompt_tokens is None or summary.output_tokens is None:
-        yield "Replies came without usage, so token counts are unknown. Let stream_options through the gateway."
+        stripped = "Replies came without usage, so token counts are unknown. Let stream_options through the gateway."
+        yield missing_usage(run) if summary.captured else stripped
     elif summary.cached_tokens is None:
         yield _why_no_cached_count(run)
     if summary.block_size is None and summary.workload != "plain":
         cure = "Start the replicas with the same flags." if _blocks_differ(run) else "Give --block-size."
         yield f"The KV block size is unknown, and so is reuse. {cure}"
     if all(step.ttft_s is None for step in run.steps):
-        yield "No reply held any text, so the time to the first token is unknown."
+        why = "No reply was streamed" if summary.captured else "No reply held any text"
+        yield f"{why}, so the time to the first token is unknown."
     if run.info.status == "running":
         yield "The server's counters and the energy are read at a run's end, so here they are unknown."
     elif run.info.joules is None:

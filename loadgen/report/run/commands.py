@@ -7,6 +7,7 @@ from dataclasses import fields
 from itertools import takewhile
 from typing import Any
 
+from loadgen.analysis.run.captured import is_captured
 from loadgen.core.records import RunInfo
 from loadgen.core.secrets import mask_arguments
 from loadgen.live.settings import Fleet, Sampling
@@ -17,6 +18,8 @@ def run_commands(info: RunInfo) -> list[tuple[str, str]]:
     """Each command's label and text. What the run did not record is left out."""
     model, flags = info.server.model or "MODEL", info.server.args
     load = [("The load", load_command(info))] if "url" in info.settings else []
+    if is_captured(info):
+        load = [("The capture", _joined(["loadgen", "capture", *_options(info.settings)]))]
     if info.source == "measured":
         variables = list(takewhile(lambda word: not word.startswith("-"), flags or ()))
         server = [*variables, "vllm", "serve", model, *(flags or [])[len(variables) :]]

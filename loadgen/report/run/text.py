@@ -17,6 +17,11 @@ def provenance(summary: Summary) -> str:
 
 
 def headline(summary: Summary) -> str:
+    if summary.captured:
+        cached = (
+            "" if summary.cached_fraction is None else f", {percent(summary.cached_fraction)} of prompt tokens cached"
+        )
+        return f"Captured {counted(summary.steps, 'step')} in {counted(summary.tasks, 'task')}{cached}"
     if not summary.tasks:
         return "No task was completed"
     plain = summary.workload == "plain"
@@ -78,13 +83,18 @@ def rows(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Energy", _energy(summary)
 
 
-def _load(summary: Summary) -> str:
+def _load(summary: Summary) -> str | None:
+    if summary.captured:
+        return None
     if summary.offered_per_hour is not None:
         return f"{number(summary.offered_per_hour)} arrivals an hour"
     return counted(summary.agents, "stream" if summary.workload == "plain" else "agent")
 
 
 def _tasks(summary: Summary) -> str:
+    if summary.captured:
+        failed = summary.errored + summary.too_long
+        return counted(summary.tasks, "conversation") + f", and {counted(failed, 'failed request')}" * bool(failed)
     parts = [f"{summary.tasks:,} completed"]
     if summary.solved_basis:
         basis = {"graded": "", "assumed": " (assumed)", "carried_over": " (at a measured run's rate)"}
@@ -105,7 +115,7 @@ def _steps(summary: Summary) -> str:
 
 def _tokens(summary: Summary) -> str:
     totals = f"{whole(summary.prompt_tokens)} in, {whole(summary.output_tokens)} out"
-    return f"{totals}, {number(summary.output_tokens_per_s)} out a second"
+    return totals if summary.captured else f"{totals}, {number(summary.output_tokens_per_s)} out a second"
 
 
 def _percentiles(times: Percentiles | None) -> str:
@@ -173,4 +183,6 @@ def _energy(summary: Summary) -> str:
         return UNKNOWN
     per_solved = f", {number(summary.joules_per_solved_task)} J a solved task" if summary.solved else ""
     source = f" ({summary.energy_source})" if summary.energy_source else ""
+    if summary.captured:
+        return f"{whole(summary.joules)} J with the idle time, at {whole(summary.mean_watts)} W{source}"
     return f"{number(summary.joules_per_task)} J a task{per_solved}, at {whole(summary.mean_watts)} W{source}"

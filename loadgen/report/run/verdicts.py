@@ -37,10 +37,11 @@ def cache_verdict(summary: Summary) -> str | None:
     losses = _server_losses(summary)
     if (summary.rewritten_fraction or 0) < NOTABLE_REWRITING:
         return losses or _all_clear(summary)
+    traffic = "this run's folder" if summary.captured else "the agent's log"
     rewriting = (
         f"The workload itself throws away {percent(summary.rewritten_fraction)} of the history that its steps could "
         "reuse, because it changes text that it has already sent. No server setting brings that back: "
-        "`loadgen inspect` on the agent's log shows what changes, and where."
+        f"`loadgen inspect` on {traffic} shows what changes, and where."
     )
     return f"{rewriting} {losses}" if losses else rewriting
 
