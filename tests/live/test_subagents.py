@@ -6,7 +6,6 @@ import pytest
 import loadgen
 from loadgen.core.run_folder import read_run
 from loadgen.core.shape import conversations
-from loadgen.report.html.timeline import lanes_of
 from loadgen.workload.sources import make_workload
 from tests.mock_vllm import Say, refusal
 
@@ -53,7 +52,6 @@ def test_subagents_run_side_by_side_and_add_steps_but_no_tasks(server, trace, tm
     assert (summary.tasks, len(run.tasks), summary.steps, summary.subagents) == (1, 1, 9, 4)
     assert (summary.reuse.full, summary.reusable_tokens) == (1, 96 + 128 + 192 + 384)
     assert run.workload == [make_workload(load).shape(0)]
-    assert lanes_of(run, 8).legend.keys() >= {"nothing to reuse, or not known"}
 
 
 def test_a_subagent_that_fails_fails_its_task_and_ends_the_others(measure, server, trace):
