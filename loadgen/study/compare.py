@@ -6,43 +6,12 @@ from pathlib import Path
 from loadgen.analysis.comparison.compare import check_max_loss, compare_runs, gate
 from loadgen.analysis.comparison.folders import read_launches
 from loadgen.analysis.comparison.launches import median_summary
-from loadgen.analysis.comparison.results import Comparison
-from loadgen.sim.resolve import resolve_setup
+from loadgen.core.vllm.flags import Flags
+from loadgen.sim.resolve import resolve_hardware, resolve_model, resolve_setup
 from loadgen.study.break_even import add_break_even
 from loadgen.study.results import ArmReport, Role, Study
 
 Name = Path | str | None
-
-
-def compare(
-    baseline: Path | str,
-    candidate: Path | str,
-    control: Name = None,
-    *,
-    max_loss: float | None = None,
-    compare_loads: bool = False,
-    model: Name = None,
-    card: Name = None,
-    profile: Name = None,
-) -> Comparison:
-    """Say how many more tasks an hour the candidate finishes than the baseline, and whether that is beyond the noise.
-
-    Each is a run folder, or a folder that holds one for each launch. `control` is the baseline with its KV cache cut to
-    the candidate's size, and gives the share of a loss that is due to memory. `max_loss` fills `gate`. Runs of other
-    work get no verdict without `compare_loads`. `model`, `card` and `profile` serve only to simulate the draft
-    acceptance at which speculation would break even.
-    """
-    study = compare_as_study(
-        baseline,
-        candidate,
-        control,
-        max_loss=max_loss,
-        compare_loads=compare_loads,
-        model=model,
-        card=card,
-        profile=profile,
-    )
-    return study.comparisons["candidate"]
 
 
 def compare_as_study(
@@ -56,8 +25,12 @@ def compare_as_study(
     card: Name = None,
     profile: Name = None,
 ) -> Study:
-    """`compare`, in the form that every view takes. Its arms are named for their roles, and it recommends nothing."""
+    """`loadgen.compare`, in the form that every view takes. Its arms are named for their roles, and are not ranked."""
     check_max_loss(max_loss)
+    if model:  # they may not be needed, and a slip in one should not pass for that
+        resolve_model(model, Flags(), None, ())
+    if card or profile:
+        resolve_hardware(card, profile)
     folders: dict[Role, Name] = {"baseline": baseline, "candidate": candidate, "control": control}
     launches = {role: read_launches(Path(folder)) for role, folder in folders.items() if folder is not None}
     runs = {role: list(found.values()) for role, found in launches.items()}

@@ -1,7 +1,7 @@
 """From the launches in a study's folder to its summaries, comparisons and warnings."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-from loadgen.analysis.comparison.comparability import acceptance_warning
 from loadgen.analysis.comparison.launches import median_summary
 from loadgen.analysis.comparison.results import Comparison
 from loadgen.analysis.run.summarize import read_summary, summarize
@@ -32,16 +31,7 @@ from loadgen.study.ranking import ranked
 from loadgen.study.results import ArmReport, Study
 from loadgen.study.scenario.arms import distinct_flags, other_choices
 from loadgen.study.scenario.scenario import Scenario
-
-# A run's warnings name flags that `loadgen study` does not have.
-_KEYS_FOR_FLAGS = {
-    "--acceptance, or --like a run that measured it": "the arm a simulation.acceptance",
-    "--duration": "workload.duration",
-    "--dcgm-url": "energy.dcgm_url",
-    "--metrics-url": "connection.metrics_url",
-    "--stall-timeout": "connection.stall_timeout",
-    "--timeout": "connection.timeout",
-}
+from loadgen.study.warnings import in_a_scenarios_words, study_warnings
 
 
 @dataclass
@@ -99,7 +89,7 @@ class Findings:
             lossless=lossless,
         )
         study = ranked(study)
-        study.warnings = list(self._warnings(study))
+        study.warnings = list(study_warnings(study, [*scenario.warnings, *self.controls.warnings], self.records))
         return study
 
     def _report(self, arm: Arm) -> ArmReport:
@@ -123,7 +113,7 @@ class Findings:
                 streams: _tokens_per_s([plain_folder(folder.parent, streams) for folder in folders])
                 for streams in (self.scenario.plain_loads() if folders else ())
             },
-            failure=None if folders else _for_a_study(str(failure)),
+            failure=None if folders else in_a_scenarios_words(str(failure)),
             interrupted=interrupted,
         )
 
@@ -149,43 +139,6 @@ class Findings:
         ]
         with open_runner() as run:
             return {drafting[index].name: comparison for index, comparison in run(jobs)}
-
-    def _warnings(self, study: Study) -> Iterator[str]:
-        """Those that bear on the decision. One that several arms share stands once, and names them."""
-        if study.status == "interrupted":
-            yield "This study was interrupted. Run the same command again: it keeps the finished arms, and goes on."
-        yield from (*self.scenario.warnings, *self.controls.warnings)
-        arms_of: dict[str, dict[str, None]] = defaultdict(dict)
-        for name in study.details:
-            for text in self._warnings_of(study, name):
-                arms_of[_for_a_study(text)][name] = None
-        for text, names in arms_of.items():
-            of_all = names.keys() >= study.comparisons.keys() and len(names) > 1
-            yield text if of_all else f"{', '.join(names)}: {text}"
-
-    def _warnings_of(self, study: Study, name: str) -> Iterator[str]:
-        """A run's own warnings stay in its summary, unless all runs share them or the decision rests on that run."""
-        records, comparison = self.records[name], study.comparisons.get(name)
-        yield from (text for record in records for text in record.warnings)
-        if name not in study.arms:
-            return
-        yield from (f"A launch failed, and is left out. {record.failure}" for record in records if record.failure)
-        decisive = len(study.ranking) <= 2 or (study.recommendation and study.recommendation.arm == name)
-        for text in study.arms[name].warnings if name in study.own_arms else ():
-            said_by_comparison = comparison and comparison.acceptance_basis and "acceptance" in text
-            if not said_by_comparison and (decisive or all(text in study.arms[r.arm].warnings for r in study.ranking)):
-                yield text
-        if comparison:
-            basis = comparison.acceptance_basis
-            settled = acceptance_warning(basis) if basis and comparison.acceptance_can_turn is False else None
-            in_the_verdict = comparison.why_no_interval if len(study.comparisons) == 1 else None
-            yield from (text for text in comparison.warnings if text not in (settled, in_the_verdict))
-
-
-def _for_a_study(warning: str) -> str:
-    for flags, keys in _KEYS_FOR_FLAGS.items():
-        warning = warning.replace(flags, keys)
-    return warning
 
 
 def _tokens_per_s(folders: Sequence[Path]) -> float | None:

@@ -11,6 +11,7 @@ from importlib.resources import files
 from os.path import expanduser, expandvars, isdir, isfile, normpath
 from pathlib import Path
 
+from loadgen.study.folder import STUDY_FILE
 from loadgen.workload.load import Load
 
 OWN_CODE = Path(str(files("loadgen")))
@@ -19,6 +20,7 @@ SCRIPT_SUFFIXES = (".sh", ".bash", ".env", ".py", ".yaml", ".yml")
 LONGEST_SCRIPT = 2**20
 
 _WORD = re.compile(r"[\w.~/$@+{}-]+")
+_HIDDEN = re.compile(r"(^|/)(\.|__pycache__/)")
 _QUOTED = re.compile(r"""["']([^"'\n]+)["']""")
 _AFTER_A_VARIABLE = re.compile(r"^(\$\w+|\$\{\w+\}|)/")  # "$DIR/env.sh" or "$(dirname "$0")/env.sh"
 _IN_A_CHECKPOINT = ("config.json", "params.json", "adapter_config.json", "tokenizer.json")
@@ -65,12 +67,12 @@ def may_be_an_output(path: Path) -> bool:
 
 
 def files_in(path: Path) -> list[Path]:
+    """Without hidden files, and without any study that is being written there."""
     if not path.is_dir():
         return [path]
-    inner = (file.relative_to(path) for file in path.rglob("*") if file.is_file())
-    return sorted(
-        path / file for file in inner if not any(part.startswith((".", "__pycache__")) for part in file.parts)
-    )
+    studies = {file.parent for file in path.rglob(STUDY_FILE)} - {path}
+    inner = (file for file in path.rglob("*") if file.is_file() and studies.isdisjoint(file.parents))
+    return sorted(file for file in inner if not _HIDDEN.search(file.relative_to(path).as_posix()))
 
 
 def digest(path: Path) -> str:

@@ -1,5 +1,6 @@
 """An arm on a real server: start it, measure it, stop it."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -60,7 +61,7 @@ class RealBench:
         connection = scenario.keys.model_dump(exclude_unset=True).get("connection", {})
         return {
             "server": arm.url or scenario.commands_of(arm).shown(arm.flags or Flags()),
-            "environment": [] if arm.url else _inherited(scenario.commands_of(arm).keys.start),
+            "environment": {} if arm.url else _inherited(scenario.commands_of(arm).keys.start),
             "requests": asdict(scenario.sampling),
             "energy": asdict(scenario.metering),
             "warm_up": None if scenario.warm_up else False,
@@ -158,13 +159,15 @@ class RealBench:
             raise ServerError(summary.warnings[0] if summary.warnings else "No task was completed.")
 
 
-def _inherited(start: str) -> list[str]:
-    """The variables of our own environment that vLLM or the start command reads. A key is none of them."""
+def _inherited(start: str) -> dict[str, str]:
+    """Our own variables that vLLM or the start command reads, each as a digest, since any might hold a key."""
     named = set(re.findall(r"\$\{?(\w+)", start)) - {"HOME", "PWD", "PATH"}
-    read = (
-        f"{name}={value}" for name, value in sorted(os.environ.items()) if name in named or name.startswith("VLLM_")
-    )
-    return [variable for variable in read if mask_arguments([variable]) == [variable]]
+    read = sorted(name for name in os.environ if name in named or name.startswith("VLLM_"))
+    return {name: hashlib.sha256(os.fsencode(os.environ[name])).hexdigest()[:8] for name in read if not _is_key(name)}
+
+
+def _is_key(name: str) -> bool:
+    return mask_arguments([f"{name}=x"]) != [f"{name}=x"]
 
 
 def _checked_size(control: Arm, endpoint: Endpoint, may_resize: bool) -> Arm | None:

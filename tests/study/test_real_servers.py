@@ -135,9 +135,10 @@ def test_an_arm_has_its_own_start_command_and_variables(lab):
         "old": {"start": f"{lab.fake} --as-version 0.31.0"},
         "new": {"start": f"{lab.fake} --as-version 0.32.0"},
         "tuned": {"start": f"{lab.fake} --as-version 0.31.0", "flags": "VLLM_SETTING=1"},
-        "wrapped": {"start": f"VLLM_SETTING=2 {lab.fake} --as-version 0.32.0 --attention-groups 1"},
+        "wrapped": {"start": f"VLLM_SETTING=2 {lab.fake} --as-version 0.32.0 --api-key hunter2-key"},
     }
-    study = lab.run(arms, {"start": "false"})
+    study = lab.run(arms, {"start": "false"}, connection={"headers": {"Authorization": "Bearer hunter2-key"}})
+    assert not any("hunter2" in path.read_text() for path in lab.out.rglob("*") if path.is_file())
     assert [start["setting"] for start in lab.starts()] == [None, None, "1", "2"]
     assert {name: [each.name for each in its.differences] for name, its in study.comparisons.items()} == {
         "new": ["vLLM version"],

@@ -41,7 +41,7 @@ def conclusion(study: Study) -> list[str]:
         use = f"Use {named(study.details[name])}{contest.mark}: it {sentences.result(contest)}."
         return [use, *sentences.reasons(contest), *_ties(study, advice)]
     if len(study.comparisons) == 1:
-        return [_against_the_candidate(study.details[name], contest), *sentences.reasons(contest)]
+        return [*_against_the_candidate(study.details[name], contest), *sentences.reasons(contest)]
     if contest.comparison.answers == "not_equivalent":
         return [_for_a_baseline(study, advice, contest), *_ties(study, advice), sentences.verdict(contest)]
     return [_for_a_baseline(study, advice, contest), *_ties(study, advice), story(contest)]
@@ -107,15 +107,17 @@ def _gate_remark(gate: Gate, comparison: Comparison) -> str:
     return ", but the runs are too short to tell for certain. More tasks or more launches would settle it"
 
 
-def _against_the_candidate(candidate: ArmReport, contest: Contest) -> str:
+def _against_the_candidate(candidate: ArmReport, contest: Contest) -> Iterator[str]:
     comparison, mark = contest.comparison, contest.mark
     if comparison.answers == "not_equivalent":
-        return f"Do not use {named(candidate)}: it changes the answers, which no speed makes up for."
-    if comparison.verdict == "inconclusive":
-        result = sentences.result(contest, name_baseline=False)
-        return f"Keep the baseline{mark}: there is no clear gain from {named(candidate)}. It {result}."
-    advice = "Do not turn on" if comparison.only_adds_speculation else "Do not use"
-    return f"{advice} {named(candidate)}{mark}: it {sentences.result(contest)}."
+        yield f"Do not use {named(candidate)}: it changes the answers, which no speed makes up for."
+    elif comparison.verdict == "inconclusive":
+        yield f"Keep the baseline{mark}: there is no clear gain from {named(candidate)}."
+        yield f"It {sentences.result(contest)}."
+        yield f"{'A study on real servers' if mark else 'More tasks or more launches'} would narrow that range."
+    else:
+        advice = "Do not turn on" if comparison.only_adds_speculation else "Do not use"
+        yield f"{advice} {named(candidate)}{mark}: it {sentences.result(contest)}."
 
 
 def _for_a_baseline(study: Study, advice: Recommendation, contest: Contest) -> str:

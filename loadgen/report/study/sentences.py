@@ -64,13 +64,12 @@ def verdict(contest: Contest) -> str:
     return f"{lead}{mark}: {label} {result(contest)}."
 
 
-def result(contest: Contest, *, name_baseline: bool = True) -> str:
+def result(contest: Contest) -> str:
     """Such as "solves 56% fewer tasks an hour than plain (−57% to −55%)"."""
     comparison = contest.comparison
     change, plain = comparison.change or 0, comparison.plain_change or 0
-    word = "as" if _more(change) == "about as many" else "than"
-    against = f" {word} {contest.baseline_label}" if name_baseline else ""
-    text = f"{verb(comparison)} {_more(change)} tasks an hour{against} ({interval_text(comparison.interval)})"
+    against = f"{'as' if _more(change) == 'about as many' else 'than'} {contest.baseline_label}"
+    text = f"{verb(comparison)} {_more(change)} tasks an hour {against} ({interval_text(comparison.interval)})"
     if abs(plain) >= NOTABLE_CHANGE and (plain > 0) != (change > 0):
         text += f", though it makes {_more(plain)} tokens a second on short prompts"
     return text
@@ -111,9 +110,10 @@ def _credit(comparison: Comparison) -> Iterator[str]:
         what = "The loads differ as well as the servers" if servers else "The loads differ"
         yield f"{what}, so this compares the two runs, and does not say that either server is the faster."
     elif len(servers) > 1:
-        yield f"The servers differ in {len(servers)} settings, so the change cannot be put down to any one of them."
+        count = len(servers)
+        yield f"The servers differ in {count} settings, so the verdict is on the two servers, not on one setting."
     elif comparison.flags_recorded is False:
-        yield "The servers' flags were not all recorded, so the change cannot be put down to any one flag."
+        yield "The servers' flags were not all recorded, so the verdict is on the two servers, not on one flag."
 
 
 def _causes(contest: Contest) -> Iterator[str]:

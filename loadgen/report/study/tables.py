@@ -148,7 +148,7 @@ def _ranking_row(study: Study, place: int, rank: Rank) -> list[str]:
     if arm.baseline and rank.interval and sum(each.role == "baseline" for each in study.details.values()) > 1:
         verdict += f" {'from' if rank.verdict == 'inconclusive' else 'than'} {study.details[arm.baseline].label}"
     change = "" if rank.change is None else signed_percent(rank.change)
-    setting = ", ".join(filter(None, (shlex.join(rank.flags), *arm.choices)))
+    setting = "; ".join(filter(None, (*arm.choices, shlex.join(rank.flags))))
     return [f"{place}. {arm.label}", number(rank.rate), change, interval_text(rank.interval), verdict, setting]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loadgen.core.errors import InputError, suggest
-from loadgen.core.secrets import mask_text
+from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.vllm.flag_names import ALIASES
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.server_settings import ServerSettings
@@ -17,7 +17,7 @@ DEFAULT_PORT = 8000
 
 _PLACEHOLDERS = ("model", "port", "flags")
 _PLACEHOLDER = re.compile(r"""(?<![$\{])(["']?)\{(\w+)\}\1""")  # not ${NAME}, {{.Go}} or JSON
-_VARIABLE = re.compile(r"[A-Z_][A-Z_\d]*=")
+_VARIABLE = re.compile(r"[A-Z_][A-Z_\d]*=\S*$")
 _SETTINGS = {*ServerSettings.__struct_encode_fields__, "spec-method", "spec-model", "spec-tokens"}
 
 
@@ -69,7 +69,7 @@ class Commands:
     def program(self) -> list[str]:
         """The start command without its variables."""
         words = (word for word in self._words() if word not in ("env", "-e", "--env", "{flags}"))
-        return [mask_text(word) for word in words if not _VARIABLE.match(word)]
+        return mask_arguments([word for word in words if not _VARIABLE.match(word)])
 
     def _words(self) -> list[str]:
         try:

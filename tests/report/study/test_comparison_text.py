@@ -66,7 +66,7 @@ def test_drafting_is_blamed_only_where_it_is_the_one_difference():
     text = sentences(published(648, kv=27_405, args=MTP), control)
     assert text[1].startswith("None of the loss comes from its KV cache") and "cost of drafting" in text[2]
     text = " ".join(sentences(published(648, kv=27_405, args=[*MTP, "--enforce-eager"]), control))
-    assert "differ in 2 settings, so the change cannot be put down to any one" in text and "drafting" not in text
+    assert "differ in 2 settings, so the verdict is on the two servers" in text and "drafting" not in text
 
 
 def test_without_a_control_memory_is_only_a_suspect():
@@ -178,6 +178,11 @@ def test_a_baseline_that_only_kept_up_does_not_bound_the_loss(compare):
 def test_a_limit_that_is_no_share_is_refused(compare, share):
     ended = compare(BASELINE, CANDIDATE, "--max-loss", share)
     assert ended.status == 2 and "0.05 for 5%" in ended.err
+
+
+@pytest.mark.parametrize("option", ["--model", "--card", "--profile"])
+def test_a_slip_in_a_name_is_refused_though_nothing_needs_it(compare, option):
+    assert compare(BASELINE, CONTROL, option, "nan").status == 2
 
 
 def test_recorded_runs_with_a_control_of_the_wrong_size(command):
