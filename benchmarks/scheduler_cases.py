@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from loadgen.core.shape import Segment, StepShape, TaskShape, first_tokens
 from loadgen.core.vllm.flags import Flags
-from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.config import EngineConfig, HostTier
 from loadgen.sim.engine.groups import CacheGroup, ChunkedGroup, FullGroup, StateGroup, WindowGroup
 from loadgen.sim.sizing.cards import load_card
 from loadgen.sim.sizing.model_config import ModelConfig
@@ -76,7 +76,11 @@ class Case(Struct, omit_defaults=True):
         block_bytes = PAGE_BYTES if self.groups else server.layout.block_bytes
         flags = Flags.parse(self.offload)
         host = host_tier(flags, engine, block_bytes=block_bytes, gpus=1, shared_by_gpus=False, link_gb_s=1)
-        return replace(engine, host=host and replace(host, chunk_s=self.chunk_steps * STEP_S))
+        return replace(
+            engine,
+            host=host
+            and HostTier(chunks=host.chunks, chunk_blocks=host.chunk_blocks, chunk_s=self.chunk_steps * STEP_S),
+        )
 
 
 def _group(fields: dict[str, Any]) -> CacheGroup:

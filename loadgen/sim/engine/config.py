@@ -14,6 +14,7 @@ class HostTier:
     chunks: int
     chunk_blocks: int = 1
     chunk_s: float  # to copy one, either way
+    chunk_pages: tuple[int, int] = (0, 0)  # the driver's copies that it takes to store one, and to load one
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -107,7 +107,9 @@ class Engine:
         plan = self.scheduler.schedule()
         self._launch((self._batch(plan, decodes, context),))
         if host:
-            host.start_copies(planned_s, self.now_s + self._backlog_s)
+            if stall_s := host.start_copies(planned_s, self.now_s + self._backlog_s):
+                self._wait_for_gpu()
+                self.idle_until(self.now_s + stall_s)
             if host.busy and not (plan or decodes):
                 self.idle_until(planned_s + POLL_S)
         if self.config.async_scheduling:
@@ -155,6 +157,10 @@ class Engine:
                 break
         self.steps += steps
         return steps
+
+    def _wait_for_gpu(self) -> None:
+        self.joules += self._backlog_s * self._backlog_watts
+        self.now_s, self._backlog_s = self.now_s + self._backlog_s, 0.0
 
     def _read_output(self, plan: list[Work]) -> list[EngineRequest]:
         scheduler, tally, ended = self.scheduler, self._tally, []

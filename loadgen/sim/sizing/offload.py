@@ -11,7 +11,8 @@ from loadgen.sim.engine.config import EngineConfig, HostTier
 from loadgen.sim.engine.groups import FullGroup, ceil_div
 
 _GIB = 2**30
-_PAGE_BYTES = 4096
+_MMAP_BYTES = 4096
+_SMALL_PAGE_BYTES = 28 * 1024  # smaller pages are loaded by one kernel
 _NATIVE, _LMCACHE, _LMCACHE_SERVER = "OffloadingConnector", "LMCacheConnectorV1", "LMCacheMPConnector"
 _BACKENDS = {"native": _NATIVE, "lmcache": _LMCACHE_SERVER}
 _LMCACHE_CHUNK, _LMCACHE_GIB = 256, 5  # its defaults: tokens, and memory for each GPU
@@ -43,15 +44,22 @@ def offload_warnings(flags: Flags) -> Iterator[str]:
 
 
 def host_tier(
-    flags: Flags, engine: EngineConfig, *, block_bytes: int, gpus: int, shared_by_gpus: bool, link_gb_s: float
+    flags: Flags,
+    engine: EngineConfig,
+    *,
+    block_bytes: int,
+    gpus: int,
+    shared_by_gpus: bool,
+    link_gb_s: float,
+    layers: int = 32,
 ) -> HostTier | None:
-    """`block_bytes` is on one GPU. With latent attention all GPUs hold the same KV, and share one copy on the host."""
+    """`block_bytes` and `layers` are one GPU's. With latent attention the GPUs share one copy on the host."""
     if (connector := _connector(flags)) is None:
         return None
     asked = _native(flags) if connector == _NATIVE else _lmcache(flags, connector)
     blocks = _chunk_blocks(asked, engine, exact=connector == _NATIVE)
     copies = 1 if shared_by_gpus or asked.for_each_gpu else gpus
-    chunk_bytes = ceil_div(block_bytes * blocks * copies, _PAGE_BYTES) * _PAGE_BYTES
+    chunk_bytes = ceil_div(block_bytes * blocks * copies, _MMAP_BYTES) * _MMAP_BYTES
     if asked.size < chunk_bytes * len(engine.groups):
         useful_gib = math.ceil(2 * engine.blocks * block_bytes * copies / _GIB)
         raise InputError(
@@ -66,8 +74,14 @@ def host_tier(
             raise InputError(
                 f"With offload, --prefix-cache-retention-interval must be a multiple of {group.block_size * blocks}."
             )
-    chunk_s = block_bytes * blocks / (link_gb_s * 1e9)  # each GPU has a link of its own
-    return HostTier(chunks=int(asked.size // chunk_bytes), chunk_blocks=blocks, chunk_s=chunk_s)
+    pages = ceil_div(layers, len(engine.groups))
+    stored_pages = blocks * pages * (connector == _NATIVE)  # LMCache has kernels of its own
+    return HostTier(
+        chunks=int(asked.size // chunk_bytes),
+        chunk_blocks=blocks,
+        chunk_s=block_bytes * blocks / (link_gb_s * 1e9),  # each GPU has a link of its own
+        chunk_pages=(stored_pages, stored_pages * (block_bytes >= pages * _SMALL_PAGE_BYTES)),
+    )
 
 
 def _connector(flags: Flags) -> str | None:

@@ -16,6 +16,10 @@ from loadgen.sim.engine.offload.host_cache import HostCache, key_at
 from loadgen.sim.engine.offload.host_lookup import HostGroup, HostLookup
 from loadgen.sim.engine.request import EngineRequest, Work
 
+# vLLM hands the driver each layer's page of each block as a copy of its own, and the GPU stands idle for a copy of
+# many pages. The time for a page is fitted to one recorded run. That short copies cost nothing is assumed.
+PAGE_S, QUEUED_PAGES = 4.7e-6, 1024
+
 
 @dataclass(slots=True)
 class _Account:
@@ -169,9 +173,12 @@ class Connector:
         copy.account.copies += 1
         self.changes += 1
 
-    def start_copies(self, launched_s: float, gpu_done_s: float) -> None:
-        """A step reports the copies that were done at its launch. Its own start once the GPU has finished it."""
-        done = []
+    def start_copies(self, launched_s: float, gpu_done_s: float) -> float:
+        """A step reports the copies that were done at its launch. Its own start once the GPU has finished it.
+
+        Says for how long after that they hold up the engine.
+        """
+        done, stall_s = [], 0.0
         for link in self._links:
             while link and link[0].done_s <= launched_s:
                 done.append(link.popleft())
@@ -180,7 +187,10 @@ class Connector:
             link = self._links[copy.is_load]
             copy.done_s = max(gpu_done_s, link[-1].done_s if link else 0.0) + len(copy.keys) * self._tier.chunk_s
             link.append(copy)
+            if (pages := len(copy.keys) * self._tier.chunk_pages[copy.is_load]) > QUEUED_PAGES:
+                stall_s += pages * PAGE_S
         self._planned.clear()
+        return stall_s
 
     def read_reports(self) -> None:
         for copy in self._reports.popleft():
