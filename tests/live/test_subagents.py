@@ -1,11 +1,14 @@
 import asyncio
 import json
+import resource
 
 import pytest
 
 import loadgen
+from loadgen.core.observer import Observer
 from loadgen.core.run_folder import read_run
 from loadgen.core.shape import conversations
+from loadgen.live.telemetry.exporter import Exporter
 from loadgen.workload.sources import make_workload
 from tests.mock_vllm import Say, refusal
 
@@ -66,3 +69,24 @@ def test_subagents_are_paced_as_their_parents_are(tmp_path):
     (trace := tmp_path / "own.jsonl").write_text(json.dumps({"family": 0, "steps": steps}))
     shape = make_workload(loadgen.Load(trace=trace, time_scale=0.5, tool_delay=10)).shape(0)
     assert [[step.delay_s for step in steps] for steps in conversations(shape.steps)] == [[0, 10], [1, 12]]
+
+
+def test_more_subagents_than_the_limit_on_open_files_allows_all_run(measure, server, tmp_path):
+    steps = talk("p", 20, {"subagents": [talk(f"s{number}", 20) for number in range(200)]})
+    (trace := tmp_path / "own.jsonl").write_text(json.dumps({"family": 0, "steps": steps}))
+    server.script = lambda _: asyncio.sleep(0.5, Say())
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (300, limits[1]))
+    try:
+        assert measure(trace=trace).steps == 202
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_the_exporter_sets_each_step_against_its_own_conversation(measure, trace):
+    exporter = Exporter(port=1)  # never entered, so nothing listens
+    measure(trace=trace, observer=exporter.observer("arm", Observer()))
+    samples = [sample for family in exporter.collect() for sample in family.samples]
+    reuse = {sample.labels["reuse"]: sample.value for sample in samples if sample.name == "loadgen_step_reuse_total"}
+    assert reuse == {"full": 4, "one_block_short": 0, "partial": 0, "none": 0}
+    assert sum(sample.value for sample in samples if sample.name == "loadgen_tasks_total") == 1

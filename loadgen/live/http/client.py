@@ -39,6 +39,7 @@ END_OF_BODY_S = 0.05
 MAX_PAGE_BYTES = 64 * 2**20
 MAX_SHOWN_CHARS = 500
 SPARE_FILES = 128
+FILES_FOR_SUBAGENTS = 10_240  # each has a connection of its own; macOS grants no more unasked
 
 
 @dataclass
@@ -201,15 +202,15 @@ def allow_open_files(agents: int, replicas: int = 1) -> None:
     """Raise the limit on file descriptors, whose want would look like the server failing."""
     needed = agents * replicas + SPARE_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= 2 * needed:
+    wanted = max(2 * needed, FILES_FOR_SUBAGENTS)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
         return
     if hard != resource.RLIM_INFINITY and hard < needed:
         raise InputError(
             f"{agents} agents in one process need {needed} open files, and it may have {hard}. "
             "Raise `ulimit -Hn`, or use fewer --agents or more --workers."
         )
-    wanted = 2 * needed if hard == resource.RLIM_INFINITY else min(hard, 2 * needed)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(hard, wanted), hard))
 
 
 def _why_not_connected(error: aiohttp.ClientConnectorError) -> str:
