@@ -8,6 +8,7 @@ import pytest
 from loadgen.core.errors import InputError
 from loadgen.planning.goals import Goals
 from loadgen.report.plan import text as plan_text
+from loadgen.report.plan.answers import answers
 from loadgen.study.study import run_study
 from tests.places import ROOT
 
@@ -17,7 +18,7 @@ PROFILE = ROOT / "scenarios/rtx4090/profile.json"
 
 
 def said(result):
-    return " ".join(plan_text.answers(result, result.cards[0]).values())
+    return " ".join(answers(result, result.cards[0]).values())
 
 
 def test_thrashing_is_what_more_memory_would_cure(small_plan):
@@ -151,7 +152,7 @@ def test_a_card_and_its_profile_are_told_apart(small_plan):
     assert result.cards == ["rtx-4090", f"rtx-4090 ({PROFILE})"]
     assert [advice.calibration.status == "data_sheet" for advice in result.advice] == [True, False]
     assert len({advice.scenario for advice in result.advice}) == 2
-    assert "fitted to published figures" in plan_text.answers(result, result.cards[1])["Accuracy"]
+    assert "fitted to published figures" in answers(result, result.cards[1])["Accuracy"]
 
 
 @pytest.mark.parametrize("load", [{}, {"tasks": "support", "seed": 3, "tool_delay": 1.0}])

@@ -9,7 +9,7 @@ import yaml
 import loadgen
 from loadgen.core.vllm.flags import Flags
 from loadgen.planning.goals import Goals
-from loadgen.report.plan import text as plan_text
+from loadgen.report.plan.answers import answers
 
 SEARCH = {"agents": [2], "speculation": [], "search": True}
 
@@ -51,7 +51,7 @@ def test_the_line_and_each_gain_hold_when_simulated_by_hand(hybrid, trace, tmp_p
     for gain in advice.gains:
         without = Flags.parse(advice.flags).without(gain.flags[0][2:]).arguments()
         assert advice.capacity_per_hour / rate(without, gain.flags[0]) - 1 == pytest.approx(gain.change, abs=0.05)
-    assert "--prefix-match-unit 16, since each step recomputes" in plan_text.answers(hybrid, "rtx-5090")["Flags"]
+    assert "--prefix-match-unit 16, since each step recomputes" in answers(hybrid, "rtx-5090")["Flags"]
 
 
 def test_rows_are_the_same_with_and_without_the_search(hybrid, search):

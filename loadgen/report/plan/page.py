@@ -10,6 +10,7 @@ from loadgen.report.html.lines import Line, Plot, lines
 from loadgen.report.html.page import render
 from loadgen.report.html.palette import SERIES
 from loadgen.report.plan import text as plan_text
+from loadgen.report.plan.answers import answers
 from loadgen.report.plan.latency_chart import LatencyChart, latency_charts
 from loadgen.report.plan.phrases import Table, advised_label, setting_label, signed, speculation_label
 from loadgen.report.plan.tables import by_setting, details, overview
@@ -75,7 +76,7 @@ def _card(plan: Plan, card: str) -> CardView:
     return CardView(
         name=card,
         verdict=_verdict(plan, advice) if advice else None,
-        answers={topic: _with_code(text) for topic, text in plan_text.answers(plan, card).items()},
+        answers={topic: _with_code(text) for topic, text in answers(plan, card).items()},
         plot=lines(counts, series) if advice and not advice.people else None,
         latencies=latency_charts(plan.goals, fitting, colours),
         legend={label: colours[label] for label in fitting},

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from loadgen.planning.results import Plan
 from loadgen.report.plan import text as plan_text
+from loadgen.report.plan.answers import answers
 from loadgen.report.plan.tables import details, grid, overview
 from loadgen.report.progress import LOG_INTERVAL_S, ProgressDisplay
 from loadgen.report.terminal import console, print_table, printable
@@ -52,7 +53,7 @@ def _print_card(plan: Plan, card: str) -> None:
         table, legend = grid(plan, card)
         print_table(*table)
         out.print(f"{legend}\n" if legend else "", style="dim")
-    for topic, text in plan_text.answers(plan, card).items():
+    for topic, text in answers(plan, card).items():
         _print_topic(topic, text)
     for advice in plan.advice:
         if advice.card == card and advice.command:
