@@ -16,7 +16,8 @@ def study(
     scenario: Annotated[
         str,
         typer.Argument(
-            metavar="SCENARIO", help="A YAML file, or rtx4090-mtp, kv-sweep, agent-sweep, minimal or docker."
+            metavar="SCENARIO",
+            help="A YAML file, or rtx4090-mtp, rtx4090-offload, kv-sweep, agent-sweep, minimal or docker.",
         ),
     ],
     simulate: Annotated[bool, typer.Option("--simulate", help="Use the simulator, and start no server.")] = False,

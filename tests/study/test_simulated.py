@@ -118,10 +118,10 @@ def test_arms_that_set_their_own_agents_ask_for_loads_to_be_compared(scenario, t
 
 
 def test_the_gate_fails_a_study(scenario, command):
-    path = scenario({"base": None, "cold": "--no-enable-prefix-caching"})
+    path = scenario({"base": None, "in-turn": "--max-num-seqs 1"}, workload={"trace": "tasks.jsonl", "agents": 4})
     assert [command("study", path, "--simulate", *limit).status for limit in ([], ["--max-loss", 0.9])] == [0, 0]
     ended = command("study", path, "--simulate", "--max-loss", 0.05)
-    assert ended.status == 1 and "Failed --max-loss 5% (simulated): cold" in ended.out
+    assert ended.status == 1 and "Failed --max-loss 5% (simulated): in-turn" in ended.out
     assert loadgen.run_study(path, simulate=True, max_loss=0.05).failed
 
 
@@ -170,7 +170,11 @@ def test_the_published_study_with_its_controls_and_reports(command, tmp_path):
     folder = tmp_path / "runs" / "rtx4090-mtp-simulated"
     assert json.loads((folder / "study.json").read_text()) == ended.json
     assert all((folder / name).stat().st_size for name in ("report.html", "report.md", "report.csv"))
-    assert "Keep the baseline, no speculation (simulated)" in command("report", folder).out
+    said = command("report", folder)
+    assert "Keep the baseline, no speculation (simulated)" in said.out
+    for view in (said.out + said.err, *((folder / name).read_text() for name in ("report.html", "report.md"))):
+        assert "fitted" in view and not re.search("calibrated|held.out", view)
+    assert [each["name"] for each in shallow["differences"]] == ["--speculative-config"]
 
 
 @pytest.mark.parametrize("name", sorted(set(shipped_scenarios()) - {"rtx4090-mtp"}))
@@ -227,7 +231,8 @@ def test_a_dry_run_starts_nothing_and_shows_no_key(scenario, command, tmp_path):
 
     assert ended.status == 0 and "hf_secret" not in ended.out + ended.err
     assert ended.out.count("docker stop x") == 3 and "--num-gpu-blocks-override 56" in ended.out
-    assert "In all about 10 minutes" in ended.out
+    minutes = int(re.search(r"In all about (\d+) minutes", ended.out)[1])
+    assert 3 * 3 < minutes <= 3 * 4  # three assumed starts, and loads of under a minute
     assert "vLLM cannot load" in ended.err
     assert not (tmp_path / "started").exists() and not (tmp_path / "runs").exists()
 
