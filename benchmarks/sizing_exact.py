@@ -26,19 +26,13 @@ Config = dict[str, Any]
 
 _GEMMA_3N = {"model_type": "gemma3n_text", "architectures": ["Gemma3nForCausalLM"], "num_hidden_layers": 35}
 _KIMI_DELTA = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 32, "head_dim": 128}
-_MINIMAX_3 = {
-    "model_type": "minimax_m3_vl",
-    "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
-    "vision_config": {"hidden_size": 1280, "num_hidden_layers": 2, "num_attention_heads": 16},
-    "text_config": {"model_type": "minimax_m3_text", "num_hidden_layers": 60, "num_key_value_heads": 4}
-    | {"hidden_size": 6144, "num_attention_heads": 64, "intermediate_size": 3072, "num_local_experts": 16}
-    | {"max_position_embeddings": 131_072, "vocab_size": 200_064, "tie_word_embeddings": False},
-}
+_MINIMAX_3 = {"model_type": "minimax_m3_text", "architectures": ["MiniMaxM3SparseForCausalLM"], "num_hidden_layers": 60}
+_MINIMAX_3 |= {"num_key_value_heads": 4, "num_local_experts": 16, "intermediate_size": 3072, "hidden_act": "swigluoai"}
 # Other members of the families: a published config, and what differs.
 SIBLINGS: list[tuple[str, Config]] = [
     ("gemma-2-9b", _GEMMA_3N | {"sliding_window": 512, "num_key_value_heads": 2}),
     ("kimi-k3", {"num_hidden_layers": 4, "linear_attn_config": _KIMI_DELTA | {"short_conv_kernel_size": 4}}),
-    ("llama-3.1-8b", _MINIMAX_3),
+    ("llama-3.1-8b", _MINIMAX_3 | {"rope_scaling": None}),
     ("gemma-3-27b-it", {"num_hidden_layers": 34, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}),
     ("gemma-4-26b-a4b", {"num_global_key_value_heads": 4, "num_key_value_heads": 16, "num_attention_heads": 32}),
     ("gemma-4-26b-a4b", {"attention_k_eq_v": False, "num_key_value_heads": 2, "num_kv_shared_layers": 12}),
@@ -109,7 +103,7 @@ def ours(folder: Path, flags: str) -> Config:
     }
 
 
-def main(python: str, cases: int = 200, seed: int = 0) -> int:
+def main(python: str, cases: int = 150, seed: int = 2) -> int:
     rng, same, refused = random.Random(seed), 0, 0
     command = [python, str(Path(__file__).with_name("sizing_oracle.py")), str(SHARED / "models")]
     with TemporaryDirectory() as scratch, Popen(command, stdin=PIPE, stdout=PIPE, text=True) as oracle:

@@ -13,10 +13,13 @@ from unittest.mock import MagicMock
 
 sys.dont_write_bytecode = True
 sys.path.insert(0, sys.argv[1])
-import truth  # noqa: E402
+import truth  # noqa: E402  # isort: split
 from truth import parallel_state, torch  # noqa: E402
+from transformers import AutoConfig  # noqa: E402
+from vllm.transformers_utils.configs.minimax_m3 import MiniMaxM3TextConfig  # noqa: E402
 from vllm.v1.engine import core  # noqa: E402
 
+AutoConfig.register("minimax_m3_text", MiniMaxM3TextConfig)  # to build it without its vision tower
 truth.H100.device_count = classmethod(lambda cls: 64)
 torch.Tensor.item = lambda tensor: 1.0 if tensor.is_meta else tensor.flatten().tolist()[0]  # Gemma 3n asks for one
 

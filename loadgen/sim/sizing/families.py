@@ -191,7 +191,7 @@ _FAMILIES = {  # by `model_type`, without its ending _text
         _minimax_3,
         _SPARSE_MOE_NAMES,
     ),
-    "nemotron-nas": Family(layer=_nemotron_nas),
+    "nemotron-nas nemotron_nas": Family(layer=_nemotron_nas),
     "nemotron_h": Family(
         {"head_dim": 128, "num_key_value_heads": 8, "mamba_ssm_dtype": "float32"},
         _nemotron_h,

@@ -153,13 +153,13 @@ def draft_server(config: ModelConfig, card: Card, flags: Flags, extra_bytes: flo
     stages = pipeline_stages(model, drafter)
     layouts = lay_out_cache(model, drafter, card.generation, in_flight_tokens, [stage.span for stage in stages])
     claimed = card.memory_gib * GIB * settings.gpu_memory_utilization + extra_bytes
-    sums = []
+    by_stage = []
     for stage, layout in zip(stages, layouts, strict=True):
         overhead = stage.overhead_bytes(graphs, max_num_seqs, token_budget, card.link_gb_s >= _NVLINK_GB_S)
         free = claimed - (weights := stage.weight_bytes) - overhead
         room = (settings.kv_cache_memory_bytes or max(0, free)) // max(1, layout.block_bytes)
-        sums.append((int(room), free, weights, overhead, layout))
-    room, free, weights, overhead, layout = min(sums, key=lambda each: each[:2])
+        by_stage.append((int(room), free, weights, overhead, layout))
+    room, free, weights, overhead, layout = min(by_stage, key=lambda each: each[:2])  # the tightest sets the pool
     blocks = settings.num_gpu_blocks_override or room
     if fit_context:
         context = min(context, layout.longest_context(blocks)) or context
