@@ -14,8 +14,8 @@ from unittest.mock import MagicMock
 sys.dont_write_bytecode = True
 sys.path.insert(0, sys.argv[1])
 import truth  # noqa: E402  # isort: split
-from truth import parallel_state, torch  # noqa: E402
 from transformers import AutoConfig  # noqa: E402
+from truth import parallel_state, torch  # noqa: E402
 from vllm.transformers_utils.configs.minimax_m3 import MiniMaxM3TextConfig  # noqa: E402
 from vllm.v1.engine import core  # noqa: E402
 

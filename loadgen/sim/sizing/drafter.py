@@ -38,10 +38,6 @@ class Drafter:
         return sum(layer.bytes for layer in self.stack) + own_head
 
     @property
-    def layers(self) -> int:
-        return len(self.stack)
-
-    @property
     def assumed_rates(self) -> tuple[float, ...]:
         """Round figures for when nothing better is known. A trained head guesses far better than a lookup."""
         first, decay = (0.8, 0.75) if self.stack else (0.15, 0.6)

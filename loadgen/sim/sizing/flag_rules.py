@@ -29,6 +29,9 @@ def broken_rules(model: Model, drafter: Drafter, engine: EngineConfig, max_num_s
         yield f"sparse attention needs a Hopper or Blackwell card, which {card.name} is not"
     if settings.dtype in ("half", "float16") and model.keys.model_type.removesuffix("_text") in _NEVER_IN_FLOAT16:
         yield f"{model.name} does not run with --dtype {settings.dtype}"
+    delta = model.keys.linear_attn_config
+    if delta and settings.mamba_ssm_cache_dtype not in ("float32", delta.use_full_rank_gate and "bfloat16"):
+        yield f"this model's states cannot have --mamba-ssm-cache-dtype {settings.mamba_ssm_cache_dtype}"
     backend = (settings.attention_backend or "auto").upper()
     needs = {"MLA": bool(model.keys.kv_lora_rank), "SPARSE": bool(model.keys.index_topk)}
     if backend != "AUTO" and not model.keys.compress_ratios and any((word in backend) != needs[word] for word in needs):
@@ -48,6 +51,8 @@ def _parallel_rules(model: Model, drafter: Drafter) -> Iterator[str]:
     lenders = {layer.attention.kind: index for index, layer in enumerate(owners) if layer.attention}
     if any(index < pipeline_stages(model, drafter)[-1].span.start for index in lenders.values()):
         yield "--pipeline-parallel-size cannot split layers that share a KV cache"
+    elif model.parallelism.pipeline > 1 and keys.model_type.startswith("gemma3n"):
+        yield "Gemma 3n does not run with --pipeline-parallel-size"
     if model.parallelism.whole_experts and not any(layer.experts for layer in model.layer_counts):
         yield "--enable-expert-parallel is for models with experts"
 

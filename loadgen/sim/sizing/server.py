@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Literal
 
 from loadgen.core.errors import InputError
@@ -186,6 +187,7 @@ def draft_server(config: ModelConfig, card: Card, flags: Flags, extra_bytes: flo
         block_drop=drafter.drops_block,
     )
     latent = len(stages) == 1 and all(each.attention and each.attention.latent_size for each in model.layer_counts)
+    cached_layers = sum(bool(each.attention or each.recurrence) for each in (*model.layers, *drafter.stack))
     host = host_tier(
         flags,
         engine,
@@ -193,6 +195,7 @@ def draft_server(config: ModelConfig, card: Card, flags: Flags, extra_bytes: flo
         gpus=model.gpus,
         shared_by_gpus=latent,
         link_gb_s=card.host_link_gb_s,
+        layers=ceil(cached_layers / len(stages)),
     )
     return Server(
         model=model,
