@@ -6,8 +6,8 @@ The results are those of scheduling it step by step.
 """
 
 from bisect import bisect_right, insort
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, count, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from operator import add, attrgetter
 from typing import NamedTuple
 
@@ -22,8 +22,10 @@ _seat = attrgetter("seat")
 
 
 class _Stretch(NamedTuple):
+    seat: int  # stretches sort in the scheduler's order
     request: EngineRequest
     first_step: int
+    steps: int
     gained: Sequence[int]  # the tokens that it has gained after 0, 1, ... steps
     accepted: list[int]  # its drafts that pass in each step
 
@@ -39,10 +41,9 @@ class SteadyDecodes:
         self._due: dict[int, list[_Stretch]] = {}  # by the first step that the scheduler must plan for them again
         self._accepted: list[int] = []  # timetables from the next step on: the drafts that pass,
         self._taken: list[int] = []  # and the blocks that are taken
-        # Output that no other request holds may be cached late, unless that decides how its blocks are freed.
-        self._caches_late = config.alignment == config.block_size and not config.state_groups
+        self._slides: dict[int, list[_Stretch]] = {}  # by the next step in which they free or take a block themselves
         # Where decoding frees no blank block, it makes no difference which request takes a block first.
-        self._takes_blocks = self._caches_late and {type(group) for group in config.groups} <= {FullGroup, ChunkedGroup}
+        self._books_blocks = {type(group) for group in config.groups} <= {FullGroup, ChunkedGroup}
         self._most_for_a_decode = self._cache.attention_blocks(2 * self._width) + 2 * config.state_groups
 
     # Setting aside
@@ -66,10 +67,10 @@ class SteadyDecodes:
 
     def _set_aside(self, request: EngineRequest) -> bool:
         config, end = self._config, request.computed + self._width
-        late = self._caches_late and request.content.has_private_output()
-        room = NEVER if late and self._takes_blocks else request.room
-        cache_at = NEVER if late else request.cache_at
-        before_step = min(min(room, config.max_model_len - 1) - end, request.free_at - request.tokens)
+        late, room, free_at, cache_at = self._may_cache_late(request), request.room, request.free_at, request.cache_at
+        if late:
+            room, free_at, cache_at = NEVER, free_at if self._books_blocks else NEVER, NEVER
+        before_step = min(room - end, config.max_model_len - 1 - end, free_at - request.tokens)
         after_step = min(cache_at, request.stop) - 1 - request.tokens
         steps = min(before_step + 1, after_step, HORIZON)
         if steps < 2:
@@ -84,12 +85,28 @@ class SteadyDecodes:
                 return False
             self._accepted += [0] * (steps - len(self._accepted))
             self._accepted[:steps] = map(add, self._accepted[:steps], accepted)
-        if room == NEVER:
+        stretch = _Stretch(request.seat, request, self._step, steps, gained, accepted)
+        self._due.setdefault(self._step + steps, []).append(stretch)
+        if late and self._books_blocks:
             self._book_blocks(request, gained, steps)
-        self._due.setdefault(self._step + steps, []).append(_Stretch(request, self._step, gained, accepted))
+        elif late:
+            self._book_slide(stretch)
         self.requests += 1
         self.context += end
         return True
+
+    def _may_cache_late(self, request: EngineRequest) -> bool:
+        """Nobody can tell when attention blocks are cached, if they hold output that no other request has."""
+        config, cached = self._config, request.tokens - self._width
+        has_cached_prompt = cached - cached % config.alignment + config.block_size > request.prompt_tokens
+        return not config.state_groups and has_cached_prompt and request.content.has_private_output()
+
+    def _book_slide(self, stretch: _Stretch) -> None:
+        _, request, first_step, steps, gained, _ = stretch
+        quiet = min(request.room - request.computed - self._width, request.free_at - request.tokens)
+        step = bisect_right(gained, quiet) if self._width > 1 else max(quiet + 1, 0)
+        if step < steps:
+            self._slides.setdefault(first_step + step, []).append(stretch)
 
     def _book_blocks(self, request: EngineRequest, gained: Sequence[int], steps: int) -> None:
         config, taken, end = self._config, self._taken, request.computed + self._width
@@ -105,17 +122,40 @@ class SteadyDecodes:
     # Stepping
 
     def prepare_step(self, in_flight: list[Work]) -> None:
-        """Hand back those that are due; and all of them if blocks may run short, for then their order matters."""
+        """Hand back those that are due, or all if their order among the scheduler's own decodes could matter."""
         for stretch in self._due.pop(self._step, ()):
             self._hand_back(stretch, in_flight)
+        slides, lookahead = self._slides.get(self._step, ()), self._config.lookahead_tokens
         active, spare = self._scheduler.active, self._cache.pool.free - (self._taken[0] if self._taken else 0)
-        if self.requests and spare < self._most_for_a_decode * len(active):
-            lookahead = self._config.lookahead_tokens
-            for request in active:
-                if not request.mid_prefill and (end := request.computed + self._width) > request.room:
-                    spare -= self._cache.needs(request.tables, request.computed, end, lookahead)
-            if spare < 0:
-                self.hand_back_all(in_flight)
+        spare -= self._most_for_a_decode * len(slides)
+        if not self.requests or (not slides and spare >= self._most_for_a_decode * len(active)):
+            return
+        for request in active:
+            end = request.computed + self._width
+            if not request.mid_prefill and (end > request.room or request.tokens > request.free_at):
+                spare -= self._cache.needs(request.tables, request.computed, end, lookahead)
+                if slides and request.seat < max(slides).seat:
+                    spare = -1
+        if spare < 0:
+            self.hand_back_all(in_flight)
+        elif slides:
+            self._slide(self._step)
+
+    def _slide(self, step: int) -> None:
+        for stretch in sorted(self._slides.pop(step)):
+            _, request, first_step, _, gained, _ = stretch
+            grown = gained[step - first_step]
+            self._cache.slide(
+                request, request.computed + grown + self._width, request.tokens + grown - 1, self._cached(stretch, step)
+            )
+            self._book_slide(stretch)
+
+    def _cached(self, stretch: _Stretch, step: int) -> int:
+        """The tokens that vLLM has cached by the start of a step."""
+        tokens, steps = stretch.request.tokens, step - stretch.first_step
+        if self._config.async_scheduling:
+            return tokens + stretch.gained[steps] - 1
+        return tokens + stretch.gained[steps - 1] if steps else 0
 
     def steps_alone(self) -> int:
         """For how many steps the scheduler has nothing to do, given that every running request is set aside."""
@@ -123,8 +163,7 @@ class SteadyDecodes:
         if not steps or self._cache.after_planned_step or (scheduler.host and scheduler.host.busy):
             return 0
         if scheduler.waiting:
-            budget = self._config.token_budget - self.requests * self._width
-            if not scheduler.admission.is_shut(budget, scheduler.longest_chunk(), self.requests):
+            if not self._nobody_gets_in():
                 return 0
             # Evicting what a waiting request would hit never helps it, if it needs a block for each of its tokens.
             shortage = scheduler.admission.shortage
@@ -134,16 +173,32 @@ class SteadyDecodes:
             return bisect_right(list(accumulate(self._taken[:steps])), spare)
         return steps
 
+    def _nobody_gets_in(self) -> bool:
+        budget = self._config.token_budget - self.requests * self._width
+        return self._scheduler.admission.is_shut(budget, self._scheduler.longest_chunk(), self.requests)
+
     def steps_to_replies(self) -> Iterator[int]:
         """For each, the fewest steps before the one that ends it."""
         for due, stretches in self._due.items():
-            for request, first_step, gained, _ in stretches:
-                yield due - self._step + (request.stop - request.tokens - gained[due - first_step] - 1) // self._width
+            for _, request, _, steps, gained, _ in stretches:
+                yield due - self._step + (request.stop - request.tokens - gained[steps] - 1) // self._width
 
-    def contexts(self, steps: int) -> Iterator[int]:
-        if not self._config.draft_tokens:
-            return iter(range(self.context, self.context + steps * self.requests, self.requests))
-        return islice(map(add, count(self.context, self.requests), accumulate(self._accepted, initial=0)), steps)
+    def contexts(self, steps: int) -> Iterable[int]:
+        """Those of the next steps, or of fewer if the scheduler is needed sooner. Ask for each only as it starts."""
+        contexts: Iterable[int] = range(self.context, self.context + steps * self.requests, self.requests)
+        if self._accepted:
+            contexts = map(add, contexts, accumulate(self._accepted, initial=0))
+        return self._with_slides(contexts) if self._slides else contexts
+
+    def _with_slides(self, contexts: Iterable[int]) -> Iterator[int]:
+        for step, context in enumerate(contexts, self._step):
+            if slides := self._slides.get(step):
+                if self._cache.pool.free < self._most_for_a_decode * len(slides):
+                    return
+                self._slide(step)
+                if self._scheduler.waiting and not self._nobody_gets_in():
+                    return
+            yield context
 
     def advance(self, steps: int) -> None:
         self._step += steps
@@ -161,12 +216,12 @@ class SteadyDecodes:
         for stretches in self._due.values():
             for stretch in stretches:
                 self._hand_back(stretch, in_flight)
-        self._due, self._accepted, self._taken = {}, [], []
+        self._due, self._slides, self._accepted, self._taken = {}, {}, [], []
 
     def _hand_back(self, stretch: _Stretch, in_flight: list[Work]) -> None:
-        request, first_step, gained, accepted = stretch
+        _, request, first_step, _, gained, accepted = stretch
         config, width, steps = self._config, self._width, self._step - first_step
-        tokens, last_start = request.tokens, request.computed + gained[steps - 1]
+        cached, last_start = self._cached(stretch, self._step), request.computed + gained[steps - 1]
         request.tokens += gained[steps]
         request.computed += gained[steps]
         self.requests -= 1
@@ -178,8 +233,8 @@ class SteadyDecodes:
         insort(self._scheduler.active, request, key=_seat)
         if config.async_scheduling:
             insort(in_flight, (request, width, width - 1, False), key=lambda work: work[0].seat)
-        if steps and self._caches_late:
+        if steps and not config.state_groups:
             reach = min(last_start + width + config.lookahead_tokens, config.max_model_len)
             for table in request.tables:
                 table.grow(last_start, last_start + width, reach)
-            self._cache.cache(request, request.tokens - 1 if config.async_scheduling else tokens + gained[steps - 1])
+            self._cache.cache(request, cached)

@@ -38,6 +38,9 @@ class Attention(Kind):
         """Those of its full blocks that are cached."""
         return [blocks]
 
+    def keeps_none_from(self, request: "EngineRequest", block: int) -> bool:
+        return False
+
     def table(self, request: "EngineRequest", found: Found, hit: int, start: int) -> Table:
         return AttentionTable(self, found, hit, start)
 
@@ -96,10 +99,11 @@ class WindowAttention(Attention):
 
     def kept(self, request: "EngineRequest", blocks: range) -> list[range]:
         interval = self.config.retention_interval
-        if interval == 0 and blocks.start * self.size > request.prompt_tokens >= request.junction:
-            return []
         points = resume_points(self.config, request.prompt_tokens, request.junction)
         return kept_windows(self._group, blocks, self.unit, interval, points, drops=self.drops)
+
+    def keeps_none_from(self, request: "EngineRequest", block: int) -> bool:
+        return self.config.retention_interval == 0 and block * self.size > max(request.prompt_tokens, request.junction)
 
     def longest_hit(self, content: Content, most: int, *, drop: bool) -> tuple[int, Found]:
         """The last whole window, whatever is missing before it."""

@@ -63,7 +63,7 @@ class AttentionTable(Table):
                 for index, row in zip(kind.indexes, self._rows, strict=True):
                     index.add(row, request.content, blocks.start, blocks.stop)
             self._offered = full
-        self.cache_at = kind.fills_block_at(self._offered)
+        self.cache_at = NEVER if kind.keeps_none_from(request, self._offered) else kind.fills_block_at(self._offered)
         if kind.marks_tail and not self._tail_marked:
             self._mark_tail(request, tokens)
 
@@ -87,20 +87,7 @@ class AttentionTable(Table):
         first, pool = min(kind.first_needed(done), self.held), kind.pool
         if first <= self.first:
             return
-        cached = 0
-        for row in self._rows:
-            runs, passed = row.runs, 0
-            for run in runs:
-                if run.first >= first:
-                    break
-                passed += 1
-                if run.end > first:
-                    run.split(first)
-                    break
-            if passed:
-                cached += pool.release(runs[passed - 1 :: -1], row)
-                del runs[:passed]
-        pool.release_blank((first - self.first) * len(self._rows) - cached)
+        pool.release_blank((first - self.first) * len(self._rows) - pool.release_before(first, self._rows))
         self.first, self.free_at = first, kind.passes_block_at(first)
 
     def release(self, *, last_group_first: bool) -> None:

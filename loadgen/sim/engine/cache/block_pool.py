@@ -3,9 +3,13 @@
 A block without a hash has no identity, so those are only counted. Cached blocks are kept in runs.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable
+from operator import attrgetter
 
 from loadgen.sim.engine.cache.prefix_tree import Line
+
+_first = attrgetter("first")
 
 
 class Row:
@@ -134,6 +138,29 @@ class BlockPool:
                 queue.older.newer = queue.older = run
                 run.line.changes += 1
                 self.free += run.end - run.first
+        return blocks
+
+    def release_before(self, block: int, rows: list[Row]) -> int:
+        """Release the start of each row, last block first. A window does this for every block that it moves on."""
+        queue, blocks = self._queue, 0
+        for row in rows:
+            runs = row.runs
+            if not runs or (run := runs[0]).first >= block:
+                continue
+            if run.end > block and len(run.holders) == 1:  # the usual case, without the cost of `split`
+                passed = BlockRun(run.first, block, run.line, [], run.copies)
+                run.copies.insert(run.copies.index(run), passed)
+                passed.older, passed.newer = queue.older, queue
+                queue.older.newer = queue.older = passed
+                run.line.changes += 1
+                self.free += block - run.first
+                blocks, run.first = blocks + block - run.first, block
+                continue
+            count = bisect_left(runs, block, key=_first)
+            if runs[count - 1].end > block:
+                runs[count - 1].split(block)
+            blocks += self.release(runs[count - 1 :: -1], row)
+            del runs[:count]
         return blocks
 
 

@@ -154,6 +154,25 @@ class KVCache:
                 free_at = table.free_at
         request.room, request.free_at, request.cache_at = room, free_at, cache_at
 
+    def slide(self, request: EngineRequest, end: int, done: int, cached: int) -> None:
+        """`grow`, for a decode that is sure of its blocks and caches them only when it must: before it frees them."""
+        reach, needed = min(end + self.config.lookahead_tokens, self.config.max_model_len), 0
+        room = free_at = NEVER
+        for table in request.tables:
+            if done >= table.free_at:
+                if cached >= table.cache_at and self.config.prefix_caching:
+                    table.cache(request, cached)
+                table.free_passed(done)
+            if end > table.room:
+                needed += table.needs(done, end, reach, whole_prompt=False)
+                table.grow(done, end, reach)
+            if table.room < room:
+                room = table.room
+            if table.free_at < free_at:
+                free_at = table.free_at
+        request.room, request.free_at = room if reach < self.config.max_model_len else NEVER, free_at
+        self.pool.take(needed)
+
     def free_passed(self, request: EngineRequest) -> None:
         done = request.computed - request.in_flight
         for table in request.tables:
