@@ -12,7 +12,7 @@ from loadgen.sim.engine.cache.kv_cache import KVCache
 from loadgen.sim.engine.cache.retention import kept_windows
 from loadgen.sim.engine.config import EngineConfig, HostTier
 from loadgen.sim.engine.groups import FullGroup, StateGroup, WindowGroup, ceil_div
-from loadgen.sim.engine.offload.host_cache import HostCache, key_at
+from loadgen.sim.engine.offload.host_cache import HostCache
 from loadgen.sim.engine.offload.host_lookup import HostGroup, HostLookup
 from loadgen.sim.engine.request import EngineRequest, Work
 
@@ -26,7 +26,7 @@ class _Account:
     """One request's dealings with the host."""
 
     offered: list[int]  # for each group, the chunks that have had their chance to be stored
-    used: set[int] = field(default_factory=set)  # the keys that count as used when it ends
+    used: list[int] = field(default_factory=list)  # the keys that count as used when it ends
     copies: int = 0  # under way
     is_loading: bool = False
     owes: bool = True  # some of its prompt has yet to be offered
@@ -44,7 +44,7 @@ class Connector:
     def __init__(self, config: EngineConfig, tier: HostTier, cache: KVCache) -> None:
         self.changes = 0  # goes up whenever a lookup might find something else
         self._config, self._tier, self._cache = config, tier, cache
-        self._host = HostCache(tier.chunks)
+        self._host = HostCache(tier.chunks, config.hash_unit)
         self._lookup = HostLookup(config, tier, self._host)
         self._groups = self._lookup.groups
         self._places = [place for place, kind in enumerate(cache.kinds) for _ in kind.numbers]  # of each group's table
@@ -78,10 +78,12 @@ class Connector:
             first = max(hit // each.group.block_size, request.tables[place].first) // self._tier.chunk_blocks
             account.offered[each.number] = stop = ceil_div(end, each.size)
             if first < stop:
-                keys += each.keys(request.content, first, stop - 1)
-                keys.append(key_at(request.content, end if self._lookup.has_tails else stop * each.size, each.number))
+                keys += self._host.keys(request.content, each.number, each.size, first, stop - 1)
+                keys.append(
+                    self._host.key(request.content, each.number, end if self._lookup.has_tails else stop * each.size)
+                )
         self._host.start_load(keys)
-        account.used.update(keys)
+        account.used.extend(keys)
         account.is_loading = True
         self._plan(_Copy(account, keys, is_load=True))
 
@@ -118,11 +120,13 @@ class Connector:
             for number in numbers:
                 for tokens in positions:
                     if tokens <= request.prompt_tokens and tokens % size == 0:
-                        self._offer(request, [key_at(request.content, tokens, number)])
+                        self._offer(request, [self._host.key(request.content, number, tokens)])
         for request, positions in offers.items() if self._lookup.has_tails else ():
             for tokens in positions:
                 if tokens % size:
-                    self._offer(request, [key_at(request.content, tokens, each.number) for each in self._groups])
+                    self._offer(
+                        request, [self._host.key(request.content, each.number, tokens) for each in self._groups]
+                    )
 
     def _store_prompt(self, request: EngineRequest, tokens: int) -> None:
         account, keys = self._accounts[request], []
@@ -130,7 +134,7 @@ class Connector:
             held_from = request.tables[place].first // self._tier.chunk_blocks if request.tables else 0
             chunks = range(max(account.offered[each.number], held_from), tokens // each.size)
             for kept in self._kept(request, each, chunks) if chunks else ():
-                keys += each.keys(request.content, kept.start, kept.stop)
+                keys += self._host.keys(request.content, each.number, each.size, kept.start, kept.stop)
         if not keys or self._offer(request, keys):
             account.offered = [max(account.offered[each.number], tokens // each.size) for each in self._groups]
             account.owes = tokens < request.prompt_tokens
@@ -155,8 +159,10 @@ class Connector:
 
     def _offer(self, request: EngineRequest, keys: list[int]) -> bool:
         account = self._accounts[request]
-        account.used.update(filterfalse(self._host.being_stored.__contains__, keys))
+        account.used.extend(filterfalse(self._host.being_stored.__contains__, keys))
         new = self._host.make_room(keys, request.content.lines[-1])
+        if new is None:  # they will be offered again
+            account.used = list(dict.fromkeys(account.used))
         if new:
             self._plan(_Copy(account, new, is_load=False))
         return new is not None

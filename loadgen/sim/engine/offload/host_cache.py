@@ -6,35 +6,35 @@ from itertools import filterfalse, islice
 
 from loadgen.sim.engine.cache.prefix_tree import Content, Line
 
-# A chunk's key is one number: its line, then the position at which it ends, then its group.
-_GROUP_BITS, _PLACE_BITS = 10, 40
-_place = ((1 << _PLACE_BITS) - 1).__and__
-
-
-def key_at(content: Content, tokens: int, group: int) -> int:
-    return content.line_at(tokens).number << _PLACE_BITS | tokens << _GROUP_BITS | group
-
-
-def chunk_keys(content: Content, group: int, size: int, first: int, end: int) -> list[int]:
-    """The keys of chunks `first` to `end - 1`, of `size` tokens each."""
-    keys: list[int] = []
-    for line, line_end in zip(content.lines, content.ends, strict=True):
-        if (stop := min(line_end // size, end)) > first:
-            base, stride = line.number << _PLACE_BITS | group, size << _GROUP_BITS
-            keys += range(base + (first + 1) * stride, base + (stop + 1) * stride, stride)
-            first = stop
-    return keys
+# A chunk's key is one number: its line, then the position at which it ends, then its group. The factors are odd, or
+# the keys would collide in a dict.
+_POSITION, _LINE = 1021, 2**40 + 15
+_place = _LINE.__rmod__
 
 
 class HostCache:
     """A chunk is as old as its first copy, or as the end of the last request that loaded it or offered it again."""
 
-    def __init__(self, chunks: int) -> None:
+    def __init__(self, chunks: int, unit: int) -> None:
         self.capacity = chunks
+        self._unit = unit  # divides every position
         self.chunks: OrderedDict[int, Line] = OrderedDict()  # oldest first; the line is kept alive for its number
         self.being_stored: set[int] = set()
         self.being_loaded: set[int] = set()
         self._loads: deque[list[int]] = deque()
+
+    def key(self, content: Content, group: int, tokens: int) -> int:
+        return content.line_at(tokens).number * _LINE + tokens // self._unit * _POSITION + group
+
+    def keys(self, content: Content, group: int, size: int, first: int, end: int) -> list[int]:
+        """Those of chunks `first` to `end - 1`, of `size` tokens each."""
+        keys: list[int] = []
+        for line, line_end in zip(content.lines, content.ends, strict=True):
+            if (stop := min(line_end // size, end)) > first:
+                base, stride = line.number * _LINE + group, size // self._unit * _POSITION
+                keys += range(base + (first + 1) * stride, base + (stop + 1) * stride, stride)
+                first = stop
+        return keys
 
     def start_load(self, keys: list[int]) -> None:
         self._loads.append(keys)
@@ -52,7 +52,7 @@ class HostCache:
         new = list(filterfalse(self.chunks.__contains__, keys))
         if (short := len(self.chunks) + len(new) - self.capacity) > 0:
             idle: Iterable[int] = self.chunks
-            for kept in filter(None, (self.being_stored, self.being_loaded, set(keys) if keys != new else ())):
+            for kept in filter(None, (self.being_stored, self.being_loaded, set(keys) if len(new) < len(keys) else ())):
                 idle = filterfalse(kept.__contains__, idle)
             if len(evicted := list(islice(idle, short))) < short:
                 return None
@@ -61,7 +61,7 @@ class HostCache:
         self.being_stored.update(new)
         return new
 
-    def refresh(self, keys: set[int]) -> None:
+    def refresh(self, keys: list[int]) -> None:
         """Last chunk first, so that a prefix outlives what follows it."""
         held = sorted(filter(self.chunks.__contains__, keys), key=_place, reverse=True)
         deque(map(self.chunks.move_to_end, held), maxlen=0)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from loadgen.sim.engine.cache.prefix_tree import Content
 from loadgen.sim.engine.config import EngineConfig, HostTier
 from loadgen.sim.engine.groups import CacheGroup, ChunkedGroup, StateGroup, WindowGroup, ceil_div
-from loadgen.sim.engine.offload.host_cache import HostCache, chunk_keys, key_at
+from loadgen.sim.engine.offload.host_cache import HostCache
 from loadgen.sim.engine.request import EngineRequest
 
 _THERE, _MISSING = b"\1", b"\0"
@@ -33,9 +32,6 @@ class HostGroup:
         behind = self.group.window - 1 + -tokens % self.size if isinstance(self.group, WindowGroup) else 0
         return max(self.window or 0, ceil_div(behind, self.size))
 
-    def keys(self, content: Content, first: int, end: int) -> list[int]:
-        return chunk_keys(content, self.number, self.size, first, end)
-
 
 class HostLookup:
     def __init__(self, config: EngineConfig, tier: HostTier, host: HostCache) -> None:
@@ -61,8 +57,8 @@ class HostLookup:
         unit, is_pending = self._config.hash_unit, False
         longest = min(request.prompt_tokens, end + self._config.block_size) - 1
         for tokens in range(longest - longest % unit, end, -unit):
-            if key_at(request.content, tokens, 0) in self._host.chunks:
-                keys = [key_at(request.content, tokens, each.number) for each in self.groups]
+            if self._host.key(request.content, 0, tokens) in self._host.chunks:
+                keys = [self._host.key(request.content, each.number, tokens) for each in self.groups]
                 there = _leading(self._host.presence(keys))
                 if not self._host.being_stored.isdisjoint(keys[:there]):
                     is_pending = True
@@ -103,7 +99,7 @@ class HostLookup:
     def _chunks(self, request: EngineRequest, each: HostGroup, hit: int, end: int, *, drop: bool) -> int | None:
         """How many chunks beyond the GPU's hit this group can serve, or None if it is still storing one of them."""
         last = min(ceil_div(end, each.size) + drop, request.tokens // each.size)
-        keys = each.keys(request.content, hit // each.size, last)
+        keys = self._host.keys(request.content, each.number, each.size, hit // each.size, last)
         there = self._host.presence(keys)
         first, stop = 0, _leading(there)
         if window := each.window:
@@ -119,7 +115,7 @@ class HostLookup:
         if not (self._host.being_loaded and self._config.prefix_caching):
             return False
         for each in self.groups:
-            keys = each.keys(request.content, hit // each.size, ceil_div(end, each.size))
+            keys = self._host.keys(request.content, each.number, each.size, hit // each.size, ceil_div(end, each.size))
             if not self._host.being_loaded.isdisjoint(keys[-each.window_before(end) :]):
                 return True
         return False
