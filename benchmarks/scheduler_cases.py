@@ -75,7 +75,7 @@ class Case(Struct, omit_defaults=True):
         engine = replace(server.engine, groups=tuple(map(_group, self.groups)) or server.engine.groups)
         block_bytes = PAGE_BYTES if self.groups else server.layout.block_bytes
         flags = Flags.parse(self.offload)
-        host = host_tier(flags, engine, block_bytes=block_bytes, gpus=1, shared_by_gpus=False, link_gb_s=1)
+        host = host_tier(flags, engine, block_bytes=block_bytes, gpus=1, shared_by_gpus=False, link_gb_s=1, layers=1)
         return replace(
             engine,
             host=host

@@ -106,7 +106,11 @@ def compare(oracle: Oracle, kind: str, seeds: range, offload: bool, record: Path
     totals: Counter[str] = Counter()
     for seed in seeds:
         case = random_case(kind, seed, offload=offload)
-        expected = Outcome.of_oracle(oracle.run(case))
+        if (result := oracle.run(case)).get("crashed"):
+            print(f"vLLM crashes on case {seed} of {kind}: {' '.join(case.flags + case.offload)}", flush=True)
+            totals.update(left_out=1)
+            continue
+        expected = Outcome.of_oracle(result)
         if record:
             with record.open("ab") as file:
                 file.write(msgspec.json.encode((f"{kind}{'-offload' * offload}-{seed}", case, expected)) + b"\n")

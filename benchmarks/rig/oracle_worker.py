@@ -9,6 +9,7 @@ import gc
 import json
 import sys
 import tempfile
+import traceback
 from collections import deque
 from functools import partial
 from pathlib import Path
@@ -141,6 +142,9 @@ def run(case):
         if "stuck" not in str(stop):
             raise
         return {"stuck": True}
+    except AssertionError:  # one of vLLM's own
+        traceback.print_exc(limit=-1)
+        return {"crashed": True}
 
 
 if __name__ == "__main__":

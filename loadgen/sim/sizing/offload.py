@@ -51,7 +51,7 @@ def host_tier(
     gpus: int,
     shared_by_gpus: bool,
     link_gb_s: float,
-    layers: int = 32,
+    layers: int,
 ) -> HostTier | None:
     """`block_bytes` and `layers` are one GPU's. With latent attention the GPUs share one copy on the host."""
     if (connector := _connector(flags)) is None:
