@@ -23,7 +23,7 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 
 
 def screenshot(page_file: Path, chromium: str) -> bytes:
-    """Down to the end of the first row of waterfalls."""
+    """Down to the end of the first waterfall."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": WIDTH, "height": 800}, device_scale_factor=2)
