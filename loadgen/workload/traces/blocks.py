@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 
-from loadgen.core.shape import Prompt, Segment
+from loadgen.core.shape import Prompt, Segment, first_tokens
 from loadgen.workload.traces.records import Record
 from loadgen.workload.traces.tasks.prefix_tree import Position, PrefixTree
 
@@ -30,9 +30,10 @@ class BlockScope:
         place, count = self._tree.follow(self._root, pieces)
         if count < whole:
             place = self._tree.grow(place, pieces[count:whole], range(size, (whole - count + 1) * size, size))
-        if max(count, whole) < len(ids):
-            place = self._tree.grow(place, pieces[whole:], (size,), aside=True)
-        prompt, spare = place.prompt(), len(ids) * size - tokens
-        if spare > 0:
-            return (*prompt[:-1], Segment(prompt[-1].id, prompt[-1].tokens - spare))
-        return (*prompt, Segment(name, -spare)) if spare else prompt
+        if not (rest := tokens - whole * size):
+            return place.prompt()
+        if count > whole:
+            return first_tokens(place.prompt(), tokens)
+        if whole < len(ids):
+            return self._tree.set_aside(place, pieces[whole:], size, rest)
+        return (*place.prompt(), Segment(name, rest))

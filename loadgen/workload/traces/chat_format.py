@@ -118,14 +118,14 @@ def tool_call(call: object, name: str | None, arguments: object) -> ToolCall:
     return ToolCall(str(call), name or "unnamed", arguments if isinstance(arguments, str) else _dump(arguments))
 
 
-def tool_schemas(tools: Tools, record: Record) -> list[Message]:
+def tool_schemas(tools: object, record: Record) -> list[Message]:
     """In any dialect. Data sets often keep the list as a JSON string, and a built-in tool has only a type."""
     if isinstance(tools, str):
         if (listed := parsed(tools or "[]")) is None:
             raise record.fault("`tools` is text that is not JSON. Mend or remove that record.")
-        tools = record.read(list[dict[str, Any]], listed)
+        tools = listed
     schemas = []
-    for tool in tools or ():
+    for tool in record.read(list[dict[str, Any]], tools or []):
         flat = {_TOOL_KEYS.get(key, key): value for key, value in tool.items() if key not in _NOT_IN_A_PROMPT}
         built_in = {"name": tool["type"]} if tool.get("type", "function") != "function" else {}
         function = tool.get("function") or built_in | flat

@@ -97,9 +97,9 @@ def inspect_trace(
     return Inspection(
         format=source.format if source else "suite",
         token_counts="recorded" if source and source.counts_recorded else of_text,
-        tasks=survey.steps.total(),
+        tasks=sum(survey.steps.values()),
         subagents=survey.subagents,
-        steps=survey.outputs.total(),
+        steps=sum(survey.outputs.values()),
         prompt_tokens=survey.prompt_tokens,
         output_tokens=survey.output_tokens,
         steps_per_task=Sizes.of(survey.steps),

@@ -2,8 +2,8 @@
 
 import heapq
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from random import Random
 from statistics import fmean
@@ -28,7 +28,7 @@ class Sizes(Struct, frozen=True):
     max: int
 
     @classmethod
-    def of(cls, counts: Counter[int]) -> Self | None:
+    def of(cls, counts: Mapping[int, int]) -> Self | None:
         sizes = sorted(counts)
         up_to = list(accumulate(counts[size] for size in sizes))
         return cls(*(sizes[bisect_left(up_to, share * up_to[-1])] for share in (0.5, 0.95, 1))) if sizes else None
@@ -82,8 +82,8 @@ def _keyed(context: Prompt) -> Iterator[tuple[int, int]]:
 
 class Survey:
     def __init__(self, block_size: int, notes: Notes) -> None:
-        self.steps, self.first_prompts, self.longest_contexts = Counter[int](), Counter[int](), Counter[int]()  # tasks
-        self.growths, self.outputs = Counter[int](), Counter[int]()  # steps
+        self.steps, self.first_prompts, self.longest_contexts = _counts(), _counts(), _counts()  # tasks
+        self.growths, self.outputs = _counts(), _counts()  # steps
         self.prompt_tokens = self.cached_tokens = self.cached_within_tasks = self.cut_steps = 0
         self.subagents = self._tasks = 0
         self.delay_s = 0.0
@@ -157,8 +157,15 @@ class Survey:
         return KvNeed(agents, round(typical * agents / count), round(peak * agents / count), scaled=agents > count)
 
 
+def _counts() -> defaultdict[int, int]:
+    return defaultdict(int)  # twice as quick as a Counter
+
+
 def _keep(heap: list[_Kept], task: _Kept) -> None:
-    (heapq.heappush if len(heap) < TASKS_KEPT else heapq.heappushpop)(heap, task)
+    if len(heap) < TASKS_KEPT:
+        heapq.heappush(heap, task)
+    elif task[0] >= heap[0][0]:
+        heapq.heapreplace(heap, task)
 
 
 def _context_tokens(step: StepShape) -> int:

@@ -17,10 +17,10 @@ from loadgen.workload.traces.formats import FORMATS, Arrivals, Batches, Shapes
 from loadgen.workload.traces.log_files import open_log
 from loadgen.workload.traces.misses.causes import causes_named
 from loadgen.workload.traces.misses.diagnosis import Diagnosis, MissTally
+from loadgen.workload.traces.misses.mending import mended_steps
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.tasks.arrivals import MOST_OPEN_TASKS, arriving_tasks
 from loadgen.workload.traces.tasks.digests import Digester
-from loadgen.workload.traces.tasks.shaping import mended_steps
 from loadgen.workload.traces.tasks.traffic import Traffic
 from loadgen.workload.traces.tasks.whole_log import Dialogue, LogTasks
 

@@ -2,6 +2,8 @@
 
 import csv
 import json
+from contextlib import suppress
+from random import Random
 
 import pytest
 
@@ -224,3 +226,25 @@ def test_a_record_that_cannot_be_read_is_named(tmp_path, name, old, new):
     (tmp_path / name).write_text((LOGS / name).read_text().replace(old, new))
     with pytest.raises(InputError, match=f"{name}, line 3: "):
         inspect_trace(tmp_path / name)
+
+
+def places_in(value):
+    inner = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, item in inner:
+        yield value, key
+        yield from places_in(item)
+
+
+JUNK = [None, "", "x", "[1]", '{"a": 1}', -1, 1.5, 10**30, True, [], [None], [[]], ["x"], [{}], {}, {"a": []}]
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if not name.endswith(".csv") and "miss-" not in name])
+def test_a_value_of_the_wrong_kind_is_read_or_named_and_never_a_crash(tmp_path, name, tries=25):
+    rng = Random(name)
+    for _ in range(tries):
+        records = sample(name)
+        holder, key = rng.choice(list(places_in(records)))
+        holder[key] = rng.choice(JUNK)
+        (tmp_path / name).write_text(json.dumps(records))
+        with suppress(InputError):
+            assert make_workload(Load(trace=tmp_path / name)).open(0).begin()

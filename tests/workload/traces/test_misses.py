@@ -196,7 +196,10 @@ def served(cached, replica=None):
             served(lambda step, before: before[-1] * (step != 5), lambda step: f"r{step // 5}"),
             [("other_replica", 1, 2592)],
         ),
-        (served(lambda step, before: before[-1] // 528 * 528), []),
+        (
+            served(lambda step, before: before[-1] // 528 * 528),
+            [("large_blocks", 9, sum(n % 528 // 16 * 16 for n in range(1000, 4600, 400)))],
+        ),
         (served(lambda step, before: 0), [("caching_off", 9, 23_328)]),
     ],
     ids=["none", "evicted", "MTP", "one short by chance", "round robin", "named replica", "large blocks", "off"],

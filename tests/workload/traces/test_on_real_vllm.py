@@ -1,4 +1,6 @@
+import json
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -22,6 +24,7 @@ from tests.workload.traces.samples import (
     say,
     shapes,
     warned,
+    words,
     write,
 )
 
@@ -116,3 +119,31 @@ def test_a_generation_prompt_that_history_lacks_is_no_rewrite(url, tmp_path):
 def test_the_template_is_checked_on_the_suite(url, tmp_path, shorten):
     summary, _ = measure(url, tmp_path, Load(limit=1, agents=1, max_steps=3), shorten_results=shorten)
     assert warned(summary, "chat template") == warned(summary, REWRITES) == shorten
+
+
+BODIES = {
+    "chat/completions": lambda system, said: {"messages": [say("system", system), *said], "max_tokens": 2},
+    "messages": lambda system, said: {"system": system, "messages": said, "max_tokens": 2},
+    "responses": lambda system, said: {"instructions": system, "input": said, "max_output_tokens": 2},
+}
+
+
+@pytest.mark.parametrize("route", BODIES)
+@pytest.mark.parametrize(("cause", "stream"), [(None, True), ("system_changed", False), ("cache_salt", False)])
+def test_the_best_case_of_a_log_is_what_the_server_cached(url, tmp_path, route, cause, stream):
+    said, log = [], []
+    for step in range(4):
+        system = f"{route} {cause}. {words(1, 100)} Time: {step * (cause == 'system_changed')}. {words(2, 100)}"
+        said += [say("user", words(step, 40))]
+        body = BODIES[route](system, list(said)) | {"model": SMALL_MODEL, "stream": stream}
+        body |= {"stream_options": {"include_usage": True}} if stream and route == "chat/completions" else {}
+        body |= {"cache_salt": f"{route[0]}{step}"} if cause == "cache_salt" else {}
+        request = Request(f"{url}/v1/{route}", json.dumps(body).encode(), {"Content-Type": "application/json"})
+        with urlopen(request) as response:
+            log.append({"request": body, "response": response.read().decode()})
+        said += [say("assistant", f"Noted {step}.")]
+    found = loadgen.inspect_trace(write(tmp_path, log), block_size=32)
+    assert (found.tasks, found.token_counts, found.server_misses) == (1, "recorded", [])
+    assert [miss.cause for miss in found.misses] == ([cause] if cause else [])
+    stretch = 0.15 if cause == "system_changed" else 0  # up to 256 characters before a change count as changed
+    assert 0 <= found.recorded_cached_fraction - found.best_cached_fraction <= stretch

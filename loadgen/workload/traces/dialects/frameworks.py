@@ -38,7 +38,7 @@ def logged_text(logged: object, record: Record, *, system: object = None, tools:
     salt, follows = found(logged, "cache_salt", "extra_body.cache_salt"), found(logged, "previous_response_id")
     return CallText(
         turns,
-        tool_schemas(record.read(list[dict[str, Any]], listed), record),
+        tool_schemas(listed, record),
         salt=salt and str(salt),
         follows=follows and str(follows),
         instructions=next(iter(instructions), None),
@@ -83,11 +83,12 @@ def _turns(message: dict[str, Any], record: Record) -> Iterator[Turn]:
         content = [_text_part(part) for part in content if part not in (*results, *called, *thoughts)]
         if results and not content:
             return
+    answers = record.read(list[str | None], message.get("tool_call_ids") or [])  # SWE-agent's way
     fields = {
         "role": role,
         "content": content,
         "tool_calls": list(map(_chat_call, calls)),
-        "tool_call_id": message.get("tool_call_id") or next(iter(message.get("tool_call_ids") or ()), None),
+        "tool_call_id": message.get("tool_call_id") or next(iter(answers), None),
     }
     for turn in turns_of([record.read(RecordedMessage, fields)], record):
         yield reply_turn(turn.text, turn.calls, str(reasoning)) if reasoning and turn.role == "assistant" else turn

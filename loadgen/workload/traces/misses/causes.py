@@ -62,6 +62,11 @@ DROPPED_BLOCK = Reason(
     "the server computes the last cached block again {}, as it does with MTP or EAGLE",
     "Compare the rates with and without speculation: `loadgen plan` does.",
 )
+LARGE_BLOCKS = Reason(
+    "large_blocks",
+    "the server matches only whole blocks, and its own are larger",
+    "On a hybrid model, vLLM's --prefix-match-unit matches in smaller units.",
+)
 NEVER_CACHED = Reason("caching_off", "the server never reported a hit", "Start it with --enable-prefix-caching.")
 UNEXPLAINED = Reason(
     "unexplained",
@@ -69,6 +74,7 @@ UNEXPLAINED = Reason(
     "Log whole requests, or put `loadgen capture` before the server.",
 )
 
+OF_THE_SERVER = (EVICTED, OTHER_REPLICA, DROPPED_BLOCK, LARGE_BLOCKS, UNEXPLAINED)
 MENDABLE = ("system_changed", "tools_changed", "history_rewritten", "cache_salt")
 
 

@@ -13,6 +13,7 @@ from loadgen.workload.traces.misses.causes import Reason
 
 FILE = "misses.json"
 LEAST_SHORT_PREFIX = 32  # tokens; less is only the template's own markup
+LEAST_LARGE_BLOCK = 256  # tokens; smaller ones lose too little to tell of
 PATTERN_SHARE = 1 / 3  # of the later steps; fewer are one block short by the chance of where a template ends
 
 
@@ -93,6 +94,9 @@ class MissTally:
         """
         size = self.server_block_size
         self._checked_steps += shared >= size
+        rounded_off = shared // self.block_size * self.block_size - shared // size * size
+        if size >= LEAST_LARGE_BLOCK and rounded_off > 0 and cached <= shared // size * size:
+            self._count(causes.LARGE_BLOCKS, rounded_off)
         if (gap := shared // size * size - cached) <= 0:
             return
         if moved:
@@ -108,15 +112,14 @@ class MissTally:
         self._count(reason, gap)
 
     def diagnosis(self) -> Diagnosis:
-        server = (causes.EVICTED, causes.OTHER_REPLICA, causes.UNEXPLAINED, causes.DROPPED_BLOCK)
         reasons = [reason for reason, _ in self._lost.most_common()]
         if self._steps[causes.DROPPED_BLOCK] < max(2, PATTERN_SHARE * self._checked_steps):
             reasons = [reason for reason in reasons if reason != causes.DROPPED_BLOCK]
-        the_servers = [reason for reason in reasons if reason in server]
+        the_servers = [reason for reason in reasons if reason in causes.OF_THE_SERVER]
         return Diagnosis(
             reusable_tokens=self._reusable,
             recorded_cached_fraction=self._recorded_cached / self._recorded_prompt if self._recorded_prompt else None,
-            misses=self._by_cause([reason for reason in reasons if reason not in server]),
+            misses=self._by_cause([reason for reason in reasons if reason not in causes.OF_THE_SERVER]),
             server_misses=(
                 [self._miss(causes.NEVER_CACHED, the_servers)]
                 if the_servers and not self._recorded_cached
@@ -145,6 +148,8 @@ class MissTally:
         miss = Miss(cause=told.cause, steps=steps, lost_tokens=lost, share=share, what=what, cure=told.cure)
         if told == causes.SHORT_PREFIX:
             miss.where = f"the first block of {self.block_size:,} tokens"
+        if told == causes.LARGE_BLOCKS:
+            miss.where = f"from the end of the last whole block of {self.server_block_size:,} tokens"
         if found := self._examples.get(told):
             miss.where = found.place
             if excerpts := found.excerpts():

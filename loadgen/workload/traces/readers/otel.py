@@ -135,7 +135,7 @@ def _listed(attributes: Attributes, *prefixes: str) -> list[Any]:
     tree: dict[str, Any] = {}
     for key, value in attributes.items():
         for prefix in filter(key.startswith, prefixes):
-            *path, last = key.removeprefix(prefix).split(".")
+            *path, last = key.removeprefix(prefix).split(".", 12)
             branch = tree
             for step in path:
                 branch = inner if isinstance(inner := branch.setdefault(step, {}), dict) else {}

@@ -1,8 +1,10 @@
 """Tasks from a trace of arrivals that may be too long for memory."""
 
-import heapq
+from bisect import insort
+from collections import deque
 from collections.abc import Iterable, Iterator
 from math import inf
+from operator import itemgetter
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -22,19 +24,20 @@ MOST_OPEN_TASKS = 50_000
 
 def by_arrival(lines: Iterable[tuple[float, str, T]]) -> Iterator[tuple[float, T]]:
     """From each line's time, place and content. It is held back for as long as a later one may have arrived before."""
-    held: list[tuple[float, int, T]] = []
-    released = -inf
-    for order, (time, where, line) in enumerate(lines):
-        if time < released:
+    held, released = deque[tuple[float, T]](), -inf
+    for time, where, line in lines:
+        if not held or time >= held[-1][0]:
+            held.append((time, line))
+        elif time >= released:
+            insort(held, (time, line), key=itemgetter(0))
+        else:
             raise InputError(
                 f"{where}: over {MOST_LINES_LATE:,} earlier lines arrive later. Sort the trace by its time."
             )
-        if len(held) < MOST_LINES_LATE:
-            heapq.heappush(held, (time, order, line))
-        else:
-            released, _, first = heapq.heappushpop(held, (time, order, line))
-            yield released, first
-    yield from ((time, line) for time, _, line in sorted(held))
+        if len(held) > MOST_LINES_LATE:
+            released = held[0][0]
+            yield held.popleft()
+    yield from held
 
 
 def arriving_tasks(calls: Iterable[Call], traffic: Traffic, limit: int | None, notes: Notes) -> Iterator[TaskShape]:

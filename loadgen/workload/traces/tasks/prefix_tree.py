@@ -61,11 +61,8 @@ class PrefixTree:
             self._branches.move_to_end(fork)
             strand, at = branch, 0
 
-    def grow(self, start: Position, pieces: "array[int]", ends: Iterable[int], *, aside: bool = False) -> Position:
-        """Add the pieces at which `follow` stopped. `ends` are in tokens from `start`.
-
-        Those that are set `aside` get a strand of their own, and leave this one free for what really continues it.
-        """
+    def grow(self, start: Position, pieces: "array[int]", ends: Iterable[int]) -> Position:
+        """Add the pieces at which `follow` stopped. `ends` are in tokens from `start`."""
         if not pieces:
             return start
         self._new_pieces += len(pieces)
@@ -73,11 +70,19 @@ class PrefixTree:
             self._branches.forget_older_half()
             self._new_pieces = 0
         strand = start.strand
-        if aside or start.pieces < len(strand.hashes):
-            self._strands += 1
-            branch = _Strand(f"s{self._strands}", start.prompt(), pieces, array("I", ends))
-            self._branches.keep(hash((strand.name, start.pieces, pieces[0])), branch)
-            return Position(branch, len(pieces))
+        if start.pieces < len(strand.hashes):
+            return Position(self._branch(start, pieces, list(ends)), len(pieces))
         strand.ends.extend(map((strand.ends[-1] if strand.ends else 0).__add__, ends))
         strand.hashes.extend(pieces)
         return Position(strand, len(strand.hashes))
+
+    def set_aside(self, start: Position, piece: "array[int]", size: int, used: int) -> Prompt:
+        """A prompt that ends within a piece. That gets a strand of its own, and leaves this one free to grow."""
+        strand = self._branch(start, piece, [size])
+        return (*strand.stem, Segment(strand.name, used))
+
+    def _branch(self, start: Position, pieces: "array[int]", ends: list[int]) -> _Strand:
+        self._strands += 1
+        strand = _Strand(f"s{self._strands}", start.prompt(), pieces, array("I", ends))
+        self._branches.keep(hash((start.strand.name, start.pieces, pieces[0])), strand)
+        return strand

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from loadgen.core.shape import Prompt, Segment, StepShape, first_tokens, shared_tokens
 from loadgen.workload.tokens import REPLY_HEADER, REPLY_HEADER_TOKENS
@@ -219,18 +218,3 @@ def _of_counts(step: DigestedCall, name: str, course: Course) -> _Reuse:
 
 def _length(prompt: Prompt) -> int:
     return sum(segment.tokens for segment in prompt)
-
-
-def mended_steps(steps: Sequence[StepShape]) -> tuple[StepShape, ...]:
-    """For a saved workload, which no longer says why a prompt changed: as if each had kept the one before it."""
-    mended: list[StepShape] = []
-    for previous, step in zip((None, *steps), steps, strict=False):
-        prompt, tokens = step.prompt, step.prompt_tokens
-        if previous:
-            shared = shared_tokens((*previous.prompt, previous.output), prompt)
-            kept = min(previous.prompt_tokens, tokens - 1)
-            if kept - shared > PASSING_TOKENS or mended[-1].prompt != previous.prompt:
-                start = first_tokens((*mended[-1].prompt, previous.output), max(kept, shared))
-                prompt = first_tokens((*start, Segment(f"{step.output.id}:mended", tokens)), tokens)
-        mended.append(replace(step, prompt=prompt, subagents=tuple(map(mended_steps, step.subagents))))
-    return tuple(mended)
