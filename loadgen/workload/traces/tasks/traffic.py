@@ -76,8 +76,14 @@ class Traffic:
         tasks, self._ended = self._ended, []
         return iter(tasks)
 
+    def open_tasks(self) -> Iterator[TaskShape]:
+        """As they stand, without ending them."""
+        return map(self._shape, self._open.values())
+
+    def _shape(self, task: _OpenTask) -> TaskShape:
+        return TaskShape(task.course.number, self._family, tuple(task.steps), task.arrival_s)
+
     def _end(self, thread: Thread) -> None:
         self._joiner.close(thread)
-        course, steps, arrival_s = self._open.pop(thread)
-        self._open_steps -= len(steps)
-        self._ended.append(TaskShape(course.number, self._family, tuple(steps), arrival_s))
+        self._ended.append(task := self._shape(self._open.pop(thread)))
+        self._open_steps -= len(task.steps)
