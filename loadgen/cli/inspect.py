@@ -22,7 +22,12 @@ def inspect(
     agents: Annotated[str, Option(metavar="N,N", help="The numbers of agents to size the KV cache for.")] = (
         "1,2,4,8,16,32"
     ),
-    block_size: Annotated[int, Option(metavar="N", help="The server's KV block size, for the best reuse.")] = 16,
+    block_size: Annotated[
+        int | None,
+        Option(
+            metavar="N", help="The server's KV block size, for the best reuse.", show_default="16, or a capture's own"
+        ),
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Save the shape as a new workload.jsonl, which holds no text.")
     ] = None,

@@ -21,7 +21,7 @@ from loadgen.workload.suite.families import BUILT_IN, DEFAULT_SUITE
 from loadgen.workload.traces.misses.diagnosis import Diagnosis, Miss
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.survey import KvNeed, Sizes, Survey
-from loadgen.workload.traces.trace import Trace
+from loadgen.workload.traces.trace import USUAL_BLOCK_SIZE, Trace
 
 Counting = Literal["recorded", "tokenizer", "estimated"]
 
@@ -68,7 +68,7 @@ def inspect_trace(
     trace: Path | str,
     *,
     agents: int | Sequence[int] = (1, 2, 4, 8, 16, 32),
-    block_size: int = 16,
+    block_size: int | None = None,
     limit: int | None = None,
     tokenizer: Path | str | None = None,
     trace_format: str | None = None,
@@ -83,17 +83,18 @@ def inspect_trace(
         raise InputError(f"{out} already exists. Give --out the name of a new file.")
     path, source = Path(trace), None
     if _names_families(path):
-        notes, shapes = _families(Load(tasks=str(path), limit=limit, tokenizer=tokenizer))
+        notes, shapes = _families(Load(tasks=str(path), limit=limit, tokenizer=tokenizer, trace_format=trace_format))
     else:
         load = Load(trace=path, limit=limit, tokenizer=tokenizer, trace_format=trace_format)
         source = Trace(path, load, block_size=block_size)
         notes, shapes = source.notes, (shape for shape, _ in source.tasks())
+    block_size = source.tally.block_size if source else block_size or USUAL_BLOCK_SIZE
     survey = Survey(block_size, notes)
     with _without_collecting():
         for shape in shapes if out is None else _saving(shapes, Path(out)):
             survey.add(shape)
     diagnosis = source.diagnosis() if source else Diagnosis()
-    of_text: Counting = "estimated" if tokenizer is None else "tokenizer"
+    of_text: Counting = "estimated" if tokenizer is None or (source and source.format == "workload") else "tokenizer"
     return Inspection(
         format=source.format if source else "suite",
         token_counts="recorded" if source and source.counts_recorded else of_text,

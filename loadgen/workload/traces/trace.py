@@ -10,20 +10,23 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from loadgen.core.errors import InputError
+from loadgen.core.run_folder import OPEN_TASKS, read_run
 from loadgen.core.shape import TaskShape
 from loadgen.workload.load import Load
 from loadgen.workload.tokens import token_counter
 from loadgen.workload.traces.formats import FORMATS, Arrivals, Batches, Shapes
 from loadgen.workload.traces.log_files import open_log
 from loadgen.workload.traces.misses.causes import causes_named
-from loadgen.workload.traces.misses.diagnosis import Diagnosis, MissTally
+from loadgen.workload.traces.misses.diagnosis import MISSES_FILE, Diagnosis, MissTally
 from loadgen.workload.traces.misses.mending import mended_steps
 from loadgen.workload.traces.notes import Notes
+from loadgen.workload.traces.records import Record
 from loadgen.workload.traces.tasks.arrivals import MOST_OPEN_TASKS, arriving_tasks
 from loadgen.workload.traces.tasks.digests import Digester
 from loadgen.workload.traces.tasks.traffic import Traffic
 from loadgen.workload.traces.tasks.whole_log import Dialogue, LogTasks
 
+USUAL_BLOCK_SIZE = 16
 EXCERPT_BYTES = 2**25  # of distinct messages, from the start of a log
 LEAST_WARNED_SHARE = 0.01
 UNLOGGED_TOKENS = 1000  # of a prompt; fewer may be the template's own
@@ -37,10 +40,15 @@ _ESTIMATED = (
 class Trace:
     """The first `load.limit` tasks, read as they are asked for. All else is complete once they are used up."""
 
-    def __init__(self, path: Path, load: Load, *, keep_text: bool = False, block_size: int = 16) -> None:
+    def __init__(self, path: Path, load: Load, *, keep_text: bool = False, block_size: int | None = None) -> None:
         self.notes = Notes()
-        self.tally = MissTally(block_size)
-        self.format, self._records = open_log(path, load.trace_format, self.notes)
+        self._captured = read_run(path) if any((path / name).is_file() for name in (MISSES_FILE, OPEN_TASKS)) else None
+        if self._captured:
+            self.format, self._records = "workload", iter(list[Record]())
+            block_size = block_size or self._captured.info.server.block_size
+        else:
+            self.format, self._records = open_log(path, load.trace_format, self.notes)
+        self.tally = MissTally(block_size or USUAL_BLOCK_SIZE)
         self._path, self._load = path, load
         self.mend = causes_named(load.mend)
         counter = token_counter(load.tokenizer)
@@ -49,6 +57,8 @@ class Trace:
 
     @property
     def counts_recorded(self) -> bool:
+        if self._captured:
+            return all(step.failed or step.prompt_tokens is not None for step in self._captured.steps)
         return self.joined.steps_with_usage == self.joined.steps
 
     def diagnosis(self) -> Diagnosis:
@@ -61,7 +71,7 @@ class Trace:
         if (first := next(tasks, None)) is None:
             raise InputError(" ".join((f"{self._path} holds no tasks.", *self.notes.warnings())))
         yield from chain([first], tasks)
-        self.notes.add(_ESTIMATED, times=not self.counts_recorded and self._load.tokenizer is None)
+        self.notes.add(_ESTIMATED, times=not (self.counts_recorded or self._load.tokenizer or self._captured))
 
     @property
     def shapes(self) -> Iterator[TaskShape]:
@@ -87,7 +97,9 @@ class Trace:
             case Shapes():
                 if self.mend and self.mend != causes_named("all"):
                     raise InputError(f"{self._path} has no text to tell one cause from another. Give --mend all.")
-                shapes = reader.read(self._records, limit, self.notes)
+                shapes = (
+                    self._captured.workload[:limit] if self._captured else reader.read(self._records, limit, self.notes)
+                )
                 return ((replace(s, steps=mended_steps(s.steps)) if self.mend else s, None) for s in shapes)
             case Batches():
                 batches = reader.read(self._records, self.notes)

@@ -5,8 +5,13 @@ import json
 from math import inf
 from types import FunctionType
 
+import msgspec
 import pytest
 
+from loadgen import inspect_trace
+from loadgen.core.records import RunInfo, ServerInfo, StepRecord
+from loadgen.core.run_folder import OPEN_TASKS, RunWriter
+from loadgen.core.workload_file import line_of
 from loadgen.workload.traces.dialects.bodies import call_of
 from loadgen.workload.traces.misses.diagnosis import Diagnosis, MissTally
 from loadgen.workload.traces.notes import Notes
@@ -95,3 +100,17 @@ def test_a_stream_in_any_dialect_gives_the_same_reply_and_usage(events):
         call = call_of(None, response, NOWHERE)
         assert (call.reply.reasoning, call.reply.text, call.reply.calls) == ("Hm.", "Look", (("c", "f", '{"a": 1}'),))
         assert (call.usage.prompt_tokens, call.usage.output_tokens, call.usage.cached_tokens) == (50, 7, 32)
+
+
+def test_a_capture_that_is_still_running_is_inspected_with_its_own_blocks_and_causes(tmp_path):
+    traffic = Traffic("captured", tally := MissTally(32), Notes())
+    info = RunInfo(source="measured", status="running", agents=1, server=ServerInfo(block_size=32))
+    with RunWriter(tmp_path, info) as writer:
+        for second, request in enumerate(requests_of(dialogue("a"))):
+            placed = passing(traffic, request | {"cache_salt": str(second)}, second)
+            writer.add(StepRecord(task=placed.task, step=placed.step, start_s=second, latency_s=1))
+    (tmp_path / OPEN_TASKS).write_bytes(msgspec.json.encode(line_of(next(traffic.open_tasks()))) + b"\n")
+    tally.diagnosis().save(tmp_path)
+    found = inspect_trace(tmp_path)
+    assert (found.tasks, found.steps, found.block_size, found.token_counts) == (1, 3, 32, "estimated")
+    assert [(miss.cause, miss.lost_tokens) for miss in found.misses] == [("cache_salt", 384 + 800)]

@@ -11,7 +11,7 @@ from loadgen.workload.traces.misses import causes
 from loadgen.workload.traces.misses.breaks import Break
 from loadgen.workload.traces.misses.causes import Reason
 
-FILE = "misses.json"
+MISSES_FILE = "misses.json"
 LEAST_SHORT_PREFIX = 32  # tokens; less is only the template's own markup
 LEAST_LARGE_BLOCK = 256  # tokens; smaller ones lose too little to tell of
 PATTERN_SHARE = 1 / 3  # of the later steps; fewer are one block short by the chance of where a template ends
@@ -45,12 +45,12 @@ class Diagnosis(Struct, kw_only=True):
     server_misses: list[Miss] = []
 
     def save(self, folder: Path) -> None:
-        write_atomically(folder / FILE, pretty_json(self))
+        write_atomically(folder / MISSES_FILE, pretty_json(self))
 
     @staticmethod
     def saved_in(folder: Path) -> "Diagnosis | None":
-        path = folder / FILE
-        return read_stored(path, Diagnosis, 1, f"the {FILE} of a captured run") if path.is_file() else None
+        path = folder / MISSES_FILE
+        return read_stored(path, Diagnosis, 1, f"the {MISSES_FILE} of a captured run") if path.is_file() else None
 
 
 class MissTally:
