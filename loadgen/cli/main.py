@@ -42,7 +42,7 @@ app.command()(compare)
 app.command(cls=DoubleDashCommand)(with_groups(simulate))
 app.command(cls=DoubleDashCommand)(with_groups(plan))
 app.command(cls=DoubleDashCommand)(calibrate)
-app.command()(inspect)
+app.command(cls=DoubleDashCommand)(inspect)
 app.command(cls=DoubleDashCommand)(serve)
 app.add_typer(lossless, name="lossless")
 
