@@ -10,8 +10,9 @@ from loadgen.sim.sizing.cards import Card
 from loadgen.sim.sizing.drafter import Drafter
 from loadgen.sim.sizing.memory import pipeline_stages
 from loadgen.sim.sizing.model import Model
+from loadgen.sim.sizing.quantization import MXFP4
 
-_NEVER_IN_FLOAT16 = ("gemma2", "gemma3", "glm4", "gpt_oss")
+_NEVER_IN_FLOAT16 = ("gemma2", "gemma3", "glm4")
 
 
 def broken_rules(model: Model, drafter: Drafter, engine: EngineConfig, max_num_seqs: int, card: Card) -> Iterator[str]:
@@ -27,7 +28,10 @@ def broken_rules(model: Model, drafter: Drafter, engine: EngineConfig, max_num_s
         yield "--async-scheduling does not work with ngram, only with ngram_gpu"
     if model.keys.index_topk and card.generation in ("ampere", "ada"):
         yield f"sparse attention needs a Hopper or Blackwell card, which {card.name} is not"
-    if settings.dtype in ("half", "float16") and model.keys.model_type.removesuffix("_text") in _NEVER_IN_FLOAT16:
+    mxfp4 = any(layer.experts and layer.experts.matrices[0].precision == MXFP4 for layer in model.layer_counts)
+    if settings.dtype in ("half", "float16") and (
+        mxfp4 or model.keys.model_type.removesuffix("_text") in _NEVER_IN_FLOAT16
+    ):
         yield f"{model.name} does not run with --dtype {settings.dtype}"
     delta = model.keys.linear_attn_config
     if delta and settings.mamba_ssm_cache_dtype not in ("float32", delta.use_full_rank_gate and "bfloat16"):

@@ -230,3 +230,9 @@ def test_an_eagle_head_is_read_from_its_own_config_and_known_by_its_name(tmp_pat
     assert (server.drafter.method, server.drafter.lm_head.outputs, server.warnings) == ("eagle3", 16_000, ())
     assert server.layout.block_bytes == 16 * (32 * 4096 + 2048)
     assert start("llama-3.1-8b", "--spec-method eagle3 --spec-tokens 3").drafter.shape_is_assumed
+
+
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "kimi-k3", "gemma-3-12b"])
+def test_some_models_do_not_run_in_float16(model):
+    with pytest.raises(WouldNotStartError, match="--dtype float16"):
+        start(model, "--dtype float16")
