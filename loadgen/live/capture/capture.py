@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -15,7 +16,7 @@ from msgspec.structs import asdict
 from loadgen.analysis.run.captured import CAPTURED
 from loadgen.analysis.run.summarize import read_summary
 from loadgen.analysis.run.summary import Summary
-from loadgen.core.errors import InputError, require_range
+from loadgen.core.errors import InputError, ServerError, require_range
 from loadgen.core.event_loop import run_to_end
 from loadgen.core.observer import Observer
 from loadgen.core.records import RunInfo
@@ -26,7 +27,7 @@ from loadgen.live.capture.feed import Feed, Job, RecorderProcess
 from loadgen.live.capture.proxy import Proxy
 from loadgen.live.fleet.replicas import name_of
 from loadgen.live.http.client import Client, allow_open_files
-from loadgen.live.http.discovery import discover, require_own_flags
+from loadgen.live.http.discovery import Discovery, discover, require_own_flags
 from loadgen.live.settings import Endpoint, Metering
 from loadgen.live.telemetry.lag import short_pauses
 from loadgen.workload.traces.misses.diagnosis import Diagnosis, Miss
@@ -94,8 +95,7 @@ def _check(endpoint: Endpoint, port: int, out: Path | None, flags: Flags) -> Non
 
 
 async def _describe(endpoint: Endpoint, flags: Flags, card: str | None) -> RunInfo:
-    async with Client(endpoint) as client:
-        found = await discover(client)
+    found = await _discover(endpoint)
     require_own_flags(found, flags)
     stand_in = found.stand_in
     found.server.args = mask_arguments(flags.with_environment()) or (stand_in.args if stand_in else None)
@@ -111,6 +111,22 @@ async def _describe(endpoint: Endpoint, flags: Flags, card: str | None) -> RunIn
         settings={"url": name_of(endpoint), "model": endpoint.model},
         warnings=found.warnings,
     )
+
+
+async def _discover(endpoint: Endpoint) -> Discovery:
+    """The model list may want a key that only the agent has. Its requests name the model too."""
+    try:
+        async with Client(endpoint) as client:
+            return await discover(client)
+    except ServerError:
+        async with Client(replace(endpoint, model="unlisted")) as client:
+            found = await discover(client)
+    found.server.model = None
+    found.warnings.append(
+        "The server's model list could not be read, so its context length is not recorded. If it wants a key, set "
+        "VLLM_API_KEY."
+    )
+    return found
 
 
 def _bind(port: int) -> socket.socket:

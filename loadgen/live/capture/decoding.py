@@ -40,18 +40,19 @@ _ERRORS = {
 class Decoded(NamedTuple):
     step: StepRecord  # its task and its place in it are not known yet
     call: Call | None  # None where it failed
-    model: object = None
+    model: str | None
 
 
 def decode(transcript: Transcript, clock: Clock) -> Decoded:
     """Raises where a reply cannot be read. A server's messages quote the request, so `error` is in our own words."""
     request, record = _request(transcript), Record({}, "a request")
+    model = request["model"] if isinstance(request.get("model"), str) else None
     start_s = clock.at(transcript.started_at)
     step = StepRecord(task=0, step=0, start_s=start_s, latency_s=round(transcript.ended_at - transcript.started_at, 6))
 
     def failed(kind: str, words: str | None = None) -> Decoded:
         step.error_kind, step.error, step.ttft_s, step.chunks = kind, words or _ERRORS[kind], None, None
-        return Decoded(step, None, request.get("model"))
+        return Decoded(step, None, model)
 
     if (status := transcript.status) not in (None, HTTPStatus.OK):
         return failed(http_failure(status or 0, _text(transcript.reply)).kind, f"HTTP {status}")
@@ -73,7 +74,7 @@ def decode(transcript: Transcript, clock: Clock) -> Decoded:
         raise ValueError("neither counts nor text")
     call.start_s, call.end_s = start_s, step.end_s
     _enter_reply(step, call, reason)
-    return Decoded(step, call, request.get("model"))
+    return Decoded(step, call, model)
 
 
 def _enter_reply(step: StepRecord, call: Call, reason: str | None) -> None:

@@ -71,6 +71,7 @@ class Ledger:
             self.omit({"unreadable": 1})
             return
         if placed:
+            self._info.server.model = self._info.server.model or model
             self._add_step(step, placed)
         else:
             self._add_failure(step)
@@ -88,7 +89,7 @@ class Ledger:
         if not self._unsaved:
             return
         for shape in self._traffic.open_tasks():
-            if not (task := self._open[shape.task]).line:
+            if (task := self._open.get(shape.task)) and not task.line:
                 line = msgspec.json.encode(line_of(replace(shape, task=task.number))) + b"\n"
                 self._open[shape.task] = task._replace(line=line)
         write_atomically(self._writer.folder / OPEN_TASKS, b"".join(task.line for task in self._open.values()))
@@ -123,6 +124,8 @@ class Ledger:
 
     def _end_tasks(self, quiet_since_s: float) -> None:
         for shape in self._traffic.ended(quiet_since_s):
+            if not shape.steps:  # its first request could not be read to the end
+                continue
             number, end_s, _ = self._open.pop(shape.task)
             arrival_s = shape.arrival_s or 0.0
             self._writer.add(replace(shape, task=number))

@@ -20,6 +20,7 @@ from loadgen.live.capture.feed import READY, SIZE, Job
 from loadgen.live.capture.ledger import Ledger
 from loadgen.live.concurrency import accompanied
 from loadgen.live.http.client import Client
+from loadgen.live.settings import Metering
 from loadgen.live.telemetry.energy import Meter, NoEnergy
 from loadgen.live.telemetry.meters import open_meters
 from loadgen.live.telemetry.monitor import Monitor
@@ -38,6 +39,8 @@ async def record(feed: socket.socket) -> None:
             monitor = Monitor([client], meters, writer)
             ledger = Ledger(writer, info, await monitor.begin(), job.endpoint.model, _tell)
             _tell(READY)
+            if info.why_no_energy and job.metering != Metering():
+                _tell(f"Energy will not be measured. {info.why_no_energy}")
             try:
                 stopped = await accompanied(_follow(reader, ledger), monitor.watch(), _keep_checkpoints(ledger))
                 ledger.close()

@@ -33,7 +33,9 @@ def chat(history, stream):
 
 
 def responses(history, stream):
-    reply = gpt.responses.create(model=MODEL, instructions=RULES, input=history, max_output_tokens=TOKENS, stream=stream)
+    reply = gpt.responses.create(
+        model=MODEL, instructions=RULES, input=history, max_output_tokens=TOKENS, stream=stream
+    )
     reply = list(reply)[-1].response if stream else reply
     usages.append((reply.usage.input_tokens, reply.usage.output_tokens))
     return reply.output_text

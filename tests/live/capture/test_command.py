@@ -71,6 +71,15 @@ def test_a_stream_without_usage_is_left_so_and_its_counts_are_not_made_up(server
     assert command("inspect", capture.folder, "--json").json["token_counts"] == "estimated"
 
 
+def test_the_agents_own_key_is_enough(server, tmp_path):
+    server.api_key = "sk-marmalade"
+    with capturing(server.url, tmp_path / "run", "--json") as capture:
+        assert capture.post(ask("Ann", 0))[0] == 401
+        assert capture.post(ask("Ann", 0), Authorization="Bearer sk-marmalade")[0] == 200
+        summary = json.loads(capture.stop())
+    assert (summary["model"], summary["steps"], summary["block_size"]) == ("mock", 1, 16)
+
+
 def test_after_a_kill_of_the_proxy_the_recorder_completes_the_folder(server, tmp_path):
     with capturing(server.url, tmp_path / "run") as capture:
         capture.recorder.suspend()
