@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.rtx4090.published import BASELINE, COMMON_FLAGS, FITTED, HELD_OUT, MTP_1, MTP_3, NGRAM_3
+from benchmarks.rtx4090.published import BASELINE, COMMON_FLAGS, CUT_TO_MTP, CUT_TO_NGRAM, MTP_1, MTP_3, NGRAM_3
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.flag_names import KNOWN
 from loadgen.core.vllm.flags import Flags
@@ -31,7 +31,9 @@ def hybrid(flags="", card="rtx-4090", model="qwen3.5-27b-int4"):
     return size_server(load_model(model), load_card(card), STUDY.override(flags))
 
 
-@pytest.mark.parametrize("setup", FITTED | HELD_OUT, ids=lambda setup: setup.name)
+@pytest.mark.parametrize(
+    "setup", [BASELINE, MTP_1, MTP_3, NGRAM_3, CUT_TO_MTP, CUT_TO_NGRAM], ids=lambda setup: setup.name
+)
 def test_the_studys_block_counts_give_its_published_sizes(setup):
     assert setup.server().pool.tokens == setup.kv_tokens
 
