@@ -27,8 +27,7 @@ MEASURED = ROOT.with_name("shared") / "measured"  # runs.csv and its configs are
 EARLY_HOSTS_MODEL = "qwen3.5-27b-int4"
 
 # How far a right model would still miss a published figure: the flags and lengths are known only roughly.
-RATE_NOISE = {"good": 0.04, "noisy": 0.2}
-WATTS_NOISE, TTFT_NOISE = 0.05, 0.25
+RATE_NOISE, WATTS_NOISE, TTFT_NOISE = 0.04, 0.05, 0.25
 OWN_NOISE = 2  # times that of a calibration, which has only one host to match
 REQUESTS_A_STREAM = 4
 
@@ -109,7 +108,7 @@ def _row_case(row: dict[str, str], config: Path) -> Case:
     ttft_s, token_s, watts = (float(row[key] or "nan") for key in ("ttft_s", "tpot_s", "watts"))
     rate = float(row["output_tokens_per_s"] or streams * output / (ttft_s + (output - 1) * token_s))
     measured, noise = np.full(2 + 2 * BANDS, np.nan), np.full(2 + 2 * BANDS, TTFT_NOISE)
-    measured[:2], noise[:2] = (requests * output / rate, watts), (RATE_NOISE[row["quality"]], WATTS_NOISE)
+    measured[:2], noise[:2] = (requests * output / rate, watts), (RATE_NOISE, WATTS_NOISE)
     if streams == 1:  # with more, it depends on how their requests are staggered, which is not published
         measured[2 + BANDS // 2] = ttft_s
     simulation = Simulation(server=server, hardware=setup.hardware, agents=streams, acceptance=acceptance)

@@ -23,20 +23,22 @@ PRIORS = {
     "arithmetic_share": (0.95, 0.1),
     "overlap": (2, 0.2),
     "unpack_share": (0.8, 0.3),
-    "unpack_rows": (20, 0.7),
+    "unpack_rows": (30, 0.5),
     "expert_bandwidth_share": (1, 0.1),
     "expert_arithmetic_share": (1, 0.2),
     "kv_bandwidth_share": (1, 0.1),
     "attention_share": (1, 0.15),
     "expert_skew": (0.4, 1),
-    "state_bandwidth_share": (0.6, 0.5),
+    "state_bandwidth_share": (0.8, 0.15),
     "link_share": (0.9, 0.3),
     "activation_passes": (2, 0.4),
+    "unfused_passes": (2, 0.5),
+    "scan_passes": (15, 0.4),
     "logit_passes": (4, 0.7),
     "floor_scale": (1, 0.3),
     "layer_s": (15e-6, 0.6),
     "router_s": (10e-6, 0.8),
-    "unfused_kernels": (5, 0.6),
+    "unfused_kernels": (3.5, 0.6),
     "draft_pass_s": (0.3e-3, 0.7),
     "launch_s": (0.5e-3, 0.7),
     "unfused_launch": (1.5, 0.5),
@@ -45,7 +47,7 @@ PRIORS = {
     "mixing_share": (0.5, 0.7),
     "draft_mixing": (2, 0.5),
     "piecewise_share": (0.4, 0.6),
-    "state_piecewise_share": (1, 0.2),
+    "state_piecewise_share": (1, 0.01),
     "schedule_s": (2e-3, 0.5),
     "sequence_s": (20e-6, 0.7),
     "prefill_s": (2e-3, 1),
@@ -58,9 +60,9 @@ PRIORS = {
     "arithmetic_power": (1.3, 0.3),
 }
 # The terms that may differ between families of cards, and how far.
-BY_FAMILY = {"bandwidth_share": 0.05, "arithmetic_share": 0.1, "layer_s": 0.3, "link_share": 0.15, "memory_power": 0.2}
+BY_FAMILY = {"unpack_share": 0.15, "bandwidth_share": 0.05, "arithmetic_share": 0.1, "layer_s": 0.3, "link_share": 0.15, "unpack_rows": 0.8, "memory_power": 0.2}
 # What is particular to one host, or to one model on one card, is fitted and dropped, lest it bend the terms.
-HOST_SPREAD, GROUP_SPREAD = 0.2, {"own": 0.02, "good": 0.05, "noisy": 0.15}
+HOST_SPREAD, GROUP_SPREAD = 0.3, {"own": 0.02, "good": 0.05}
 # Our hosts plan a step more slowly than some published servers take for a whole one.
 SLOW_PLANNING = {"schedule_s": 0.5, "sequence_s": 0.5}
 ROUNDS = 2

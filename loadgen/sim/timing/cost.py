@@ -29,15 +29,17 @@ class Demand(Struct, Generic[Amount], frozen=True, gc=False):
 
 def demand_of(fixed: Fixed, work: Work[Amount], terms: Terms) -> Demand[Amount]:
     reading, multiplying, overlap = terms.bandwidth_share, terms.arithmetic_share, terms.overlap
-    packed_s = fixed.packed_token_s * (work.tokens + terms.unpack_rows) / terms.unpack_share
-    weights_s = (fixed.read_s / reading) ** overlap + ((work.multiply_s + packed_s) / multiplying) ** overlap
-    weights_s = weights_s ** (1 / overlap) + work.reread_s / reading
+    multiply_s = (work.multiply_s + work.tokens * fixed.packed_token_s / terms.unpack_share) / multiplying
+    unpack_s = terms.unpack_rows * fixed.packed_token_s / multiplying
+    weights_s = ((fixed.read_s / reading) ** overlap + unpack_s**overlap + multiply_s**overlap) ** (1 / overlap)
+    weights_s += work.reread_s / reading
 
     attending = multiplying * terms.attention_share
     attention_s = (
         _longer(work.kv_read_s / (reading * terms.kv_bandwidth_share), work.decode_attention_s / attending, overlap)
         + work.prefill_attention_s / attending
         + work.states_s / terms.state_bandwidth_share
+        + work.scan_s * terms.scan_passes
     )
 
     experts_s = picked = work.picks
@@ -50,7 +52,8 @@ def demand_of(fixed: Fixed, work: Work[Amount], terms: Terms) -> Demand[Amount]:
             overlap,
         )
 
-    traffic_s = work.activations_s * terms.activation_passes + work.logits_s * terms.logit_passes
+    passes = terms.activation_passes * (1 if fixed.compiled else terms.unfused_passes)
+    traffic_s = work.activations_s * passes + work.logits_s * terms.logit_passes
     small_s = (fixed.layers + fixed.draft_passes) * terms.layer_s + fixed.expert_layers * terms.router_s
     steady_s = (
         fixed.floors_s * terms.floor_scale

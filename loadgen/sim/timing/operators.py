@@ -44,6 +44,7 @@ class Stack:
     picks_a_token: float = 0  # of each expert: e to the minus this is the chance that a token passes it by
     imbalance: float = 0  # how far the busiest GPU is ahead of the mean, in spreads of one expert's being picked
     state_s: float = 0  # to read or write one request's states
+    scan_s: float = 0  # and one token's values in the recurrent layers
     token_flops_s: float = 0  # all products at the rated speed, for the energy
     reaches: tuple[Reach, ...] = ()
 
@@ -66,6 +67,7 @@ class Kernels:
             if layer.recurrence:
                 stack.state_layers += count
                 stack.state_s += count * layer.recurrence.state_bytes() / self.bandwidth
+                stack.scan_s += count * 2 * layer.recurrence.heads * layer.recurrence.value_size / self.bandwidth
             if layer.attention:
                 curve = self._attention_curve(layer.attention)
                 stack.floors_s += count * curve.floor_us * 1e-6

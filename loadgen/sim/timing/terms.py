@@ -32,7 +32,7 @@ class Terms(Struct, kw_only=True, frozen=True):
     arithmetic_share: Term = 0.85
     overlap: Annotated[float, Meta(ge=0.5, le=32)] = 2  # of reading and multiplying: at 1 their times add up
     unpack_share: Term = 1  # of that arithmetic, where weights are unpacked to 16 bits on the way
-    unpack_rows: Extra = 0  # and the unpacking itself, as if it were so many more tokens
+    unpack_rows: Extra = 0  # and the unpacking itself, which takes as long as multiplying so many tokens
     expert_bandwidth_share: Term = 1  # these four are of the first two shares
     expert_arithmetic_share: Term = 1
     kv_bandwidth_share: Term = 1
@@ -41,6 +41,8 @@ class Terms(Struct, kw_only=True, frozen=True):
     state_bandwidth_share: Term = 0.6  # in updating recurrent states
     link_share: Term = 1
     activation_passes: Term = 2  # how often a layer's activations go through memory
+    unfused_passes: Term = 1  # times that without torch.compile
+    scan_passes: Extra = 0  # and, by the time it takes, a recurrent layer's values in a prefill,
     logit_passes: Extra = 0  # and the logits, in sampling
     floor_scale: Term = 1  # times the floors of the kernels
     layer_s: Term = 35e-6  # a layer's small kernels, such as norms, whatever the batch

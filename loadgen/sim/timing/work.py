@@ -50,6 +50,7 @@ class Work(Struct, Generic[Amount], frozen=True, gc=False):
     decode_attention_s: Amount
     prefill_attention_s: Amount
     states_s: Amount
+    scan_s: Amount
     activations_s: Amount
     logits_s: Amount
     link_s: Amount
@@ -154,6 +155,7 @@ class Workshop:
             part * decode_s,
             part * prefill_s,
             (requests + sampled) * body.state_s,  # read once, and written for each token that may be the last accepted
+            part * batch.prefill_tokens * body.scan_s,
             tokens * self._activation_s,
             sampled * self._logit_s,
             self._link_floor_s + tokens * self._link_token_s,
