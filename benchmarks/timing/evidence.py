@@ -40,6 +40,7 @@ class Evidence:
     host: str
     load: str  # runs with the same group, host and load differ only in the server's settings
     case: Case
+    pinned: bool = True  # vLLM's version is known
     median_ttft_s: float = np.nan
 
     @property
@@ -94,6 +95,7 @@ def public_rows(measured: Path = MEASURED) -> Iterator[Evidence]:
                 host=f"{row['source']} {row['card']}",
                 load="x".join(row[key] for key in ("concurrency", "prompt_tokens", "output_tokens")),
                 case=case,
+                pinned=bool(row["vllm_version"]),
             )
 
 

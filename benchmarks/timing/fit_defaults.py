@@ -13,7 +13,7 @@ from benchmarks.timing.evidence import Evidence, own_runs, public_rows
 from benchmarks.timing.scores import Score, measure_errors, print_scores, write_scores
 from loadgen.core.files import pretty_json
 from loadgen.sim.calibration.cases import FrozenCase
-from loadgen.sim.calibration.fit import Deviations, Expectation, Fit, Freedom, slower_gpu, slower_host
+from loadgen.sim.calibration.fit import Deviations, Expectation, Fit, Freedom, slower_frontend, slower_gpu, slower_host
 from loadgen.sim.timing.defaults import FITTED, Fitted, card_terms, family_of
 from loadgen.sim.timing.terms import Terms
 
@@ -31,7 +31,7 @@ PRIORS = {
     "expert_skew": (0.4, 1),
     "state_bandwidth_share": (0.8, 0.15),
     "link_share": (0.9, 0.3),
-    "activation_passes": (2, 0.4),
+    "activation_passes": (2.5, 0.12),
     "unfused_passes": (2, 0.5),
     "scan_passes": (15, 0.4),
     "logit_passes": (4, 0.7),
@@ -41,7 +41,7 @@ PRIORS = {
     "unfused_kernels": (3.5, 0.6),
     "draft_pass_s": (0.3e-3, 0.7),
     "launch_s": (0.5e-3, 0.7),
-    "unfused_launch": (1.5, 0.5),
+    "unfused_launch": (1.3, 0.15),
     "expert_launch": (0.7, 0.7),
     "state_launch": (1.5, 0.7),
     "mixing_share": (0.5, 0.7),
@@ -62,9 +62,9 @@ PRIORS = {
 # The terms that may differ between families of cards, and how far.
 BY_FAMILY = {"unpack_share": 0.15, "bandwidth_share": 0.05, "arithmetic_share": 0.1, "layer_s": 0.3, "link_share": 0.15, "unpack_rows": 0.8, "memory_power": 0.2}
 # What is particular to one host, or to one model on one card, is fitted and dropped, lest it bend the terms.
-HOST_SPREAD, GROUP_SPREAD = 0.3, {"own": 0.02, "good": 0.05}
-# Our hosts plan a step more slowly than some published servers take for a whole one.
-SLOW_PLANNING = {"schedule_s": 0.5, "sequence_s": 0.5}
+HOST_SPREAD, GROUP_SPREAD = 0.3, {"own": 0.02, "good": 0.05, "unpinned": 0.15}
+# The default host lies midway between the two of ours that ran vLLM's defaults: a slow one, and one nearly twice as fast.
+MIDDLE_OF = {"h100": 1, "h100-mtp": -1}
 ROUNDS = 2
 
 
@@ -79,9 +79,10 @@ def expected(run: Evidence) -> Expectation:
 
 def with_own_freedoms(run: Evidence) -> Expectation:
     terms, freedoms = expected(run)
-    own = {f"{run.group}, {run.host}, {run.quality}": slower_gpu(GROUP_SPREAD[run.quality])}
+    own = {f"{run.group}, {run.host}, {run.quality}": slower_gpu(GROUP_SPREAD[run.quality if run.pinned else "unpinned"])}
     if run.quality == "own":
-        own |= {run.host: slower_host(HOST_SPREAD), "our hosts": SLOW_PLANNING}
+        key, sign = ("between hosts", MIDDLE_OF[run.host]) if run.host in MIDDLE_OF else (run.host, 1)
+        own |= {key: slower_host(sign * HOST_SPREAD), f"{key}, API server": slower_frontend(sign * HOST_SPREAD)}
     return Expectation(terms, {**freedoms, **own})
 
 
@@ -127,7 +128,10 @@ def main() -> None:
     scores = left_out(runs, fit, deviations, lambda run: run.group)
     on_new_cards = left_out(runs, fit, deviations, lambda run: run.card)
     terms, by_family = shipped(runs, deviations)
-    hosts = [HOST_SPREAD * deviations[host] for host in {run.host for run in runs if run.quality == "own"}]
+    hosts = [
+        HOST_SPREAD * deviations["between hosts" if host in MIDDLE_OF else host]
+        for host in {run.host for run in runs if run.quality == "own"}
+    ]
     errors = measure_errors(scores, on_new_cards, hosts)
     FITTED.write_bytes(pretty_json(Fitted(terms=terms, by_family=by_family, errors=errors)))
     write_scores(scores)

@@ -23,9 +23,12 @@ def slower_gpu(spread: float) -> Freedom:
     return dict.fromkeys(shares, -spread) | dict.fromkeys(("floor_scale", "layer_s", "router_s"), spread)
 
 
+def slower_frontend(spread: float) -> Freedom:
+    return dict.fromkeys(("request_s", "handling_s", "tokenize_s", "chunk_s"), spread)
+
+
 def slower_host(spread: float) -> Freedom:
-    engine = ("launch_s", "schedule_s", "sequence_s", "prefill_s")
-    return dict.fromkeys((*engine, "request_s", "handling_s", "tokenize_s", "chunk_s"), spread)
+    return {**dict.fromkeys(("launch_s", "schedule_s", "sequence_s", "prefill_s"), spread), **slower_frontend(spread)}
 
 
 # How one host may differ from the defaults. The first two carry what a probe shows over to work that it did not hold.
