@@ -1,62 +1,54 @@
-"""The fitted inputs against every row of the study. It also writes them to scenarios/rtx4090/.
+"""The study's published figures beside the simulator's, with the fitted profile and with none, and why some differ.
 
-Usage: python -m benchmarks.rtx4090.predict      Exits with 1 if a held-out row misses a target.
+Usage: python -m benchmarks.rtx4090.predict
 """
 
-import sys
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import permutations
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from random import Random
 
-import msgspec
 import numpy as np
 
-from benchmarks.rtx4090.fit import read_fits
-from benchmarks.rtx4090.model import Inputs, plain_tasks
-from benchmarks.rtx4090.published import BASELINE, FITTED, HELD_OUT, MTP_1, NGRAM_3, PLAIN, SOLVE_RATE, Figures, Setup
-from loadgen.analysis.run.reuse import reuse_by_step
-from loadgen.core.files import pretty_json
-from loadgen.core.workload_file import line_of
+from benchmarks.rtx4090.fit import SCENARIO_FOLDER, SEEDS, simulation
+from benchmarks.rtx4090.published import (
+    BASELINE,
+    CUT_TO_MTP,
+    FITTED,
+    MTP_1,
+    MTP_3,
+    NGRAM_3,
+    OTHERS,
+    PLAIN,
+    SOLVE_RATE,
+    Figures,
+    Setup,
+)
+from benchmarks.rtx4090.workload import agent_tasks, plain_tasks
+from loadgen.analysis.run.summarize import summarize
+from loadgen.core.shape import TaskShape
 from loadgen.report.terminal import print_table
-from loadgen.sim.calibration.frozen_steps import FrozenSteps
-from loadgen.sim.timing.profile import Coverage, ModelIdentity, Profile, RunFit
+from loadgen.sim.timing.profile import load_profile
+from loadgen.sim.timing.terms import Terms
 
-SCENARIO_FOLDER = Path(__file__).parents[2] / "scenarios/rtx4090"
-SEEDS = 3
-WORST_RATE, WORST_BUCKET, WORST_ENERGY, DISTINCT = 0.15, 0.12, 0.20, 0.05
+SHUFFLES = 3
+COPYING_RATES = ((0.4, 0.24, 0.14), (0.7, 0.55, 0.45))  # of n-gram drafts, if tool calls copy from their context
+FIVE_REQUESTS = 66  # blocks, under MTP 3
 
 
-class Row(NamedTuple):
-    setup: Setup
-    published: Figures
-    simulated: Figures
+def figures(
+    setup: Setup, terms: Terms | None, tasks: list[TaskShape], rates: Sequence[float] = (), seeds: int = 1
+) -> Figures:
+    """The mean over the seeds."""
+    summaries = [summarize(simulation(setup, rates=rates).run(tasks, seed, terms)) for seed in range(seeds)]
+    rows = [
+        (each.tasks_per_hour * SOLVE_RATE, each.cached_fraction, each.joules_per_task / SOLVE_RATE)
+        for each in summaries
+    ]
+    buckets = [(each.reuse.full, each.reuse.one_block_short, each.reuse.none) for each in summaries]
+    return Figures(*np.mean(rows, axis=0), np.mean(buckets, axis=0))
 
-    @property
-    def rate(self) -> float:
-        return self.simulated.solved_per_hour / self.published.solved_per_hour - 1
 
-    @property
-    def energy(self) -> float | None:
-        joules = self.published.joules_per_solved
-        return joules and self.simulated.joules_per_solved / joules - 1
-
-    @property
-    def bucket(self) -> float | None:
-        return self.published.buckets and np.abs(np.subtract(self.simulated.buckets, self.published.buckets)).max()
-
-    def cells(self) -> Iterator[str]:
-        yield self.setup.name + (" (fitted)" if self.setup in FITTED else "")
-        yield from (" | ".join(pair) for pair in zip(_cells(self.published), _cells(self.simulated), strict=True))
-        yield f"{self.rate:+.1%}"
-
-    def as_fit(self) -> RunFit:
-        fit = RunFit(run=self.setup.name, tasks_per_hour=self.published.solved_per_hour / SOLVE_RATE, error=self.rate)
-        fit.energy_error = self.energy
-        if self.setup in HELD_OUT:
-            fit.held_out_error, fit.held_out_energy_error = self.rate, self.energy
-        return fit
+def tokens_per_s(setup: Setup, terms: Terms | None, streams: int) -> float:
+    return summarize(simulation(setup, streams).run(plain_tasks(streams), terms=terms)).output_tokens_per_s
 
 
 def _cells(figures: Figures) -> tuple[str, ...]:
@@ -68,89 +60,40 @@ def _cells(figures: Figures) -> tuple[str, ...]:
     )
 
 
-def simulate_rows(inputs: Inputs, seeds: int) -> list[Row]:
-    def mean_figures(setup: Setup) -> Figures:
-        columns = zip(*(inputs.figures(setup, seed) for seed in range(seeds)), strict=True)
-        return Figures(*(np.mean(column, axis=0).tolist() for column in columns))
-
-    return [Row(setup, published, mean_figures(setup)) for setup, published in (FITTED | HELD_OUT).items()]
-
-
-def missed_targets(rows: list[Row]) -> Iterator[str]:
-    for row in rows:
-        errors = {
-            "solved tasks an hour": (row.rate, WORST_RATE),
-            "a bucket": (row.bucket, WORST_BUCKET),
-            "energy": (row.energy, WORST_ENERGY),
-        }
-        for name, (error, target) in errors.items():
-            if row.setup in HELD_OUT and abs(error or 0) > target:
-                yield f"{row.setup.name}: {name} by {abs(error):.1%}, against {target:.0%}"
-    for faster, slower in permutations(rows, 2):
-        distinct = faster.published.solved_per_hour > (1 + DISTINCT) * slower.published.solved_per_hour
-        if distinct and faster.simulated.solved_per_hour <= slower.simulated.solved_per_hour:
-            yield f"the order of {faster.setup.name} and {slower.setup.name}"
+def agent_rows(terms: Terms) -> Iterator[tuple[str, ...]]:
+    for setup, published in (FITTED | OTHERS).items():
+        fitted, default = (figures(setup, each, agent_tasks(), seeds=SEEDS) for each in (terms, None))
+        pairs = map(" | ".join, zip(_cells(published), _cells(fitted), strict=True))
+        yield setup.name, *pairs, f"{default.solved_per_hour:.0f}"
 
 
-def workload_lines(inputs: Inputs) -> bytes:
-    return msgspec.json.Encoder().encode_lines(map(line_of, inputs.suite.tasks()))
+def print_causes(terms: Terms) -> None:
+    for rates in COPYING_RATES:
+        print(f"If n-gram drafts passed at {rates} on agents:", *_cells(figures(NGRAM_3, terms, agent_tasks(), rates)))
+    roomier = tokens_per_s(MTP_3._replace(blocks=FIVE_REQUESTS), terms, 8)
+    print(f"With {FIVE_REQUESTS} blocks, MTP 3 makes {roomier:.0f} tokens a second on 8 streams.")
+    for seed in range(SHUFFLES):
+        Random(seed).shuffle(tasks := agent_tasks())
+        base, cut, mtp = (figures(setup, terms, tasks).solved_per_hour for setup in (BASELINE, CUT_TO_MTP, MTP_1))
+        print(f"Shuffled, MTP 1 loses {1 - mtp / base:.0%}, {(base - cut) / (base - mtp):.0%} of it to memory.")
 
 
-def make_profile(inputs: Inputs, rows: list[Row]) -> Profile:
-    server = BASELINE.server()
-    loads = [(inputs.simulation(setup), inputs.suite.tasks()) for setup in FITTED]
-    loads += [(inputs.simulation(setup, streams), plain_tasks(streams)) for setup, streams in PLAIN]
-    return Profile(
-        basis="published",
-        model=ModelIdentity.of(server.model),
-        card=server.card.model_dump(),
-        terms=inputs.terms,
-        coverage=Coverage.joined(
-            FrozenSteps.record(run, inputs.terms, tasks, seeds=1).coverage for run, tasks in loads
-        ),
-        energy_fitted=True,
-        error=max(abs(row.rate) for row in rows if row.setup in HELD_OUT),
-        runs=[row.as_fit() for row in rows],
+def main() -> None:
+    terms = load_profile(SCENARIO_FOLDER / "profile.json").terms
+    plain = (
+        (
+            setup.name,
+            str(streams),
+            f"{rate:g}",
+            *(f"{tokens_per_s(setup, each, streams):.1f}" for each in (terms, None)),
+        )
+        for (setup, streams), rate in PLAIN.items()
     )
-
-
-def print_plain(inputs: Inputs) -> None:
-    def cells(setup: Setup, streams: int) -> tuple[str, ...]:
-        published, simulated = PLAIN[setup, streams], inputs.plain_tokens_per_s(setup, streams)
-        return setup.name, str(streams), f"{published:g} | {simulated:.1f}", f"{simulated / published - 1:+.1%}"
-
-    print_table(("Published | simulated", "Streams", "Tokens/s", "Error"), (cells(*cell) for cell in PLAIN))
-
-
-def print_mechanisms(inputs: Inputs) -> None:
-    """What would explain the misses. None of it enters the inputs."""
-    print("\nIf n-gram drafts passed more often on the agents' text than on short prompts:")
-    for first in (0.15, 0.4, 0.6, 0.8):
-        drafts = replace(inputs.drafts, ngram=first)
-        figures = replace(inputs, drafts=drafts).figures(NGRAM_3)
-        print(f"  {drafts.rates('ngram')}:", *_cells(figures))
-    run = inputs.run(MTP_1, inputs.suite.tasks())
-    steps = list(reuse_by_step(run.steps, block := run.info.server.block_size))
-    only_block = sum(step.bucket == "none" and step.reusable_tokens == block for step in steps) / len(steps)
-    print(f"With MTP 1, {only_block:.0%} of the steps reuse nothing because their only whole block is dropped.")
-
-
-def main() -> int:
-    best, *others = read_fits()
-    rows = simulate_rows(best.inputs, SEEDS)
-    (SCENARIO_FOLDER / "workload.jsonl").write_bytes(workload_lines(best.inputs))
-    (SCENARIO_FOLDER / "profile.json").write_bytes(pretty_json(make_profile(best.inputs, rows)))
-
-    print_plain(best.inputs)
-    header = ("Published | simulated", "Solved/h", "Cached", "J/solved", "Full/one short/none", "Error")
-    for fit in (best, *others):
-        print(f"\nLoss {fit.loss:.1f}{', kept' if fit is best else ''}: {fit.inputs.suite}")
-        print_table(header, (row.cells() for row in (rows if fit is best else simulate_rows(fit.inputs, seeds=1))))
-    print_mechanisms(best.inputs)
-    missed = list(missed_targets(rows))
-    print("", *(f"MISSED {miss}" for miss in missed), sep="\n")
-    return bool(missed)
+    print_table(("Tokens a second", "Streams", "Published", "Fitted", "No profile"), plain)
+    header = ("Published | fitted", "Solved/h", "Cached", "J/solved", "Full/one short/none", "Solved/h, no profile")
+    print_table(header, agent_rows(terms))
+    print_causes(terms)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

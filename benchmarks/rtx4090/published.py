@@ -35,7 +35,9 @@ MTP_3 = Setup("MTP 3, context 8,192", f"{_drafting('mtp', 3)} --max-model-len 81
 NGRAM_3 = Setup("n-gram 3", _drafting("ngram", 3), 92, 27_405)
 CUT_TO_MTP = Setup("cut to MTP 1's size", "", 56, 19_521)
 CUT_TO_NGRAM = Setup("cut to n-gram's size", "", 78, 27_190)
-KEEPS_BLOCK = Setup("MTP 1, keeping its last block", f"{MTP_1.flags} -sc.disable_eagle_block_drop true", 59, 19_727)
+KEEPS_BLOCK = Setup(
+    "MTP 1 with disable_eagle_block_drop", f"{MTP_1.flags} -sc.disable_eagle_block_drop true", 59, 19_727
+)
 
 # Output tokens a second on short, unrelated prompts, by server and streams.
 PLAIN = {
@@ -48,6 +50,8 @@ PLAIN = {
     (NGRAM_3, 1): 48.8,
     (NGRAM_3, 8): 323,
 }
+# Their pools hold only 3 and 7 of the 8 requests, which cannot make so many tokens. The fit leaves them out.
+BEYOND_THE_POOL = ((MTP_3, 8), (NGRAM_3, 8))
 
 
 class Figures(NamedTuple):
@@ -63,10 +67,11 @@ FITTED = {
     BASELINE: Figures(752, 0.78, 1813, (1, 0, 0)),
     CUT_TO_MTP: Figures(467, buckets=(0.82, 0.01, 0.16)),
 }
-HELD_OUT = {
+OTHERS = {
     MTP_1: Figures(330, 0.16, 4777, (0.14, 0.51, 0.33)),
     MTP_3: Figures(274, 0.02, 5775),
     NGRAM_3: Figures(648, 0.61, 2306, (0.89, 0, 0.10)),
     CUT_TO_NGRAM: Figures(760, buckets=(1, 0, 0)),
     KEEPS_BLOCK: Figures(397, buckets=(0.64, 0.01, 0.32)),
 }
+HELD_OUT = OTHERS

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from loadgen.core.errors import InputError
-from loadgen.sim.calibration.cases import BANDS, Case
+from loadgen.sim.calibration.cases import BANDS, FIGURES, Case
 from loadgen.sim.recorded_run import open_recorded_run
 from loadgen.sim.resolve import resolve_setup
 from loadgen.sim.simulate import shapes_of
@@ -42,10 +42,16 @@ class Evidence:
     case: Case
     pinned: bool = True  # vLLM's version is known
     median_ttft_s: float = np.nan
+    mean_token_s: float = np.nan
 
     @property
     def card(self) -> str:
         return self.case.simulation.server.card.name
+
+    @property
+    def counts(self) -> bool:
+        """Our probes of a request or two are fitted to, but are too short to show an error."""
+        return self.quality == "good" or (self.quality == "own" and self.case.has_agents)
 
 
 def own_runs(roots: Sequence[Path] = OWN_RUNS) -> Iterator[Evidence]:
@@ -95,6 +101,7 @@ def public_rows(measured: Path = MEASURED) -> Iterator[Evidence]:
                 host=f"{row['source']} {row['card']}",
                 load="x".join(row[key] for key in ("concurrency", "prompt_tokens", "output_tokens")),
                 case=case,
+                mean_token_s=float(row["tpot_s"] or "nan"),
                 pinned=bool(row["vllm_version"]),
             )
 
@@ -109,7 +116,7 @@ def _row_case(row: dict[str, str], config: Path) -> Case:
 
     ttft_s, token_s, watts = (float(row[key] or "nan") for key in ("ttft_s", "tpot_s", "watts"))
     rate = float(row["output_tokens_per_s"] or streams * output / (ttft_s + (output - 1) * token_s))
-    measured, noise = np.full(2 + 2 * BANDS, np.nan), np.full(2 + 2 * BANDS, TTFT_NOISE)
+    measured, noise = np.full(FIGURES, np.nan), np.full(FIGURES, TTFT_NOISE)
     measured[:2], noise[:2] = (requests * output / rate, watts), (RATE_NOISE, WATTS_NOISE)
     if streams == 1:  # with more, it depends on how their requests are staggered, which is not published
         measured[2 + BANDS // 2] = ttft_s

@@ -1,11 +1,11 @@
 """Fit the terms that a card has without a profile, and measure their errors on what each fit leaves out.
 
-Usage: python -m benchmarks.timing.fit_defaults [--rows]      Needs ../shared/measured/runs.csv.
+Usage: python -m benchmarks.timing.fit_defaults      Three minutes of CPU. Needs ../shared/measured/runs.csv.
 
-Writes loadgen/sim/timing/fitted.json, and each run's errors to benchmarks/timing/errors.csv.
+Writes loadgen/sim/timing/fitted.json, and each run's errors to benchmarks/timing/left_out.csv. Rows marked noisy are
+scored, and not fitted to.
 """
 
-import argparse
 from collections.abc import Callable, Iterable, Sequence
 from math import exp
 
@@ -14,7 +14,7 @@ from benchmarks.timing.scores import Score, measure_errors, print_scores, write_
 from loadgen.core.files import pretty_json
 from loadgen.sim.calibration.cases import FrozenCase
 from loadgen.sim.calibration.fit import Deviations, Expectation, Fit, Freedom, slower_frontend, slower_gpu, slower_host
-from loadgen.sim.timing.defaults import FITTED, Fitted, card_terms, family_of
+from loadgen.sim.timing.defaults import FITTED, Fitted, card_terms, family_of, fitted
 from loadgen.sim.timing.terms import Terms
 
 # What each term was expected to be before any run was seen, and the spread of its logarithm.
@@ -60,10 +60,18 @@ PRIORS = {
     "arithmetic_power": (1.3, 0.3),
 }
 # The terms that may differ between families of cards, and how far.
-BY_FAMILY = {"unpack_share": 0.15, "bandwidth_share": 0.05, "arithmetic_share": 0.1, "layer_s": 0.3, "link_share": 0.15, "unpack_rows": 0.8, "memory_power": 0.2}
+BY_FAMILY = {
+    "unpack_share": 0.15,
+    "bandwidth_share": 0.05,
+    "arithmetic_share": 0.1,
+    "layer_s": 0.3,
+    "link_share": 0.15,
+    "unpack_rows": 0.8,
+    "memory_power": 0.2,
+}
 # What is particular to one host, or to one model on one card, is fitted and dropped, lest it bend the terms.
 HOST_SPREAD, GROUP_SPREAD = 0.3, {"own": 0.02, "good": 0.05, "unpinned": 0.15}
-# The default host lies midway between the two of ours that ran vLLM's defaults: a slow one, and one nearly twice as fast.
+# The default host lies midway between the two of ours that ran vLLM's defaults: a slow one, and one twice as fast.
 MIDDLE_OF = {"h100": 1, "h100-mtp": -1}
 ROUNDS = 2
 
@@ -79,33 +87,32 @@ def expected(run: Evidence) -> Expectation:
 
 def with_own_freedoms(run: Evidence) -> Expectation:
     terms, freedoms = expected(run)
-    own = {f"{run.group}, {run.host}, {run.quality}": slower_gpu(GROUP_SPREAD[run.quality if run.pinned else "unpinned"])}
+    own = {
+        f"{run.group}, {run.host}, {run.quality}": slower_gpu(GROUP_SPREAD[run.quality if run.pinned else "unpinned"])
+    }
     if run.quality == "own":
         key, sign = ("between hosts", MIDDLE_OF[run.host]) if run.host in MIDDLE_OF else (run.host, 1)
         own |= {key: slower_host(sign * HOST_SPREAD), f"{key}, API server": slower_frontend(sign * HOST_SPREAD)}
     return Expectation(terms, {**freedoms, **own})
 
 
-def fit_all(runs: Sequence[Evidence]) -> tuple[Fit, Deviations]:
+def fit_all(runs: Sequence[Evidence]) -> tuple[list[FrozenCase], Fit, Deviations]:
+    """The steps depend on the terms a little, so they are recorded again after a first fit."""
     expectations, deviations = [with_own_freedoms(run) for run in runs], Deviations()
     for _ in range(ROUNDS):
-        frozen = [freeze(run, each.at(deviations)) for run, each in zip(runs, expectations, strict=True)]
+        frozen = [FrozenCase(run.case, each.at(deviations), 1) for run, each in zip(runs, expectations, strict=True)]
         fit = Fit(frozen, expectations)
         deviations = fit.solve(deviations)
-    return fit, deviations
+    return frozen, fit, deviations
 
 
-def freeze(run: Evidence, terms: Terms) -> FrozenCase:
-    return FrozenCase(run.case, terms, seeds=1)
-
-
-def left_out(runs: Sequence[Evidence], fit: Fit, whole: Deviations, part: Callable[[Evidence], str]) -> list[Score]:
-    """Each run simulated afresh, with terms that were fitted without its part."""
+def blind_terms(runs: Sequence[Evidence], fit: Fit, whole: Deviations, part: Callable[[Evidence], str]) -> list[Terms]:
+    """For each run, the terms that are fitted without its part."""
     blind = {
         name: fit.solve(whole, without={index for index, run in enumerate(runs) if part(run) == name})
         for name in dict.fromkeys(map(part, runs))
     }
-    return [Score.of(run, expected(run).at(blind[part(run)])) for run in runs]
+    return [expected(run).at(blind[part(run)]) for run in runs]
 
 
 def shipped(runs: Sequence[Evidence], deviations: Deviations) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
@@ -121,21 +128,22 @@ def shipped(runs: Sequence[Evidence], deviations: Deviations) -> tuple[dict[str,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.parse_args()
-    runs = [*own_runs(), *public_rows()]
-    fit, deviations = fit_all(runs)
-    scores = left_out(runs, fit, deviations, lambda run: run.group)
-    on_new_cards = left_out(runs, fit, deviations, lambda run: run.card)
+    evidence = [*own_runs(), *public_rows()]
+    runs = [run for run in evidence if run.quality != "noisy"]
+    frozen, fit, deviations = fit_all(runs)
+    left_out = list(map(Score.of, runs, blind_terms(runs, fit, deviations, lambda run: run.group)))
+    left_out += [Score.of(run, expected(run).at(deviations)) for run in evidence if run.quality == "noisy"]
+    without_cards = zip(runs, frozen, blind_terms(runs, fit, deviations, lambda run: run.card), strict=True)
+    on_new_cards = [steps.errors(terms)[0] for run, steps, terms in without_cards if run.counts]
+    own_hosts = {run.host for run in runs if run.quality == "own"}
+    hosts = [HOST_SPREAD * deviations["between hosts" if host in MIDDLE_OF else host] for host in sorted(own_hosts)]
+
     terms, by_family = shipped(runs, deviations)
-    hosts = [
-        HOST_SPREAD * deviations["between hosts" if host in MIDDLE_OF else host]
-        for host in {run.host for run in runs if run.quality == "own"}
-    ]
-    errors = measure_errors(scores, on_new_cards, hosts)
+    errors = measure_errors(left_out, on_new_cards, hosts)
     FITTED.write_bytes(pretty_json(Fitted(terms=terms, by_family=by_family, errors=errors)))
-    write_scores(scores)
-    print_scores(scores, on_new_cards)
+    fitted.cache_clear()
+    write_scores(left_out)
+    print_scores("Left out of the fit", left_out, {"good rows and agents, without their card": on_new_cards})
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Errors of simulated runs against measured ones, and the error bars that follow from them."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from math import expm1, isnan, log1p
@@ -12,14 +12,15 @@ import numpy as np
 
 from benchmarks.timing.evidence import Evidence
 from loadgen.report.terminal import print_table
+from loadgen.sim.calibration.frozen_steps import Timing
 from loadgen.sim.simulation import tasks_per_hour
-from loadgen.sim.timing.defaults import Errors, fitted
-from loadgen.sim.timing.error_bars import default_widths, gpus_of, kind_of
+from loadgen.sim.timing.defaults import Errors
+from loadgen.sim.timing.error_bars import default_widths, gpus_of, kinds_of
 from loadgen.sim.timing.terms import Terms
 
-ERRORS = Path(__file__).with_name("errors.csv")
-HELD = 0.9  # the share of runs that an error bar is to hold
-SIGMAS = 1.64  # that share of a normal spread
+ERRORS = Path(__file__).with_name("left_out.csv")
+HELD = 0.85  # the share of runs that an error bar is to hold
+SIGMAS = 1.44  # that share of a normal spread
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Score:
     run: Evidence
     rate: float
     ttft: float  # at the median
+    token: float  # the mean time for each token after the first
     joules: float
     step_time: dict[str, float]
 
@@ -37,35 +39,32 @@ class Score:
         case = run.case
         simulated = case.simulation.run(case.tasks, terms=terms)
         wall_s, watts = case.measured[:2]
+        token_s = Timing.of(simulated.steps, wall_s, None).token_s
         return cls(
             run,
             rate=tasks_per_hour(simulated) / (3600 * len(case.tasks) / wall_s) - 1,
             ttft=float(np.median([step.ttft_s for step in simulated.steps])) / run.median_ttft_s - 1,
+            token=token_s.mean() / run.mean_token_s - 1 if len(token_s) else np.nan,
             joules=simulated.info.joules / (wall_s * watts) - 1,
             step_time=simulated.info.step_time,
         )
-
-    @property
-    def counts(self) -> bool:
-        """Our probes of a request or two are fitted to, but are too short to show an error."""
-        return self.run.quality == "good" or (self.run.quality == "own" and self.run.case.has_agents)
 
     @property
     def width(self) -> float:
         return default_widths(self.run.case.simulation.server, self.step_time)[0]
 
 
-def measure_errors(scores: Sequence[Score], on_new_cards: Sequence[Score], hosts: Sequence[float]) -> Errors:
+def measure_errors(scores: Sequence[Score], on_new_cards: Sequence[float], hosts: Sequence[float]) -> Errors:
     """`hosts` are the logarithms of our hosts' speeds."""
-    counted, by_kind, ratios = [score for score in scores if score.counts], {}, {}
+    counted, by_kind, ratios = [score for score in scores if score.run.counts], {}, {}
     for score in counted:
-        by_kind.setdefault(kind_of(score.run.case.simulation.server), []).append(log1p(score.rate))
+        by_kind.setdefault(kinds_of(score.run.case.simulation.server)[-1], []).append(log1p(score.rate))
     for first, second in pairs(counted):
         gpus = max(gpus_of(score.run.case.simulation.server) for score in (first, second))
         ratios.setdefault(gpus, []).append(log1p(first.rate) - log1p(second.rate))
     return Errors(
         by_kind={kind: _bound(misses) for kind, misses in sorted(by_kind.items())},
-        new_card=_bound([log1p(score.rate) for score in on_new_cards if score.counts]),
+        new_card=_bound([log1p(error) for error in on_new_cards]),
         host=round(SIGMAS * float(np.sqrt(np.mean(np.square(hosts)))), 3),
         ratio={gpus: _bound(misses) for gpus, misses in sorted(ratios.items())},
         cards=sorted({score.run.card for score in counted}),
@@ -87,16 +86,17 @@ def _bound(misses: Sequence[float]) -> float:
 def write_scores(scores: Iterable[Score]) -> None:
     with ERRORS.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(("run", "quality", "left_out_with", "rate_error", "ttft_error", "joules_error"))
+        writer.writerow(("run", "quality", "left_out_with", "rate_error", "ttft_error", "tpot_error", "joules_error"))
         for score in scores:
-            errors = ("" if isnan(error) else f"{error:.3f}" for error in (score.rate, score.ttft, score.joules))
+            errors = (
+                "" if isnan(error) else f"{error:.3f}" for error in (score.rate, score.ttft, score.token, score.joules)
+            )
             writer.writerow((score.run.name, score.run.quality, score.run.group, *errors))
 
 
-def print_scores(scores: Sequence[Score], on_new_cards: Sequence[Score]) -> None:
-    fitted.cache_clear()
+def print_scores(title: str, scores: Sequence[Score], more: Mapping[str, Sequence[float]]) -> None:
     good, noisy = ([score for score in scores if score.run.quality == quality] for quality in ("good", "noisy"))
-    agents = [score for score in scores if score.counts and score.run.quality == "own"]
+    agents = [score for score in scores if score.run.counts and score.run.quality == "own"]
     compiled = [score for score in agents if score.run.case.simulation.server.graphs.compiled]
     counted = [*good, *agents]
     rows = {
@@ -106,21 +106,22 @@ def print_scores(scores: Sequence[Score], on_new_cards: Sequence[Score]) -> None
         "  with torch.compile": [score.rate for score in compiled],
         "  TTFT at p50": [score.ttft for score in agents],
         "  joules a task": [score.joules for score in agents],
-        "good rows and agents, the whole card left out": [score.rate for score in on_new_cards if score.counts],
         "ratio of two settings": [(1 + first.rate) / (1 + second.rate) - 1 for first, second in pairs(counted)],
+        **more,
     }
     for group in dict.fromkeys(score.run.group for score in counted):
         rows[group] = [score.rate for score in counted if score.run.group == group]
-    print_table(("Left out of the fit", "Runs", "Median", "p90", "Worst", "Signed"), map(error_cells, rows.items()))
+    print_table(
+        (title, "Runs", "Median", "p90", "Worst", "Signed"), (error_cells(*row) for row in rows.items() if row[1])
+    )
     for name, part in (("good rows", good), ("agent runs", agents)):
-        held = np.mean([abs(log1p(score.rate)) <= score.width for score in part])
-        width = np.median([score.width for score in part])
-        print(
-            f"The range holds {held:.0%} of {name}, and is {expm1(-width):+.0%} to {expm1(width):+.0%} at the median."
-        )
+        if part:
+            held = np.mean([abs(log1p(score.rate)) <= score.width for score in part])
+            low, high = (expm1(sign * np.median([score.width for score in part])) for sign in (-1, 1))
+            print(f"The range holds {held:.0%} of the {name}, and is {low:+.0%} to {high:+.0%} at the median.")
 
 
-def error_cells(row: tuple[str, Sequence[float]]) -> tuple[str, ...]:
-    name, errors = row[0], [error for error in row[1] if not isnan(error)]
+def error_cells(name: str, errors: Sequence[float]) -> tuple[str, ...]:
+    errors = [error for error in errors if not isnan(error)]
     sizes = np.quantile(np.abs(errors), [0.5, 0.9, 1])
     return name, str(len(errors)), *(f"{size:.1%}" for size in sizes), f"{np.median(errors):+.1%}"

@@ -78,9 +78,9 @@ class Simulation:
     def run_seeds(self, tasks: Iterable[TaskShape], seed: int = 0, seeds: int | None = None) -> Run:
         """The most typical of several runs.
 
-        By default there are several only where the luck of a thrashing cache would outweigh a profile's own error.
+        By default there are several only where the cache thrashes, since luck then outweighs the error of the times.
         """
-        first, *others = tee(tasks, seeds or (CHAOTIC_SEEDS if self.hardware.profile else 1))
+        first, *others = tee(tasks, seeds or CHAOTIC_SEEDS)
         runs = [self.run(first, seed)]
         if seeds or moved(runs[0].info, counters.PREEMPTIONS):
             runs += [self.run(again, seed + offset) for offset, again in enumerate(others, 1)]

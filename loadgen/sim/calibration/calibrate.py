@@ -9,7 +9,7 @@ from loadgen.analysis.run.warnings import distortions
 from loadgen.core.errors import InputError
 from loadgen.core.files import pretty_json, write_atomically
 from loadgen.sim.calibration.cases import Case, FrozenCase
-from loadgen.sim.calibration.fit import CORRECTIONS, Deviations, Expectation, Fit
+from loadgen.sim.calibration.fit import SEEDS, correct
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
 from loadgen.sim.simulation import tasks_per_hour
 from loadgen.sim.sizing.cards import CARDS, Card, load_card
@@ -18,9 +18,9 @@ from loadgen.sim.sizing.unmodelled import flag_warnings
 from loadgen.sim.timing.profile import Coverage, Hardware, ModelIdentity, Profile, RunFit, load_profile
 from loadgen.sim.timing.terms import Terms
 
-SEEDS = 3
 MAX_FOLDS = 8
 POOR_FIT = 0.1
+MOST_LOST = 0.02  # of the time in requests, to tasks that failed. Real traffic always has a few
 
 
 def calibrate(
@@ -46,18 +46,12 @@ def calibrate(
     config = recordings[0].model() if model is None else load_model(model)
     cases = [Case.of(recording, config, hardware, vllm_flags) for recording in recordings]
 
-    # The steps depend on the terms a little, through the moments at which requests arrive: so fit, and fit again.
-    expected, corrections = Expectation(hardware.terms, CORRECTIONS), Deviations()
-    for seeds in (1, SEEDS):
-        frozen = [FrozenCase(case, expected.at(corrections), seeds) for case in cases]
-        fit = Fit(frozen, [expected] * len(cases))
-        corrections = fit.solve(corrections)
-    terms = expected.at(corrections)
-
+    corrected = correct(cases)
+    terms, frozen = corrected.terms, corrected.runs
     fits = list(_run_fits(recordings, frozen, terms))
     of_agents = [index for index, case in enumerate(cases) if case.has_agents] if len(cases) > 1 else []
     for fold in filter(None, (of_agents[start::MAX_FOLDS] for start in range(MAX_FOLDS))):
-        blind = expected.at(fit.solve(corrections, without=fold))
+        blind = corrected.terms_without(fold)
         for index in fold:
             errors = FrozenCase(cases[index], blind, SEEDS).errors(blind)
             fits[index].held_out_error, fits[index].held_out_energy_error = errors
@@ -92,9 +86,15 @@ def _check_alike(recordings: Sequence[RecordedRun]) -> None:
     for recording in recordings:
         if recording.run.info.source != "measured":
             raise InputError(f"{recording.folder} is simulated, and a profile needs measured runs. Leave it out.")
-        if recording.run.info.status != "finished" or len(recording.tasks) < len(recording.run.tasks):
+        run, replayed = recording.run, {task.task for task in recording.tasks}
+        lost_s = sum(step.latency_s for step in run.steps if step.task not in replayed)
+        if run.info.status != "finished" or lost_s > MOST_LOST * sum(step.latency_s for step in run.steps):
             raise InputError(f"Not every task in {recording.folder} completed, so it cannot be replayed. Leave it out.")
-        for distortion in distortions(recording.run, summarize(recording.run)):
+        if any(step.prompt_tokens is None for step in run.steps if not step.failed):
+            raise InputError(
+                f"The server did not count the tokens of every request in {recording.folder}. Leave it out."
+            )
+        for distortion in distortions(run, summarize(run)):
             raise InputError(f"{recording.folder} does not show the server's own speed, so leave it out. {distortion}")
     cards = {each.card.name if each.card else each.run.info.card: each.folder for each in recordings}
     models = {each.run.info.server.model: each.folder for each in recordings}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import expm1, isnan
 from typing import Self
 
 import numpy as np
@@ -31,6 +32,8 @@ ENERGY_SLACK_S = 0.2
 # The quickest few requests met no prefill, so they time a decode step by itself.
 RANKS = np.array([0, 0.015, 0.25, 0.5, 0.75, 1])
 BANDS = len(RANKS) - 1
+FIGURES = 3 + 2 * BANDS
+MOST_PAUSES = 0.1  # as a share of the latencies, in a run whose pace the server set
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,12 +57,15 @@ class Case:
                 f"{recording.folder} did not run {model.name} with these flags: it has {run.info.server.model}, in "
                 f"blocks of {run.info.server.block_size} tokens. Check --model, and give the missing flags after `--`."
             )
-        acceptance, wall_s = recording.acceptance(server, Flags()), 3600 * len(run.tasks) / tasks_per_hour(run)
+        acceptance, wall_s = recording.acceptance(server, Flags()), 3600 * len(recording.tasks) / tasks_per_hour(run)
+        measured = figures(Timing.of([step for step in run.steps if not step.failed], wall_s, run.info.joules))
+        if _server_set_the_pace(recording):
+            measured[-1] = np.nan  # the wall time says as much
         simulation = Simulation(server=server, hardware=hardware, agents=run.info.agents, acceptance=acceptance)
         return cls(
             simulation=simulation,
             tasks=recording.tasks,
-            measured=figures(Timing.of(run.steps, wall_s, run.info.joules)),
+            measured=measured,
             noise=_noise(simulation, wall_s, chaotic=bool(moved(run.info, counters.PREEMPTIONS))),
         )
 
@@ -82,18 +88,29 @@ class FrozenCase:
         return misses
 
     def errors(self, terms: Terms) -> tuple[float, float | None]:
-        """In tasks an hour and in joules: simulated over measured, less 1."""
-        wall, watts, *_ = self.misses(terms).tolist()
-        return float(np.expm1(-wall)), None if np.isnan(watts) else float(np.expm1(wall + watts))
+        """In speed and in joules: simulated over measured, less 1.
+
+        Where the clients set the pace, any terms give the right tasks an hour, so speed is judged by latency.
+        """
+        wall, watts, *_, latency = self.misses(terms).tolist()
+        return expm1(-(wall if isnan(latency) else latency)), None if isnan(watts) else expm1(wall + watts)
+
+
+def _server_set_the_pace(recording: RecordedRun) -> bool:
+    pauses_s = sum(step.delay_s for task in recording.tasks for step in task.steps)
+    scheduled = any(task.arrival_s for task in recording.tasks)
+    return not scheduled and pauses_s <= MOST_PAUSES * sum(step.latency_s for step in recording.run.steps)
 
 
 def figures(timing: Timing) -> Floats:
-    """Wall time, mean power, and the times to the first token and for each later one.
+    """Wall time, mean power, the times to the first token and for each later one, and mean latency.
 
     Requests are compared by rank, not one by one: which of them meet in a step differs from run to run.
     """
     mean_watts = (timing.joules or np.nan) / timing.wall_s
-    return np.concatenate([[timing.wall_s, mean_watts], _by_rank(timing.ttft_s), _by_rank(timing.token_s)])
+    return np.concatenate(
+        [[timing.wall_s, mean_watts], _by_rank(timing.ttft_s), _by_rank(timing.token_s), [timing.latency_s]]
+    )
 
 
 def _by_rank(seconds: Floats) -> Floats:
@@ -111,4 +128,4 @@ def _noise(simulation: Simulation, wall_s: float, chaotic: bool) -> Floats:
     wall = (CHAOS_NOISE if chaotic else WALL_NOISE) + crowded * WALL_SLACK_S / wall_s
     bands = np.full(BANDS, LATENCY_NOISE * (3 if chaotic else 1.5 if crowded else 1))
     quickest_tokens = LATENCY_NOISE if simulation.draft_rates else UNDISTURBED_NOISE
-    return np.array([wall, ENERGY_NOISE + ENERGY_SLACK_S / wall_s, *bands, quickest_tokens, *bands[1:]])
+    return np.array([wall, ENERGY_NOISE + ENERGY_SLACK_S / wall_s, *bands, quickest_tokens, *bands[1:], bands[0]])

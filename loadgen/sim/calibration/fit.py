@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from loadgen.sim.calibration.cases import FrozenCase
+from loadgen.sim.calibration.cases import Case, FrozenCase
 from loadgen.sim.calibration.frozen_steps import Floats
 from loadgen.sim.timing.terms import Terms
 
+SEEDS = 3
 SLOPE_STEP = 0.02
 FURTHEST = 6  # spreads
 
@@ -115,3 +116,29 @@ class Fit:
         for key, freedom in expectation.freedoms.items():
             slopes[:, self._keys.index(key)] = sum(by_term[name] * spread for name, spread in freedom.items())
         return slopes / SLOPE_STEP
+
+
+class Corrected(NamedTuple):
+    """One host's terms."""
+
+    runs: list[FrozenCase]
+    fit: Fit
+    expected: Expectation
+    deviations: Deviations
+
+    @property
+    def terms(self) -> Terms:
+        return self.expected.at(self.deviations)
+
+    def terms_without(self, runs: Collection[int]) -> Terms:
+        return self.expected.at(self.fit.solve(self.deviations, without=runs))
+
+
+def correct(cases: Sequence[Case]) -> Corrected:
+    """The steps depend on the terms a little, through the moments at which requests arrive: so fit, and fit again."""
+    expected, deviations = Expectation(cases[0].simulation.hardware.terms, CORRECTIONS), Deviations()
+    for seeds in (1, SEEDS):
+        runs = [FrozenCase(case, expected.at(deviations), seeds) for case in cases]
+        fit = Fit(runs, [expected] * len(cases))
+        deviations = fit.solve(deviations)
+    return Corrected(runs, fit, expected, deviations)

@@ -7,6 +7,7 @@ a fit would see noise for a slope.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from statistics import fmean
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -34,6 +35,7 @@ class Timing(NamedTuple):
 
     wall_s: float
     joules: float | None
+    latency_s: float  # the mean
     ttft_s: Floats
     token_s: Floats  # for each token after the first, of the requests that have any
 
@@ -41,7 +43,8 @@ class Timing(NamedTuple):
     def of(cls, steps: Sequence[StepRecord], wall_s: float, joules: float | None) -> Self:
         streamed = [(s.ttft_s, s.latency_s, s.output_tokens or 1) for s in steps if s.ttft_s is not None]
         ttft_s, latency_s, tokens = np.array(streamed).reshape(-1, 3).T
-        return cls(wall_s, joules or None, ttft_s, _per_token(latency_s - ttft_s, tokens - 1))
+        mean_s = fmean(step.latency_s for step in steps)
+        return cls(wall_s, joules or None, mean_s, ttft_s, _per_token(latency_s - ttft_s, tokens - 1))
 
 
 class _Recorder(StepCost):
@@ -143,6 +146,7 @@ class FrozenSteps:
         return Timing(
             wall_s=float(busy_s[-1] + idle_s) / self.seeds,
             joules=float(energy) * self.limit_watts / self.seeds,
+            latency_s=float((end_s - arrival_s + frontend_s).mean()),
             ttft_s=first_token_s - arrival_s + frontend_s,
             token_s=_per_token(end_s - first_token_s, self.later_tokens),
         )

@@ -10,7 +10,7 @@ from loadgen.sim.timing.frontend import request_seconds
 from loadgen.sim.timing.terms import Terms
 from loadgen.sim.timing.work import Amount, Fixed, Work, Workshop
 
-CONTEXT_STEP = 256  # decode steps whose contexts differ by less are priced once
+CONTEXT_STEP_BITS = 7  # decode steps are priced once if their contexts agree in so many leading bits, or within 256
 POWER_SHARPNESS = 16
 
 
@@ -130,9 +130,11 @@ class StepCost:
             return self._spend(self._demand(batch), backlog_s)
         if not batch.decode_requests:
             return 0.0, 0.0, 0.0
-        key = (batch.decode_requests, batch.decode_tokens, batch.decode_context // CONTEXT_STEP)
+        context = batch.decode_context
+        shift = context.bit_length() - CONTEXT_STEP_BITS if context >> (8 + CONTEXT_STEP_BITS) else 8
+        key = (batch.decode_requests, batch.decode_tokens, (2 * (context >> shift) + 1) << (shift - 1))
         if (known := self._decodes.get(key)) is None:
-            demand = self._demand(Batch(key[0], key[1], int((key[2] + 0.5) * CONTEXT_STEP)))
+            demand = self._demand(Batch(*key))
             known = self._decodes[key] = _Decode(demand, demand.host_s, self._spend(demand, demand.host_s, steps=0))
         if backlog_s < known.ample_s:
             return self._spend(known.demand, backlog_s)

@@ -8,7 +8,7 @@ from loadgen.sim.sizing.server import Server
 from loadgen.sim.timing.defaults import NVLINK_GB_S, fitted
 from loadgen.sim.timing.profile import Coverage, Hardware, ModelIdentity, Profile
 
-# Profiles from a probe alone miss runs of agents by up to this (benchmarks/timing/profiles.py). A profile that was held
+# Profiles from a probe alone miss runs of agents by up to this (benchmarks/timing/check.py). A profile that was held
 # against one or two runs may show less by luck.
 LEAST_PROFILE_ERROR = 0.08
 UNMEASURED_LINK = 0.7  # assumed: no run had its GPUs joined by PCIe, and collectives may take half or twice the time
@@ -26,16 +26,16 @@ def judge(
         beyond = list(coverage.beyond(profile.coverage))
         if not ModelIdentity.of(server.model).is_like(profile.model):
             beyond.insert(0, f"another model than {profile.model.name}")
-        own_width, own_ratio_width = _profile_widths(profile)
+        own_width = _worst_miss(profile)
         if beyond:
-            status, width, ratio_width = "extrapolated", max(width, own_width), max(ratio_width, own_ratio_width)
+            status, width, ratio_width = "extrapolated", max(width, own_width), max(ratio_width, own_width)
             warnings.append(
                 f"The profile never saw {', or '.join(beyond)}, so the range is no narrower than without one. "
                 "To narrow it, add such a run to `loadgen calibrate`."
             )
         else:
             status = "fitted" if profile.basis == "published" else "calibrated"
-            width, ratio_width = own_width, own_ratio_width
+            width = ratio_width = own_width
     calibration = Calibration(
         status=status,
         profile=hardware.profile_name,
@@ -47,11 +47,11 @@ def judge(
     return calibration, warnings
 
 
-def kind_of(server: Server) -> str:
-    if not server.graphs.compiled:
-        return "without torch.compile"
+def kinds_of(server: Server) -> list[str]:
+    """The most particular comes last."""
     experts = any(layer.experts for layer in server.model.layer_counts)
-    return f"{'experts' if experts else 'dense'}, {gpus_of(server)}"
+    kind = f"{'experts' if experts else 'dense'}, {gpus_of(server)}"
+    return [kind] if server.graphs.compiled else [kind, "without torch.compile"]
 
 
 def gpus_of(server: Server) -> str:
@@ -66,13 +66,13 @@ def default_widths(server: Server, step_time: Mapping[str, float]) -> tuple[floa
         UNMEASURED_LINK * step_time.get("collectives", 0) * (server.card.link_gb_s < NVLINK_GB_S),
         UNMEASURED_DESIGN * (sparse or spread.pipeline > 1 or spread.data > 1),
     )
-    width = max(errors.by_kind[kind_of(server)], errors.new_card * (server.card.name not in errors.cards))
-    return hypot(width, errors.host * step_time.get("host", 0), unmeasured), hypot(
-        errors.ratio[gpus_of(server)], unmeasured
-    )
+    new_card = errors.new_card if server.card.name not in errors.cards else 0
+    seen = max(new_card, *(errors.by_kind[kind] for kind in kinds_of(server)))
+    width = hypot(seen, errors.host * step_time.get("host", 0), unmeasured)
+    return width, hypot(errors.ratio[gpus_of(server)], unmeasured)
 
 
-def _profile_widths(profile: Profile) -> tuple[float, float]:
-    misses = [profile.error or 0, *(fit.error for fit in profile.runs)]
-    width = max(abs(log1p(miss)) for miss in (LEAST_PROFILE_ERROR, *misses))
-    return width, log1p(profile.ratio_error) if profile.ratio_error else width
+def _worst_miss(profile: Profile) -> float:
+    """In its logarithm. The runs may be of several settings, so it holds for ratios too."""
+    misses = [miss for fit in profile.runs for miss in (fit.error, fit.held_out_error or 0)]
+    return max(abs(log1p(miss)) for miss in (LEAST_PROFILE_ERROR, *misses))

@@ -110,8 +110,7 @@ class Profile(Result, kw_only=True):
     terms: Terms
     coverage: Coverage
     energy_fitted: bool = False
-    error: float | None = None  # the worst held-out error in tasks an hour, over the runs of agent tasks
-    ratio_error: float | None = None  # where the runs show it: the worst error in the ratio of two of them
+    error: float | None = None  # the worst held-out error in tasks an hour, or the worst miss of a published figure
     runs: list[RunFit] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -7,10 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from loadgen import InputError, Load, Sweep, calibrate, plan, read_summary, simulate
+from loadgen.sim.calibration.cases import Case, FrozenCase
 from loadgen.sim.calibration.frozen_steps import FrozenSteps
 from loadgen.sim.recorded_run import open_recorded_run
 from loadgen.sim.simulation import Simulation
 from loadgen.sim.sizing.cards import CARDS
+from loadgen.sim.sizing.model_config import load_model
 from loadgen.sim.timing.defaults import default_terms
 from loadgen.sim.timing.profile import Hardware, load_profile
 from tests.places import RECORDINGS
@@ -159,3 +161,14 @@ def test_a_run_whose_model_has_a_served_name_takes_the_profiles(probed):
     planned = plan(like=run, profiles=[probed], sweep=Sweep(agents=[1], speculation=["none"]), workers=1)
     assert planned.model == "qwen3.5-27b-int4"
     assert "taken to be the profile's" in planned.warnings[0]
+
+
+def test_where_the_clients_set_the_pace_the_error_is_that_of_latency():
+    """The requests come a minute apart, so any terms give the right wall time."""
+    folder = HOST.with_name("host-d") / "plain-245/plain-prefill"
+    recording = open_recorded_run(folder)
+    recording.run.workload[:] = [replace(task, arrival_s=60.0 * at) for at, task in enumerate(recording.run.workload)]
+    recording.run.info.wall_s = 300.4
+    case = Case.of(recording, load_model(MODEL), Hardware(CARDS["h100-sxm"]))
+    quick = replace(DEFAULTS, arithmetic_share=2 * DEFAULTS.arithmetic_share, launch_s=1e-4)
+    assert FrozenCase(case, quick, seeds=1).errors(quick)[0] > 0.3
