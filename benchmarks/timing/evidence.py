@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 OWN_RUNS = (ROOT / "benchmarks/recordings", ROOT / "benchmarks/timing/runs")
 MEASURED = ROOT.with_name("shared") / "measured"  # runs.csv and its configs are others' data, and not in the project
 EARLY_HOSTS_MODEL = "qwen3.5-27b-int4"
+FITTED_ELSEWHERE = ("llama-8b-offload",)  # the engine's cost of offloading was set by it
 
 # How far a right model would still miss a published figure: the flags and lengths are known only roughly.
 RATE_NOISE, WATTS_NOISE, TTFT_NOISE = 0.04, 0.05, 0.25
@@ -58,13 +59,11 @@ def own_runs(roots: Sequence[Path] = OWN_RUNS) -> Iterator[Evidence]:
     """They lie in HOST/SERVER/RUN."""
     for file in sorted(file for root in roots for file in root.glob("*/*/*/run.json")):
         folder, server = file.parent, file.parents[1]
+        if server.name in FITTED_ELSEWHERE:
+            continue
         recording = open_recorded_run(folder)
         model = load_model(server if (server / "config.json").exists() else EARLY_HOSTS_MODEL)
-        try:
-            case = Case.of(recording, model, Hardware(recording.card), _local_head(server))
-        except InputError as error:
-            print(f"Refused {error}")
-            continue
+        case = Case.of(recording, model, Hardware(recording.card), _local_head(server))
         size = sum(layer.bytes for layer in case.simulation.server.model.layers)
         group = f"our {size / 1e9:.1f} GB model on {recording.card.name}"
         if not case.simulation.server.graphs.compiled:  # no other model shows what that costs

@@ -1,6 +1,6 @@
 """Fit the terms that a card has without a profile, and measure their errors on what each fit leaves out.
 
-Usage: python -m benchmarks.timing.fit_defaults      Three minutes of CPU. Needs ../shared/measured/runs.csv.
+Usage: python -m benchmarks.timing.fit_defaults      Two minutes of CPU. Needs ../shared/measured/runs.csv.
 
 Writes loadgen/sim/timing/fitted.json, and each run's errors to benchmarks/timing/left_out.csv. Rows marked noisy are
 scored, and not fitted to.
@@ -47,7 +47,6 @@ PRIORS = {
     "mixing_share": (0.5, 0.7),
     "draft_mixing": (2, 0.5),
     "piecewise_share": (0.4, 0.6),
-    "state_piecewise_share": (1, 0.01),
     "schedule_s": (2e-3, 0.5),
     "sequence_s": (20e-6, 0.7),
     "prefill_s": (2e-3, 1),
@@ -73,6 +72,8 @@ BY_FAMILY = {
 HOST_SPREAD, GROUP_SPREAD = 0.3, {"own": 0.02, "good": 0.05, "unpinned": 0.15}
 # The default host lies midway between the two of ours that ran vLLM's defaults: a slow one, and one twice as fast.
 MIDDLE_OF = {"h100": 1, "h100-mtp": -1}
+# Ours take longer to plan a step than some published servers take for a whole one, so they do not set that term.
+SLOW_PLANNING = {"schedule_s": 1.0}
 ROUNDS = 2
 
 
@@ -93,6 +94,7 @@ def with_own_freedoms(run: Evidence) -> Expectation:
     if run.quality == "own":
         key, sign = ("between hosts", MIDDLE_OF[run.host]) if run.host in MIDDLE_OF else (run.host, 1)
         own |= {key: slower_host(sign * HOST_SPREAD), f"{key}, API server": slower_frontend(sign * HOST_SPREAD)}
+        own["our hosts' planning"] = SLOW_PLANNING
     return Expectation(terms, {**freedoms, **own})
 
 
@@ -134,7 +136,7 @@ def main() -> None:
     left_out = list(map(Score.of, runs, blind_terms(runs, fit, deviations, lambda run: run.group)))
     left_out += [Score.of(run, expected(run).at(deviations)) for run in evidence if run.quality == "noisy"]
     without_cards = zip(runs, frozen, blind_terms(runs, fit, deviations, lambda run: run.card), strict=True)
-    on_new_cards = [steps.errors(terms)[0] for run, steps, terms in without_cards if run.counts]
+    on_new_cards = [steps.errors(terms)[0] for run, steps, terms in without_cards if run.counts and run.pinned]
     own_hosts = {run.host for run in runs if run.quality == "own"}
     hosts = [HOST_SPREAD * deviations["between hosts" if host in MIDDLE_OF else host] for host in sorted(own_hosts)]
 
@@ -143,7 +145,7 @@ def main() -> None:
     FITTED.write_bytes(pretty_json(Fitted(terms=terms, by_family=by_family, errors=errors)))
     fitted.cache_clear()
     write_scores(left_out)
-    print_scores("Left out of the fit", left_out, {"good rows and agents, without their card": on_new_cards})
+    print_scores("Left out of the fit", left_out, {"agents and known versions, the whole card left out": on_new_cards})
 
 
 if __name__ == "__main__":

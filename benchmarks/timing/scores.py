@@ -55,8 +55,8 @@ class Score:
 
 
 def measure_errors(scores: Sequence[Score], on_new_cards: Sequence[float], hosts: Sequence[float]) -> Errors:
-    """`hosts` are the logarithms of our hosts' speeds."""
-    counted, by_kind, ratios = [score for score in scores if score.run.counts], {}, {}
+    """`hosts` are the logarithms of our hosts' speeds. Rows of an unknown vLLM version are scored, but set no bar."""
+    counted, by_kind, ratios = [score for score in scores if score.run.counts and score.run.pinned], {}, {}
     for score in counted:
         by_kind.setdefault(kinds_of(score.run.case.simulation.server)[-1], []).append(log1p(score.rate))
     for first, second in pairs(counted):
@@ -101,6 +101,7 @@ def print_scores(title: str, scores: Sequence[Score], more: Mapping[str, Sequenc
     counted = [*good, *agents]
     rows = {
         "public rows marked good": [score.rate for score in good],
+        "  of a known vLLM version": [score.rate for score in good if score.run.pinned],
         "public rows marked noisy": [score.rate for score in noisy],
         "our agent runs": [score.rate for score in agents],
         "  with torch.compile": [score.rate for score in compiled],

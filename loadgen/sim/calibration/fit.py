@@ -93,7 +93,7 @@ class Fit:
             )
 
         first = np.array([start.get(key, 0.0) for key in self._keys])
-        found = least_squares(residuals, first, slopes, method="lm", x_scale=1.0, ftol=1e-3, max_nfev=25)
+        found = least_squares(residuals, first, slopes, method="lm", x_scale=1.0, ftol=2e-4, max_nfev=25)
         return self._named(found.x)
 
     def _named(self, point: Floats) -> Deviations:
