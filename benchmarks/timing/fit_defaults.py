@@ -42,7 +42,7 @@ PRIORS = {
     "draft_pass_s": (0.3e-3, 0.7),
     "launch_s": (0.5e-3, 0.7),
     "unfused_launch": (1.3, 0.15),
-    "expert_launch": (0.7, 0.7),
+    "expert_launch": (1.5, 0.5),
     "state_launch": (1.5, 0.7),
     "mixing_share": (0.5, 0.7),
     "draft_mixing": (2, 0.5),

@@ -36,9 +36,10 @@ def slower_host(spread: float) -> Freedom:
 _OWN_SPREADS = {
     0.05: "bandwidth_share",
     0.1: "arithmetic_share kv_bandwidth_share attention_share expert_bandwidth_share",
-    0.2: "overlap unpack_share expert_arithmetic_share unfused_kernels request_s idle_power memory_power",
-    0.3: "unpack_rows state_bandwidth_share link_share layer_s router_s launch_s piecewise_share arithmetic_power",
-    0.4: "draft_pass_s state_launch state_piecewise_share mixing_share draft_mixing tokenize_s schedule_s prefill_s",
+    0.15: "state_launch state_piecewise_share expert_launch state_bandwidth_share",
+    0.2: "overlap unpack_share expert_arithmetic_share unfused_kernels idle_power memory_power",
+    0.3: "unpack_rows link_share layer_s router_s piecewise_share mixing_share draft_mixing arithmetic_power",
+    0.5: "draft_pass_s launch_s schedule_s prefill_s request_s tokenize_s",
     0.7: "expert_skew",
 }
 CORRECTIONS = {"gpu": slower_gpu(0.08), "host": slower_host(0.7)} | {

@@ -54,6 +54,7 @@ class _Recorder(StepCost):
         super().__init__(simulation.server, terms)
         self.batches: list[Batch] = []
         self.follows: list[bool] = []  # for each step: it was planned while another ran
+        self._running = False
         self.busy_s = [0.0]
         self.read_s = 0.0  # when the engine next reads an output, on a clock that stops while it idles
         self.replies: list[tuple[float, int]] = []  # that clock at each request's end, and the streams then open
@@ -64,8 +65,9 @@ class _Recorder(StepCost):
         self.read_s = launched_s + rest_s * self.workshop.fixed.synchronous
         if batch != EMPTY:
             self.batches.append(batch)
-            self.follows.append(backlog_s > 0)
+            self.follows.append(self._running and not self.workshop.fixed.synchronous)
             self.busy_s.append(launched_s + rest_s)
+        self._running = batch != EMPTY
         return late_s, rest_s, watts
 
 

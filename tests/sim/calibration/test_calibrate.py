@@ -59,7 +59,7 @@ def test_twelve_real_agents_are_predicted_from_runs_with_fewer():
 
 
 def test_a_decode_in_a_whole_graph_is_put_down_to_the_gpu_and_not_to_the_host():
-    terms = calibrate([HOST.with_name("host-b")], MODEL).terms
+    terms = calibrate(HOST.with_name("host-b") / "ngram3-92", MODEL).terms
     assert terms.schedule_s < 0.01 and terms.layer_s == pytest.approx(DEFAULTS.layer_s, rel=0.2)
 
 

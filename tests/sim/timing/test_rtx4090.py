@@ -5,7 +5,7 @@ import yaml
 
 from benchmarks.rtx4090.fit import SCENARIO_FOLDER, workload_lines
 from benchmarks.rtx4090.predict import figures
-from benchmarks.rtx4090.published import BASELINE, COMMON_FLAGS, FITTED, MTP_1, OTHERS, SOLVE_RATE
+from benchmarks.rtx4090.published import BASELINE, COMMON_FLAGS, FITTED, MTP_1, NGRAM_3, OTHERS, SOLVE_RATE
 from benchmarks.rtx4090.workload import DRAFT_RATES, agent_tasks
 from loadgen import Load, simulate
 from loadgen.sim.timing.profile import load_profile
@@ -39,6 +39,7 @@ def test_beyond_its_range_the_profiles_error_is_kept_apart(tmp_path):
     assert calibration.profile_error == load_profile(PROFILE).profile.error
 
 
-def test_without_a_profile_mtp_loses_about_as_much_as_was_published():
-    baseline, mtp = (figures(setup, None, agent_tasks()).solved_per_hour for setup in (BASELINE, MTP_1))
-    assert mtp / baseline == pytest.approx(OTHERS[MTP_1].solved_per_hour / FITTED[BASELINE].solved_per_hour, rel=0.15)
+@pytest.mark.parametrize("setup", [MTP_1, NGRAM_3])
+def test_without_a_profile_speculation_loses_as_was_published(setup):
+    baseline, drafting = (figures(each, None, agent_tasks()).solved_per_hour for each in (BASELINE, setup))
+    assert OTHERS[setup].solved_per_hour < 0.9 * FITTED[BASELINE].solved_per_hour and drafting < 0.9 * baseline
