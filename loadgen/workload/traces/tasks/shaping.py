@@ -28,6 +28,10 @@ MOST_OPENINGS = 1000
 PLACE_ERROR = 0.1  # of where two texts part, when our count is stretched to the server's
 
 _NO_TIME = "Steps without a `timestamp` {} follow the one before at once. --tool-delay adds a wait."
+_NO_TEXT = (
+    "Steps whose whole text is not in the log {} are assumed to extend an earlier prompt, so a change inside the "
+    "prompt shows only in the server's cached tokens."
+)
 _WHOLE_GAP = (
     "Steps after a request with no end time, `api_time` or `latency_s` {} wait for the whole gap between "
     "timestamps, which holds the original server's time too. --time-scale shortens it."
@@ -77,6 +81,7 @@ class Shaper:
         previous = course.recent[-1] if course.recent else None
         reuse = self._of_text(step, name, previous, course) if step.messages and course.text_tells else None
         if reuse is None:
+            self._notes.add(_NO_TEXT, times=bool(previous and not call.hashed))
             reuse = _of_hashes(call.hashed, previous) if call.hashed else _of_counts(step, name, course)
         prompt = tuple(segment for segment in reuse.prompt if segment.tokens)
         shaped = _Shaped(step, prompt, self._mended(prompt, reuse, name), _length(prompt))
