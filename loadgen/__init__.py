@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from loadgen.core.errors import Interrupted as Interrupted
     from loadgen.core.errors import LoadgenError as LoadgenError
     from loadgen.core.errors import ServerError as ServerError
+    from loadgen.live.capture.capture import capture as capture
     from loadgen.live.run import run as run
     from loadgen.live.settings import Endpoint as Endpoint
     from loadgen.live.settings import Metering as Metering
@@ -49,6 +50,7 @@ _HOMES = {
     "analysis.run.summary": ("Summary",),
     "api": ("compare", "plan", "read_steps", "run_study", "write_report"),
     "core.errors": ("InputError", "Interrupted", "LoadgenError", "ServerError"),
+    "live.capture.capture": ("capture",),
     "live.run": ("run",),
     "live.settings": ("Endpoint", "Metering", "Sampling"),
     "lossless.check.compare": ("compare_lossless",),

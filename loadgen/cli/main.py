@@ -13,6 +13,7 @@ import typer
 
 from loadgen import __version__
 from loadgen.cli.calibrate import calibrate
+from loadgen.cli.capture import capture
 from loadgen.cli.compare import compare
 from loadgen.cli.double_dash import DoubleDashCommand
 from loadgen.cli.inspect import inspect
@@ -43,6 +44,7 @@ app.command(cls=DoubleDashCommand)(with_groups(simulate))
 app.command(cls=DoubleDashCommand)(with_groups(plan))
 app.command(cls=DoubleDashCommand)(calibrate)
 app.command(cls=DoubleDashCommand)(inspect)
+app.command(cls=DoubleDashCommand)(capture)
 app.command(cls=DoubleDashCommand)(serve)
 app.add_typer(lossless, name="lossless")
 
