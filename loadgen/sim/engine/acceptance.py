@@ -1,6 +1,8 @@
 """How many draft tokens pass. Rates are vLLM's `synthetic_acceptance_rates`: the chance that drafts 0 to i all do."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import repeat, starmap
 from random import Random
 from typing import Protocol
 
@@ -30,7 +32,8 @@ class RandomAcceptance:
     def __call__(self, output_tokens: int) -> Verifier:
         if len(self._at_most) == 1:
             return CreditVerifier(())
-        return _Drawn(self._rng.choices(range(len(self._at_most)), cum_weights=self._at_most, k=output_tokens))
+        luck = starmap(self._rng.random, repeat((), output_tokens))  # `choices` takes twice as long
+        return _Drawn(list(map(bisect_right, repeat(self._at_most), luck)))
 
 
 class _Drawn:
@@ -40,7 +43,8 @@ class _Drawn:
 
     def verify(self, drafts: int) -> int:
         self._step += 1
-        return min(self._passes[self._step - 1], drafts)
+        passes = self._passes[self._step - 1]
+        return passes if passes < drafts else drafts
 
     def foresee(self, steps: int) -> list[int]:
         return self._passes[self._step : self._step + steps]

@@ -35,6 +35,7 @@ class Admission:
         self._cache, self._host, self._running = cache, host, running
         self._waiting = waiting  # those that hold blocks for a load come first
         self._passed: list[EngineRequest] = []
+        self._trusts_least = config.reserve_full_prompt and not host  # with a host, ended requests hold blocks too
         self._seats = count(1)
         self._watermark = int(config.watermark * config.blocks)
 
@@ -44,6 +45,9 @@ class Admission:
     def is_shut(self, budget: int, longest_chunk: int, decodes: int | None) -> bool:
         """Whether it is known without a lookup that nobody gets in."""
         if not (self._waiting and budget) or len(self._running) >= self.config.max_num_seqs:
+            return True
+        if self._trusts_least and self._cache.least_blocks(self._waiting[0]) > self._cache.pool.free:
+            self.shortage = None
             return True
         if not self.shortage:
             return False
@@ -96,7 +100,7 @@ class Admission:
             drafts = self._padding(request, start) if decodes or (decodes == 0 and start) else 0
             tokens = self._first_chunk(request, start, drafts, budget, longest_chunk)
             needed = spare + cache.needs(tables, start, start + tokens, config.lookahead_tokens)
-        if (hit == start and tokens <= 0) or any(table.must_wait() for table in tables):
+        if (hit == start and tokens <= 0) or (hit and cache.states and any(table.must_wait() for table in tables)):
             return _NotNow.BLOCKS_THE_QUEUE
         if needed > cache.pool.free:
             if decodes == len(self._running) and not self._passed:

@@ -35,11 +35,15 @@ class Scheduler:
         longest_chunk = self.longest_chunk()
         plan = self._continue_running(longest_chunk)
         if self.waiting and self.preemptions == preemptions:
-            prefills = any(work[0].mid_prefill for work in plan)
-            admitted = self.admission.admit(self._budget, longest_chunk, None if prefills else len(plan) + steady)
-            self.active += [work[0] for work in admitted]
-            plan += admitted
-        self.cache.end_step()
+            decodes: int | None = len(plan) + steady
+            for work in plan:
+                if work[0].mid_prefill:
+                    decodes = None
+            for work in self.admission.admit(self._budget, longest_chunk, decodes):
+                self.active.append(work[0])
+                plan.append(work)
+        if self.config.hits_inside_blocks:
+            self.cache.release_copied()
         self._count_as_computed(plan)
         if self.host:
             self.host.store(plan)

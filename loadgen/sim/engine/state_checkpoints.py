@@ -75,10 +75,8 @@ def _exact_junctions(config: EngineConfig) -> bool:
     return config.shared_prefix_checkpoint and config.block_drop and config.hits_inside_blocks
 
 
-def is_prompt_checkpoint(config: EngineConfig, request: "EngineRequest", tokens: int) -> bool:
-    """Whether the state after so many tokens is cached even in mid-block."""
-    if tokens == last_checkpoint(config, request.prompt_tokens, config.hash_unit):
-        return True
+def is_exact_junction(config: EngineConfig, request: "EngineRequest", tokens: int) -> bool:
+    """Whether the state after so many tokens is cached, even in mid-block, because others share them."""
     return (
         tokens == request.junction and request.computed < tokens <= request.prompt_tokens and _exact_junctions(config)
     )

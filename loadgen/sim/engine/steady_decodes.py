@@ -70,6 +70,8 @@ class SteadyDecodes:
         late, room, free_at, cache_at = self._may_cache_late(request), request.room, request.free_at, request.cache_at
         if late:
             room, free_at, cache_at = NEVER, free_at if self._books_blocks else NEVER, NEVER
+        if free_at < request.tokens or room < end:
+            return False
         before_step = min(room - end, config.max_model_len - 1 - end, free_at - request.tokens)
         after_step = min(cache_at, request.stop) - 1 - request.tokens
         steps = min(before_step + 1, after_step, HORIZON)
@@ -79,7 +81,7 @@ class SteadyDecodes:
         accepted = []
         if config.draft_tokens:
             accepted = request.verifier.foresee(steps)
-            gained = list(accumulate([1 + drafts for drafts in accepted], initial=0))
+            gained = list(map(add, accumulate(accepted, initial=0), gained))
             steps = min(bisect_right(gained, before_step), bisect_right(gained, after_step) - 1, steps)
             if not steps:
                 return False

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 class AttentionTable(Table):
     """Blocks `first` to `held - 1` in each group. Those that are not in the group's row are blank."""
 
-    __slots__ = ("_in_part", "_kind", "_offered", "_rows", "_tail", "_tail_marked", "held")
-
     def __init__(self, kind: "Attention", found: Found, hit: int, start: int) -> None:
         self._kind = kind
         self.first = first = kind.first_needed(start)

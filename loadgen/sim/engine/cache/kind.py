@@ -39,19 +39,21 @@ class Kind(ABC):
     def cacheable(self, tokens: int) -> int:
         """No hit could end between the boundaries that all groups share, but a drafter needs a block beyond."""
         aligned = tokens - tokens % self._grain
-        return min(tokens, aligned + self.size) if self.drops and aligned else aligned
+        if self.drops and aligned:
+            return tokens if tokens < aligned + self.size else aligned + self.size
+        return aligned
 
     def fills_block_at(self, block: int) -> int:
         """The fewest tokens that make a block cacheable."""
         end = (block + 1) * self.size
+        if self._grain <= self.size:
+            return end
         wanted = max(end - self.size, 1) if self.drops else end
         return max(end, wanted + -wanted % self._grain)
 
 
 class Table(ABC):
     """The blocks that one request holds in the groups of one kind. It holds nothing before `hold`."""
-
-    __slots__ = ("cache_at", "first", "free_at", "idle", "room")
 
     first: int  # blocks before this one are not held
     idle: int  # blocks of its hit that nobody holds: they stop being free too

@@ -35,6 +35,7 @@ class KVCache:
         self.defers_frees = bool(config.host) and config.async_scheduling
         self.after_planned_step: list[Callable[[], None]] = []
         self._after_running_step: list[Callable[[], None]] = []
+        self._full_sizes = [group.block_size for group in config.groups if isinstance(group, FullGroup)]
         self._asked = sorted(enumerate(self.kinds), key=lambda each: not isinstance(each[1], FullAttention))
 
     def begin_step(self) -> None:
@@ -43,7 +44,7 @@ class KVCache:
         if self.defers_frees:
             self._after_running_step, self.after_planned_step = self.after_planned_step, []
 
-    def end_step(self) -> None:
+    def release_copied(self) -> None:
         for kind in self.kinds:
             if kind.copying:
                 copied, kind.copying = sorted(kind.copying, key=itemgetter(0)), []
@@ -107,6 +108,13 @@ class KVCache:
             needed += table.idle + table.needs(start, end, reach, whole_prompt=whole_prompt)
         return needed
 
+    def least_blocks(self, request: EngineRequest) -> int:
+        """What its whole prompt takes whatever it hits, since only blocks that others hold are already paid for."""
+        shared, blocks = request.content.most_shared(), self.config.state_groups * (1 + self.config.draft_tokens)
+        for size in self._full_sizes:
+            blocks -= -request.tokens // size + shared // size
+        return blocks
+
     def attention_blocks(self, tokens: int) -> int:
         return sum(ceil_div(tokens, kind.size) * len(kind.numbers) for kind in self.kinds if kind not in self.states)
 
@@ -114,7 +122,7 @@ class KVCache:
         for table in tables:
             table.hold()
             table.idle = 0
-        request.tables = tables
+        request.tables, request.room = tables, 0
         self.changes += 1
 
     def grow(self, request: EngineRequest, end: int) -> bool:
@@ -127,6 +135,8 @@ class KVCache:
         return True
 
     def reserve(self, request: EngineRequest, end: int, lookahead: int) -> bool:
+        if end <= request.room:
+            return True
         start, reach, needed = request.computed, min(end + lookahead, self.config.max_model_len), 0
         for table in request.tables:
             if end > table.room:

@@ -52,6 +52,15 @@ class Content:
     def changes(self) -> int:
         return sum([line.changes for line in self.lines])
 
+    def most_shared(self) -> int:
+        """No other request in the engine has more tokens in common with it."""
+        shared = 0
+        for line, end in zip(self.lines, self.ends, strict=True):
+            if len(line.readers) == 1:
+                break
+            shared = end
+        return shared
+
     def has_private_output(self) -> bool:
         """Whether no other request in the engine holds any of its output."""
         line, start = self.lines[-1], self.prompt_tokens

@@ -1,5 +1,6 @@
 """Recurrent layers. A request can resume only from a saved state, and holds just its latest few."""
 
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from loadgen.sim.engine.cache.block_pool import BlockPool, BlockRun, Row, idle_blocks
@@ -9,7 +10,7 @@ from loadgen.sim.engine.cache.prefix_tree import Content, Line
 from loadgen.sim.engine.cache.retention import keeps_state, resume_points
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import StateGroup
-from loadgen.sim.engine.state_checkpoints import can_export, is_prompt_checkpoint, last_checkpoint
+from loadgen.sim.engine.state_checkpoints import can_export, is_exact_junction, last_checkpoint
 
 if TYPE_CHECKING:
     from loadgen.sim.engine.request import EngineRequest
@@ -23,6 +24,7 @@ class States(Kind):
         self.indexes = [PrefixIndex(number, self.size) for number in numbers]
         self.slot_size = self.size if config.prefix_caching else config.max_model_len
         self.export_alignment = group.export_alignment if config.prefix_caching else None
+        self.rounds_down = not (self.drops or config.hits_inside_blocks)
         self.unwritten: set[tuple[Line, int]] = set()  # cached in this step, which has yet to compute them
         self.offers: dict[EngineRequest, list[int]] = {}  # for the host tier: where states were cached in this step
 
@@ -41,11 +43,6 @@ class States(Kind):
 class StateTable(Table):
     """The states by slot: the block of the last token that each has seen. All the groups move in step."""
 
-    __slots__ = (
-        *("_export", "_found", "_holder", "_kind", "_live", "_must_copy", "_offered", "_owed", "_request", "_resumes"),
-        "_slots",
-    )
-
     def __init__(self, kind: States, request: "EngineRequest", found: list[BlockRun], hit: int, start: int) -> None:
         self._kind, self._request, self._found, self._holder = kind, request, found, Row([])
         self._slots: dict[int, list[BlockRun]] = {}  # a run for each group, or none while the state is not cached
@@ -56,6 +53,9 @@ class StateTable(Table):
         self._owed = kind.config.draft_tokens + (hit % kind.size > 0)  # a scratch state for each draft, and a copy
         self._must_copy = False  # the live state is cached in mid-block, and the next step would write over it
         self._export = 0  # the position whose state this step saves on its way, in the slot before the live one
+        self._checkpoint = last_checkpoint(
+            kind.config, request.prompt_tokens, kind.config.hash_unit
+        )  # even in mid-block
         self.idle = idle_blocks(found)
         self.room = self.cache_at = 0
         self.free_at = NEVER
@@ -114,34 +114,41 @@ class StateTable(Table):
         self._look_ahead()
 
     def _look_ahead(self) -> None:
-        """While it holds an older state, every step counts that state as unwritten again."""
-        size, several = self._kind.slot_size, len(self._slots) > 1
-        self.room = 0 if several or self._must_copy else (self._live + 1) * size
-        self.free_at = (min(self._slots) + 1) * size + 1 if several else NEVER
-        self.cache_at = 0 if several or self._request.computed < self._request.prompt_tokens else self._next_block()
-
-    def _next_block(self) -> int:
-        return self._kind.fills_block_at(self._offered)
+        kind, slots, request = self._kind, self._slots, self._request
+        self.room = 0 if self._must_copy or self._export else (self._live + 1) * kind.slot_size
+        self.free_at = (next(iter(slots)) + 1) * kind.slot_size + 1 if len(slots) > 1 else NEVER
+        # vLLM takes a prompt's checkpoint for unwritten in every step that rounds down to it while it is held.
+        if request.computed < request.prompt_tokens or (len(slots) > 1 and kind.rounds_down):
+            self.cache_at = 0
+        else:
+            self.cache_at = kind.fills_block_at(self._offered)
 
     def cache(self, request: "EngineRequest", tokens: int) -> None:
-        kind, config, size = self._kind, self._kind.config, self._kind.size
-        tokens, exported = kind.cacheable(tokens), self._live - 1 if self._export else None
-        filled = [slot for slot in self._slots if self._offered <= slot < tokens // size]
+        kind, slots, size = self._kind, self._slots, self._kind.size
+        tokens, filled = kind.cacheable(tokens), []
+        if tokens // size > self._offered:
+            filled = [slot for slot in slots if self._offered <= slot < tokens // size]
+            self._offered = tokens // size
         for slot in filled:
-            points = resume_points(config, request.prompt_tokens, request.junction)
-            if slot != exported and keeps_state(config, (slot + 1) * size, size, points):
+            if not (self._export and slot == self._live - 1) and keeps_state(
+                kind.config, (slot + 1) * size, size, self._resume_points()
+            ):
                 self._save(slot, (slot + 1) * size)
-        self._offered = max(self._offered, tokens // size)
-        if exported is not None:
-            if not self._slots[exported] and self._keeps_export():
-                self._save(exported, self._export)
-        elif (tokens - 1) // size in self._slots and is_prompt_checkpoint(config, request, tokens):
+        if self._export:
+            if not slots[self._live - 1] and self._keeps_export():
+                self._save(self._live - 1, self._export)
+        elif (tokens == self._checkpoint or is_exact_junction(kind.config, request, tokens)) and (
+            tokens - 1
+        ) // size in slots:
             self._save((tokens - 1) // size, tokens)
             self._must_copy = tokens % size > 0
-        for slot in filled:
-            if runs := self._slots[slot]:
-                kind.offer(request, runs[0].marks[0][2])
+        for slot in filled if kind.config.host else ():
+            if slots[slot]:
+                kind.offer(request, slots[slot][0].marks[0][2])
         self._look_ahead()
+
+    def _resume_points(self) -> list[int]:
+        return resume_points(self._kind.config, self._request.prompt_tokens, self._request.junction)
 
     def _keeps_export(self) -> bool:
         kind, request, point = self._kind, self._request, self._export
@@ -170,9 +177,14 @@ class StateTable(Table):
 
     def _release_below(self, slot: int, *, last_group_first: bool) -> None:
         """Group by group, and in each the latest state first."""
-        pool = self._kind.pool
-        passed = [self._slots.pop(old) for old in sorted(self._slots, reverse=True) if old < slot]
-        pool.release_blank(passed.count([]) * len(self._kind.numbers))
-        by_group = list(zip(*filter(None, passed), strict=True))
-        for runs in reversed(by_group) if last_group_first else by_group:
-            pool.release(runs, self._holder)
+        kind, slots, cached = self._kind, self._slots, []
+        for old in list(slots):
+            if old >= slot:
+                break
+            if runs := slots.pop(old):
+                cached.append(runs)
+            else:
+                kind.pool.release_blank(len(kind.numbers))
+        if cached:
+            by_group = list(zip(*reversed(cached), strict=True))
+            kind.pool.release(chain.from_iterable(by_group[::-1] if last_group_first else by_group), self._holder)
