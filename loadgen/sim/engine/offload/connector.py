@@ -84,7 +84,7 @@ class Connector:
                 )
         self._host.start_load(keys)
         account.used.extend(keys)
-        account.is_loading = True
+        account.is_loading = account.owes = True  # after a preemption, what follows the load is offered again
         self._plan(_Copy(account, keys, is_load=True))
 
     def take_delivery(self, request: EngineRequest) -> bool:
