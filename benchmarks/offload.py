@@ -23,6 +23,7 @@ RUNS = (
     "recordings/h100-mtp/gemma3-12b-small-cache/suite-12-agents",
     "recordings/h100-mtp/gemma3-12b-small-cache/medium-6-agents",
 )
+SEEDS = 7  # a thrashing cache takes another path with each, and `simulate` gives the most typical
 
 
 def loadgen(*words: object) -> dict[str, Any]:
@@ -31,10 +32,10 @@ def loadgen(*words: object) -> dict[str, Any]:
     return sys.exit(ended.stderr + ended.stdout) if ended.returncode else json.loads(ended.stdout)
 
 
-def both(run: Path, seeds: int = 7) -> tuple[dict[str, Any], dict[str, Any]]:
+def both(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         server = ("--model", run.parent / "config.json", "--card", "h100-sxm")
-        simulated = loadgen("simulate", "--like", run, *server, "--seeds", seeds, "--out", Path(folder, "run"))
+        simulated = loadgen("simulate", "--like", run, *server, "--seeds", SEEDS, "--out", Path(folder, "run"))
     return loadgen("report", run), simulated
 
 

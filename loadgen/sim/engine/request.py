@@ -2,7 +2,7 @@
 
 from loadgen.sim.engine.acceptance import Verifier
 from loadgen.sim.engine.cache.kind import Table
-from loadgen.sim.engine.cache.prefix_tree import Content
+from loadgen.sim.engine.cache.text_tree import Content
 
 
 class EngineRequest:

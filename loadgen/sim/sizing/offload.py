@@ -24,7 +24,7 @@ _LMCACHE_TIERS = ("local_disk", "remote_url", "config_file", "enable_pd", "enabl
 
 
 @dataclass(frozen=True)
-class _Asked:
+class _WantedTier:
     size: float  # in bytes
     for_each_gpu: bool = False
     chunk_blocks: int = 1
@@ -56,6 +56,11 @@ def host_tier(
     """`block_bytes` and `layers` are one GPU's. With latent attention the GPUs share one copy on the host."""
     if (connector := _connector(flags)) is None:
         return None
+    if connector != _NATIVE and (engine.state_groups or len(engine.groups) > 1):
+        raise InputError(
+            "vLLM's LMCache connectors do not start with recurrent or compressed layers. Use its own offload: "
+            "--kv-offloading-size, without --kv-offloading-backend."
+        )
     asked = _native(flags) if connector == _NATIVE else _lmcache(flags, connector)
     blocks = _chunk_blocks(asked, engine, exact=connector == _NATIVE)
     copies = 1 if shared_by_gpus or asked.for_each_gpu else gpus
@@ -116,7 +121,7 @@ def _extra_config(flags: Flags) -> Mapping[str, Any]:
     return extra
 
 
-def _native(flags: Flags) -> _Asked:
+def _native(flags: Flags) -> _WantedTier:
     extra = _extra_config(flags)
     for key, value in extra.items():
         if key == "num_cpu_blocks":
@@ -127,14 +132,14 @@ def _native(flags: Flags) -> _Asked:
         raise InputError("kv_connector_extra_config takes block_size or blocks_per_chunk, not both.")
     if flags.text("kv-offloading-size") is None and "cpu_bytes_to_use" not in extra:
         raise InputError(f"{_NATIVE} needs a size: cpu_bytes_to_use in its extra config, or --kv-offloading-size.")
-    return _Asked(
+    return _WantedTier(
         _flag_bytes(flags) or _positive("cpu_bytes_to_use", extra["cpu_bytes_to_use"]),
         chunk_blocks=math.ceil(_positive("blocks_per_chunk", extra.get("blocks_per_chunk", 1))),
         chunk_tokens=math.ceil(_positive("block_size", extra["block_size"])) if "block_size" in extra else None,
     )
 
 
-def _lmcache(flags: Flags, connector: str) -> _Asked:
+def _lmcache(flags: Flags, connector: str) -> _WantedTier:
     """Its options come from LMCACHE_ variables, or from keys that start with `lmcache.`."""
     options = {name.lower().removeprefix("lmcache_"): value for name, value in flags.environment.items()}
     options |= {key.removeprefix("lmcache."): value for key, value in _extra_config(flags).items()}
@@ -145,16 +150,16 @@ def _lmcache(flags: Flags, connector: str) -> _Asked:
     chunk = math.ceil(_positive("LMCache's chunk_size", options.get("chunk_size", _LMCACHE_CHUNK)))
     if connector == _LMCACHE:
         gib = _positive("LMCache's max_local_cpu_size", options.get("max_local_cpu_size", _LMCACHE_GIB))
-        return _Asked(gib * _GIB, for_each_gpu=True, chunk_tokens=chunk)
+        return _WantedTier(gib * _GIB, for_each_gpu=True, chunk_tokens=chunk)
     if not (size := _flag_bytes(flags)):
         raise InputError(
             "The LMCache server's memory is not among vLLM's flags. Give it in GiB: --kv-offloading-backend lmcache "
             "--kv-offloading-size N."
         )
-    return _Asked(size, chunk_tokens=chunk)
+    return _WantedTier(size, chunk_tokens=chunk)
 
 
-def _chunk_blocks(asked: _Asked, engine: EngineConfig, *, exact: bool) -> int:
+def _chunk_blocks(asked: _WantedTier, engine: EngineConfig, *, exact: bool) -> int:
     if asked.chunk_tokens is None:
         return asked.chunk_blocks
     if engine.alignment != engine.block_size:

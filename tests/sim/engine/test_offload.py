@@ -84,6 +84,6 @@ def test_an_evicted_prompt_comes_back_at_the_speed_of_the_link():
     "run", ["27b-small-cache-mtp-1-offload/suite-4-agents", "gemma3-12b-small-cache/medium-6-agents"]
 )
 def test_reuse_is_within_three_points_of_a_real_servers(run):
-    measured, simulated = recorded.both(recorded.HERE / "recordings/h100-mtp" / run, seeds=1)
+    measured, simulated = recorded.both(recorded.HERE / "recordings/h100-mtp" / run)
     for key in ("cached_fraction", "host_cached_fraction"):
         assert (simulated[key] or 0) == pytest.approx(measured[key] or 0, abs=0.03)

@@ -16,7 +16,7 @@ RECORDED = [msgspec.json.decode(line, type=tuple[str, Case, Outcome]) for line i
 
 @pytest.mark.parametrize(("case", "expected"), [pytest.param(*rest, id=name) for name, *rest in RECORDED])
 def test_every_request_fares_as_it_did_in_vllm(case, expected):
-    assert simulate(case) == expected
+    assert simulate(case) == expected == simulate(case, jump=False)
 
 
 @pytest.mark.vllm

@@ -7,8 +7,8 @@ from loadgen.sim.engine.cache.attention_table import AttentionTable
 from loadgen.sim.engine.cache.block_pool import BlockPool
 from loadgen.sim.engine.cache.kind import NEVER, Found, Kind, Table
 from loadgen.sim.engine.cache.prefix_index import WHOLE_LINE, PrefixIndex, longest_mark
-from loadgen.sim.engine.cache.prefix_tree import Content
 from loadgen.sim.engine.cache.retention import kept_windows, resume_points
+from loadgen.sim.engine.cache.text_tree import Content
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import ChunkedGroup, WindowGroup, ceil_div
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from loadgen.sim.engine.request import EngineRequest
 
 
-class Attention(Kind):
+class AttentionKind(Kind):
     span = WHOLE_LINE
 
     def __init__(self, config: EngineConfig, numbers: range, pool: BlockPool) -> None:
@@ -54,7 +54,7 @@ class Attention(Kind):
         return end, found
 
 
-class FullAttention(Attention):
+class FullAttention(AttentionKind):
     def __init__(self, config: EngineConfig, numbers: range, pool: BlockPool) -> None:
         super().__init__(config, numbers, pool)
         self.most_blocks = NEVER
@@ -81,7 +81,7 @@ class FullAttention(Attention):
         return tokens - tokens % self.unit, found
 
 
-class WindowAttention(Attention):
+class WindowAttention(AttentionKind):
     span = 32  # a window is given back block by block, which would make a whole line's list long
 
     def __init__(self, config: EngineConfig, numbers: range, pool: BlockPool) -> None:
@@ -124,7 +124,7 @@ class WindowAttention(Attention):
         return 0, [[] for _ in self.indexes]
 
 
-class ChunkedAttention(Attention):
+class ChunkedAttention(AttentionKind):
     def __init__(self, config: EngineConfig, numbers: range, pool: BlockPool) -> None:
         super().__init__(config, numbers, pool)
         group = config.groups[numbers[0]]

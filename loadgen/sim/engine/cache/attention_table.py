@@ -2,22 +2,22 @@
 
 from typing import TYPE_CHECKING
 
-from loadgen.sim.engine.cache.block_pool import BlockRun, Row, idle_blocks
+from loadgen.sim.engine.cache.block_pool import BlockRow, BlockRun, idle_blocks
 from loadgen.sim.engine.cache.kind import NEVER, Found, Table
 
 if TYPE_CHECKING:
-    from loadgen.sim.engine.cache.attention import Attention
+    from loadgen.sim.engine.cache.attention import AttentionKind
     from loadgen.sim.engine.request import EngineRequest
 
 
 class AttentionTable(Table):
     """Blocks `first` to `held - 1` in each group. Those that are not in the group's row are blank."""
 
-    def __init__(self, kind: "Attention", found: Found, hit: int, start: int) -> None:
+    def __init__(self, kind: "AttentionKind", found: Found, hit: int, start: int) -> None:
         self._kind = kind
         self.first = first = kind.first_needed(start)
         blocks = -(-hit // kind.size)
-        self._rows = [Row(_between(runs, first, blocks)) for runs in found]
+        self._rows = [BlockRow(_between(runs, first, blocks)) for runs in found]
         self._in_part = hit % kind.size > 0
         self.held = blocks if blocks > first else first
         self._offered = self.held - self._in_part  # blocks below this one have had their chance to be cached

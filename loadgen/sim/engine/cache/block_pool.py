@@ -7,12 +7,12 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from operator import attrgetter
 
-from loadgen.sim.engine.cache.prefix_tree import Line
+from loadgen.sim.engine.cache.text_tree import TextLine
 
 _first = attrgetter("first")
 
 
-class Row:
+class BlockRow:
     """The cached blocks that one request holds in one group, in the order of its text."""
 
     __slots__ = ("runs",)
@@ -26,13 +26,13 @@ class BlockRun:
 
     __slots__ = ("copies", "end", "first", "holders", "line", "marks", "newer", "older")
 
-    def __init__(self, first: int, end: int, line: Line, holders: list[Row], copies: list["BlockRun"]) -> None:
+    def __init__(self, first: int, end: int, line: TextLine, holders: list[BlockRow], copies: list["BlockRun"]) -> None:
         self.first = first
         self.end = end
         self.line = line
         self.holders = holders
         self.copies = copies  # the list in which lookups find it; empty if only a mark leads to it
-        self.marks: tuple[tuple[Line, int, int], ...] = ()  # each a line, a group and a position
+        self.marks: tuple[tuple[TextLine, int, int], ...] = ()  # each a line, a group and a position
         self.older: BlockRun
         self.newer: BlockRun
 
@@ -64,7 +64,7 @@ class BlockRun:
         del copies[there]
         return True
 
-    def mark(self, line: Line, group: int, tokens: int) -> None:
+    def mark(self, line: TextLine, group: int, tokens: int) -> None:
         if (line, group, tokens) not in self.marks:
             self.marks += ((line, group, tokens),)
             line.marks.setdefault(group, {}).setdefault(tokens, []).append(self)
@@ -86,7 +86,7 @@ class BlockPool:
         self.free = self.capacity  # held by no request, whether cached or not
         self._blank = self.capacity
         # This closes a ring of the idle runs: its `newer` is the oldest.
-        self._queue = BlockRun(0, 0, Line(-1, None, is_reply=False), [], [])
+        self._queue = BlockRun(0, 0, TextLine(-1, None, is_reply=False), [], [])
         self._queue.older = self._queue.newer = self._queue
 
     @property
@@ -119,7 +119,7 @@ class BlockPool:
         self.free += count
         self._blank += count
 
-    def hold(self, runs: Iterable[BlockRun], holder: Row) -> None:
+    def hold(self, runs: Iterable[BlockRun], holder: BlockRow) -> None:
         for run in runs:
             if not run.holders:
                 run.older.newer, run.newer.older = run.newer, run.older
@@ -127,7 +127,7 @@ class BlockPool:
                 self.free -= run.end - run.first
             run.holders.append(holder)
 
-    def release(self, runs: Iterable[BlockRun], holder: Row) -> int:
+    def release(self, runs: Iterable[BlockRun], holder: BlockRow) -> int:
         """A run that loses its last holder stays cached, at the back of the queue. Says how many blocks these were."""
         queue, blocks = self._queue, 0
         for run in runs:
@@ -140,7 +140,7 @@ class BlockPool:
                 self.free += run.end - run.first
         return blocks
 
-    def release_before(self, block: int, rows: list[Row]) -> int:
+    def release_before(self, block: int, rows: list[BlockRow]) -> int:
         """Release the start of each row, last block first. A window does this for every block that it moves on."""
         queue, blocks = self._queue, 0
         for row in rows:

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
-from loadgen.sim.engine.cache.block_pool import BlockPool, BlockRun, Row
-from loadgen.sim.engine.cache.prefix_tree import Content
+from loadgen.sim.engine.cache.block_pool import BlockPool, BlockRow, BlockRun
+from loadgen.sim.engine.cache.text_tree import Content
 from loadgen.sim.engine.config import EngineConfig
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Kind(ABC):
         marked = [number for number, group in enumerate(config.groups) if group.holds_drafter]
         self.drops = config.block_drop and (not marked or any(number in numbers for number in marked))
         self.proof = 0  # how much further than a hit the text must match, for a drafter to drop it
-        self.copying: list[tuple[int, BlockRun, Row]] = []  # held until this step has copied them, by group
+        self.copying: list[tuple[int, BlockRun, BlockRow]] = []  # held until this step has copied them, by group
         self._grain = config.alignment if len(config.groups) > 1 and not config.hits_inside_blocks else 1
 
     @abstractmethod

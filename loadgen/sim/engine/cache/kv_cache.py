@@ -7,10 +7,10 @@ from itertools import groupby
 from operator import itemgetter
 
 from loadgen.sim.engine.cache.attention import ChunkedAttention, FullAttention, WindowAttention
-from loadgen.sim.engine.cache.block_pool import BlockPool, BlockRun, Row
+from loadgen.sim.engine.cache.block_pool import BlockPool, BlockRow, BlockRun
 from loadgen.sim.engine.cache.kind import NEVER, Found, Kind, Table
-from loadgen.sim.engine.cache.prefix_tree import PrefixTree
 from loadgen.sim.engine.cache.states import States
+from loadgen.sim.engine.cache.text_tree import TextTree
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import ChunkedGroup, FullGroup, StateGroup, WindowGroup, ceil_div
 from loadgen.sim.engine.request import EngineRequest
@@ -27,7 +27,7 @@ class KVCache:
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self.pool = BlockPool(config.blocks)
-        self.tree = PrefixTree()
+        self.tree = TextTree()
         self.kinds = list(_kinds(config, self.pool))
         self.states = [kind for kind in self.kinds if isinstance(kind, States)]
         self.changes = 0  # goes up whenever a request takes up or leaves its blocks
@@ -53,7 +53,7 @@ class KVCache:
                 else:
                     self._release_copied(copied)
 
-    def _release_copied(self, copied: list[tuple[int, BlockRun, Row]]) -> None:
+    def _release_copied(self, copied: list[tuple[int, BlockRun, BlockRow]]) -> None:
         self.changes += 1
         for _, run, holder in copied:
             self.pool.release((run,), holder)

@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from loadgen.sim.engine.cache.block_pool import BlockRun, Row
-from loadgen.sim.engine.cache.prefix_tree import Content, Line
+from loadgen.sim.engine.cache.block_pool import BlockRow, BlockRun
+from loadgen.sim.engine.cache.text_tree import Content, TextLine
 
 WHOLE_LINE = 2**30
 
@@ -22,13 +22,13 @@ class PrefixIndex:
         self._size = block_size
         self._span = span
 
-    def _stretch(self, content: Content, block: int) -> tuple[Line, int, int]:
+    def _stretch(self, content: Content, block: int) -> tuple[TextLine, int, int]:
         """A block's line, the key of its list there, and the block at which that list stops serving this content."""
         place, number = bisect_left(content.ends, (block + 1) * self._size), block // self._span
         on_line, in_span = content.ends[place] // self._size, (number + 1) * self._span
         return content.lines[place], self.group << 32 | number, on_line if on_line < in_span else in_span
 
-    def add(self, row: Row, content: Content, first: int, end: int) -> None:
+    def add(self, row: BlockRow, content: Content, first: int, end: int) -> None:
         """Cache blank blocks of a row."""
         while first < end:
             line, key, stop = self._stretch(content, first)
@@ -79,11 +79,11 @@ class PrefixIndex:
             end = first
         return 0
 
-    def marked(self, line: Line, tokens: int) -> BlockRun | None:
+    def marked(self, line: TextLine, tokens: int) -> BlockRun | None:
         copies = line.marks.get(self.group, {}).get(tokens)
         return copies[0] if copies else None
 
-    def marked_prefixes(self, content: Content, above: int, most: int) -> Iterator[tuple[Line, int]]:
+    def marked_prefixes(self, content: Content, above: int, most: int) -> Iterator[tuple[TextLine, int]]:
         """The marks on prefixes of `content` longer than `above` and no longer than `most`, longest first."""
         for place in range(bisect_left(content.ends, most), bisect_left(content.ends, above) - 1, -1):
             line, end = content.lines[place], min(content.ends[place], most)

@@ -3,11 +3,11 @@
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from loadgen.sim.engine.cache.block_pool import BlockPool, BlockRun, Row, idle_blocks
+from loadgen.sim.engine.cache.block_pool import BlockPool, BlockRow, BlockRun, idle_blocks
 from loadgen.sim.engine.cache.kind import NEVER, Found, Kind, Table
 from loadgen.sim.engine.cache.prefix_index import PrefixIndex, longest_mark
-from loadgen.sim.engine.cache.prefix_tree import Content, Line
 from loadgen.sim.engine.cache.retention import keeps_state, resume_points
+from loadgen.sim.engine.cache.text_tree import Content, TextLine
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import StateGroup
 from loadgen.sim.engine.state_checkpoints import can_export, is_exact_junction, last_checkpoint
@@ -25,7 +25,7 @@ class States(Kind):
         self.slot_size = self.size if config.prefix_caching else config.max_model_len
         self.export_alignment = group.export_alignment if config.prefix_caching else None
         self.rounds_down = not (self.drops or config.hits_inside_blocks)
-        self.unwritten: set[tuple[Line, int]] = set()  # cached in this step, which has yet to compute them
+        self.unwritten: set[tuple[TextLine, int]] = set()  # cached in this step, which has yet to compute them
         self.offers: dict[EngineRequest, list[int]] = {}  # for the host tier: where states were cached in this step
 
     def longest_hit(self, content: Content, most: int, *, drop: bool) -> tuple[int, Found]:
@@ -44,7 +44,7 @@ class StateTable(Table):
     """The states by slot: the block of the last token that each has seen. All the groups move in step."""
 
     def __init__(self, kind: States, request: "EngineRequest", found: list[BlockRun], hit: int, start: int) -> None:
-        self._kind, self._request, self._found, self._holder = kind, request, found, Row([])
+        self._kind, self._request, self._found, self._holder = kind, request, found, BlockRow([])
         self._slots: dict[int, list[BlockRun]] = {}  # a run for each group, or none while the state is not cached
         self._live = (hit - 1) // kind.slot_size  # the slot that the next step starts from
         self._resumes = 0 < hit == start

@@ -4,7 +4,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from itertools import filterfalse, islice
 
-from loadgen.sim.engine.cache.prefix_tree import Content, Line
+from loadgen.sim.engine.cache.text_tree import Content, TextLine
 
 # A chunk's key is one number: its line, then the position at which it ends, then its group. The factors are odd, or
 # the keys would collide in a dict.
@@ -18,7 +18,7 @@ class HostCache:
     def __init__(self, chunks: int, unit: int) -> None:
         self.capacity = chunks
         self._unit = unit  # divides every position
-        self.chunks: OrderedDict[int, Line] = OrderedDict()  # oldest first; the line is kept alive for its number
+        self.chunks: OrderedDict[int, TextLine] = OrderedDict()  # oldest first; the line is kept alive for its number
         self.being_stored: set[int] = set()
         self.being_loaded: set[int] = set()
         self._loads: deque[list[int]] = deque()
@@ -47,7 +47,7 @@ class HostCache:
     def presence(self, keys: list[int]) -> bytes:
         return bytes(map(self.chunks.__contains__, keys))
 
-    def make_room(self, keys: list[int], line: Line) -> list[int] | None:
+    def make_room(self, keys: list[int], line: TextLine) -> list[int] | None:
         """Reserve chunks for those of the keys that are new, and return them. It is all of them or None."""
         new = list(filterfalse(self.chunks.__contains__, keys))
         if (short := len(self.chunks) + len(new) - self.capacity) > 0:

@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 _tokens = itemgetter(1)
 
 
-class Line:
+class TextLine:
     """The text from a fork to a tip. It lives for as long as a request, a cached block or a branch refers to it."""
 
     __slots__ = ("__weakref__", "changes", "is_reply", "marks", "number", "parent", "path", "readers", "runs", "tokens")
 
-    def __init__(self, number: int, parent: "Line | None", *, is_reply: bool) -> None:
+    def __init__(self, number: int, parent: "TextLine | None", *, is_reply: bool) -> None:
         self.number, self.parent = number, parent
         self.is_reply = is_reply  # it began with a reply
         self.path: Prompt = ()  # from the root to the tip
@@ -42,10 +42,10 @@ class Content:
 
     def __init__(self, prompt_tokens: int) -> None:
         self.prompt_tokens = prompt_tokens
-        self.lines: list[Line] = []
+        self.lines: list[TextLine] = []
         self.ends: list[int] = []
 
-    def line_at(self, tokens: int) -> Line:
+    def line_at(self, tokens: int) -> TextLine:
         """The line on which the first `tokens` tokens end."""
         return self.lines[bisect_left(self.ends, tokens)]
 
@@ -81,11 +81,11 @@ class Content:
             del line.readers[self]
 
 
-class PrefixTree:
+class TextTree:
     def __init__(self) -> None:
         self._numbers = count()
-        self._root = Line(next(self._numbers), None, is_reply=False)
-        self._branches: WeakValueDictionary[tuple[int, int, int, str], Line] = WeakValueDictionary()
+        self._root = TextLine(next(self._numbers), None, is_reply=False)
+        self._branches: WeakValueDictionary[tuple[int, int, int, str], TextLine] = WeakValueDictionary()
 
     def open(self, prompt: Prompt, output: Segment) -> Content:
         """Follow the text through the tree, and add what is new.
@@ -113,14 +113,14 @@ class PrefixTree:
                 if branch:
                     line = branch
                     continue
-                line = self._branches[fork] = Line(next(self._numbers), line, is_reply=in_reply)
+                line = self._branches[fork] = TextLine(next(self._numbers), line, is_reply=in_reply)
             if line.is_reply:
                 line.path, line.tokens = text, starts[-1]
                 return _follow(content, line, line.tokens)
             line.path, line.tokens = prompt, content.prompt_tokens
 
 
-def _follow(content: Content, line: Line, end: int) -> Content:
+def _follow(content: Content, line: TextLine, end: int) -> Content:
     if end:
         content.lines.append(line)
         content.ends.append(end)
