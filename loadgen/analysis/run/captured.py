@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from loadgen.analysis.run.cures import cures_for
+from loadgen.analysis.run.server_counters import counter_ratio, moved
 from loadgen.core.records import TOO_LONG, Run, RunInfo
+from loadgen.core.vllm import counters
 
 CAPTURED = "captured"
 NO_USAGE_CURE = (
@@ -35,7 +37,13 @@ def failed_requests(run: Run) -> Iterator[str]:
 def missing_usage(run: Run) -> str:
     answered = [step for step in run.steps if not step.failed]
     missing = sum(step.prompt_tokens is None or step.output_tokens is None for step in answered)
+    prompt, output = (moved(run.info, name) for name in (counters.PROMPT_TOKENS, counters.OUTPUT_TOKENS))
+    hit_rate, counted = counter_ratio(run.info, counters.CACHE_HITS, counters.CACHE_QUERIES), ""
+    if prompt and output and hit_rate is not None:
+        counted = f" For all its clients, the server counted {prompt:,.0f} in and {output:,.0f} out, at a prefix-cache"
+        counted += f" hit rate of {hit_rate:.0%}."
     return (
         f"{missing:,} of {len(answered):,} replies came without usage, so the token totals and reuse are unknown. For "
-        f"those steps, the saved workload and the causes of misses use counts estimated from the text. {NO_USAGE_CURE}"
+        "those steps, the saved workload and the causes of misses use counts estimated from the text."
+        f"{counted} {NO_USAGE_CURE}"
     )

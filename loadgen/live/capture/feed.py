@@ -22,6 +22,7 @@ COMMAND = (sys.executable, "-P", "-m", "loadgen.live.capture.recorder")
 READY = "ready"  # its other lines are warnings
 SIZE = struct.Struct("!Q")  # before each message
 MAX_BACKLOG_BYTES = 64 * 2**20
+KERNEL_BACKLOG_BYTES = 4 * 2**20  # this part of it outlives a kill. The system may allow less
 
 
 class Job(NamedTuple):
@@ -39,6 +40,7 @@ class RecorderProcess:
     def __enter__(self) -> Self:
         """Returns once the opening counters are read. In a session of its own, it outlives a kill of our group."""
         self.line, theirs = socket.socketpair()
+        self.line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, KERNEL_BACKLOG_BYTES)
         with theirs:
             self._process = subprocess.Popen(
                 [*COMMAND, str(theirs.fileno())],

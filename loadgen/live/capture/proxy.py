@@ -113,7 +113,7 @@ class _Relay(asyncio.Protocol):
         self.close("hung_up")
 
     def server_sent(self, data: bytes) -> None:
-        """A reply that ends here is with the recorder before the client sees its end, so a kill cannot lose it."""
+        """A reply that ends here is sent to the recorder before the client sees its end, in case of a kill."""
         try:
             passed = self._replies.feed(data)
         except FramingError as error:

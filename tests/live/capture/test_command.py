@@ -67,6 +67,7 @@ def test_a_stream_without_usage_is_left_so_and_its_counts_are_not_made_up(server
         capture.wait_for("--enable-force-include-usage")
         assert "Captured 1 step in 1 task\n" in capture.stop()
     assert server.steps == [body]
+    assert f"the server counted {server.counters[counters.PROMPT_TOKENS]} in" in capture.said
     assert loadgen.read_summary(capture.folder).prompt_tokens is None
     assert command("inspect", capture.folder, "--json").json["token_counts"] == "estimated"
 
