@@ -50,14 +50,13 @@ def write_scenario(folder: Path, decision: Decision, supply: TaskSupply) -> Path
 def _arms(decision: Decision) -> Iterator[tuple[str, dict[str, Any]]]:
     advised, plainest = decision.advised, decision.speculations[0].setting
     name = "advised" if advised.setting is not plainest else "defaults"
-    settings = {"defaults": plainest, name: advised.setting, "runner-up": decision.runner_up}
-    yield from (
-        (arm, _arm(setting))
-        for arm, setting in settings.items()
-        if setting and (setting is not plainest or arm == "defaults")
-    )
+    yield "defaults", _arm(plainest, "your flags alone")
+    if name == "advised":
+        yield name, _arm(advised.setting, "the advised line")
+    if decision.runner_up and decision.runner_up is not plainest:
+        yield "runner-up", _arm(decision.runner_up, decision.runner_up.speculation)
     if more := next((count for count in map(_busy_agents, decision.sweep) if count > _busy_agents(advised)), None):
-        yield f"{more}-agents", _arm(advised.setting) | {"agents": more, "baseline": name}
+        yield f"{more}-agents", _arm(advised.setting, f"{more} agents") | {"agents": more, "baseline": name}
 
 
 def _busy_agents(trial: Trial) -> int:
@@ -66,12 +65,12 @@ def _busy_agents(trial: Trial) -> int:
     return max(1, round((trial.agents - pausing) / trial.point.deployment.replicas))
 
 
-def _arm(setting: Setting) -> dict[str, Any]:
+def _arm(setting: Setting, label: str) -> dict[str, Any]:
     flags = agent_flags(setting.server).without(*_THE_STUDYS_OWN)
     each = (Flags({name: value}).arguments() for name, value in flags.values.items())
     lines = [shlex.join(words) for words in each if mask_arguments(words) == words]
     variables = [shlex.join(f"{name}={value}" for name, value in flags.environment.items())]
-    arm: dict[str, Any] = {"flags": [*filter(None, variables), *lines]}
+    arm: dict[str, Any] = {"label": label, "flags": [*filter(None, variables), *lines]}
     if acceptance := setting.acceptance:
         arm["simulation"] = {"acceptance": list(acceptance.rates)}
     return arm

@@ -110,7 +110,7 @@ class TaskSupply:
         yield from self._notes
         if self.recorded and len(self._made) > self._own_count:
             yield (
-                f"Some rows need {len(self._made):,} tasks and {self.name} has {self._own_count:,}, so they are "
+                f"The plan needs {len(self._made):,} tasks and {self.name} has {self._own_count:,}, so they are "
                 "repeated. A repeat shares with the others only what the originals share among themselves."
             )
 
