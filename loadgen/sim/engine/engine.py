@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, repeat
 
 from loadgen.core.errors import InputError
 from loadgen.core.shape import Prompt, Segment
@@ -95,7 +95,8 @@ class Engine:
         steady = self._steady
         if until_s > self.now_s and (steps := steady.steps_alone()):
             requests, tokens = steady.requests, steady.requests * (1 + self.config.draft_tokens)
-            steady.advance(self._launch((Batch(requests, tokens, each) for each in steady.contexts(steps)), until_s))
+            batches = map(Batch, repeat(requests), repeat(tokens), steady.contexts(steps))
+            steady.advance(self._launch(batches, until_s))
 
     def _step(self) -> list[EngineRequest]:
         steady, host, planned_s = self._steady, self.scheduler.host, self.now_s
@@ -145,16 +146,18 @@ class Engine:
         With async scheduling vLLM first launches the step, so a slow launch holds back the output of the one before.
         """
         price, is_async, steps = self._cost.price, self.config.async_scheduling, 0
+        now_s, joules, backlog_s, backlog_watts = self.now_s, self.joules, self._backlog_s, self._backlog_watts
         for batch in batches:
-            held_s, backlog_s, watts = price(batch, self._backlog_s)
+            held_s, rest_s, watts = price(batch, backlog_s)
             if not is_async:
-                held_s, backlog_s = held_s + backlog_s, 0.0
-            self.joules += self._backlog_s * self._backlog_watts + held_s * watts
-            self.now_s += self._backlog_s + held_s
-            self._backlog_s, self._backlog_watts = backlog_s, watts
+                held_s, rest_s = held_s + rest_s, 0.0
+            joules += backlog_s * backlog_watts + held_s * watts
+            now_s += backlog_s + held_s
+            backlog_s, backlog_watts = rest_s, watts
             steps += 1
-            if self.now_s >= deadline_s:
+            if now_s >= deadline_s:
                 break
+        self.now_s, self.joules, self._backlog_s, self._backlog_watts = now_s, joules, backlog_s, backlog_watts
         self.steps += steps
         return steps
 

@@ -2,14 +2,13 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable
-from itertools import filterfalse, islice
+from itertools import filterfalse, islice, repeat
 
 from loadgen.sim.engine.cache.text_tree import Content, TextLine
 
-# A chunk's key is one number: its line, then the position at which it ends, then its group. The factors are odd, or
-# the keys would collide in a dict.
+# A chunk's key is one number: its line, then the position at which it ends, then its group. A branch has a higher
+# number than its parent, so keys sort by position. The factors are odd, or the keys would collide in a dict.
 _POSITION, _LINE = 1021, 2**40 + 15
-_place = _LINE.__rmod__
 
 
 class HostCache:
@@ -57,11 +56,11 @@ class HostCache:
             if len(evicted := list(islice(idle, short))) < short:
                 return None
             deque(map(self.chunks.pop, evicted), maxlen=0)
-        self.chunks.update(dict.fromkeys(new, line))
+        self.chunks.update(zip(new, repeat(line)))
         self.being_stored.update(new)
         return new
 
     def refresh(self, keys: list[int]) -> None:
         """Last chunk first, so that a prefix outlives what follows it."""
-        held = sorted(filter(self.chunks.__contains__, keys), key=_place, reverse=True)
+        held = sorted(filter(self.chunks.__contains__, keys), reverse=True)
         deque(map(self.chunks.move_to_end, held), maxlen=0)
