@@ -69,13 +69,12 @@ class Search:
         return Found(replace(rows, advised=advised, sweep=trials, runner_up=runner_up), gains, not_taken)
 
     def _starts(self) -> list[Position]:
-        """The best row, and the best of each kind: a trained drafter may lose by itself and win beside another flag."""
+        """The best row, the plainest, and the runner-up, since drafts may lose at first and win beside another flag."""
         rows = self._rows
-        drafting = [trial for trial in rows.speculations if trial.setting.server.drafter.stack]
-        starts = [rows.advised, *rows.speculations[:1], *sorted(drafting, key=lambda trial: trial.worth)[-1:]]
-        return list(
-            {Position(Line(t.setting), t.agents): None for t in (starts[:1] if rows.advised.setting.fixed else starts)}
-        )
+        starts = [rows.advised]
+        if not rows.advised.setting.fixed:
+            starts += [each for each in rows.speculations if each.setting in (self._plain, rows.runner_up)]
+        return list(dict.fromkeys(Position(Line(trial.setting), trial.agents) for trial in starts))
 
     def _climb(self, climbers: list[Position]) -> Inquiry[list[Position]]:
         """Each climber's last position, the best first."""
