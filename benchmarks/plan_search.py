@@ -55,7 +55,7 @@ def shortfall(case: Case, folders: Iterator[Path]) -> float:
     def rate(flags: str | list[str], tasks: int, seed: int) -> float:
         load = loadgen.Load(agents=case.agents, limit=tasks, seed=seed)
         try:
-            summary = loadgen.simulate(case.model, load, card=case.card, vllm_flags=flags, out=next(folders))
+            summary = loadgen.simulate(case.model, load, card=case.card, vllm_flags=flags, seeds=1, out=next(folders))
         except loadgen.InputError:
             return 0
         return summary.steady_tasks_per_hour or 0
