@@ -74,4 +74,3 @@ OTHERS = {
     CUT_TO_NGRAM: Figures(760, buckets=(1, 0, 0)),
     KEEPS_BLOCK: Figures(397, buckets=(0.64, 0.01, 0.32)),
 }
-HELD_OUT = OTHERS
