@@ -70,8 +70,9 @@ BY_FAMILY = {
 }
 # What is particular to one host, or to one model on one card, is fitted and dropped, lest it bend the terms.
 HOST_SPREAD, GROUP_SPREAD = 0.3, {"own": 0.02, "good": 0.05, "unpinned": 0.15}
-# The default host lies midway between the two of ours that ran vLLM's defaults: a slow one, and one twice as fast.
-MIDDLE_OF = {"h100": 1, "h100-mtp": -1}
+# Two of our hosts ran vLLM's defaults, one about twice as fast as the other. The default host lies between them, and
+# nearer the slow one, since our four other hosts were slow too.
+BETWEEN = {"h100": 0.75, "h100-mtp": -1.25}
 # Ours take longer to plan a step than some published servers take for a whole one, so they do not set that term.
 SLOW_PLANNING = {"schedule_s": 1.0}
 ROUNDS = 2
@@ -92,7 +93,7 @@ def with_own_freedoms(run: Evidence) -> Expectation:
         f"{run.group}, {run.host}, {run.quality}": slower_gpu(GROUP_SPREAD[run.quality if run.pinned else "unpinned"])
     }
     if run.quality == "own":
-        key, sign = ("between hosts", MIDDLE_OF[run.host]) if run.host in MIDDLE_OF else (run.host, 1)
+        key, sign = ("between hosts", BETWEEN[run.host]) if run.host in BETWEEN else (run.host, 1)
         own |= {key: slower_host(sign * HOST_SPREAD), f"{key}, API server": slower_frontend(sign * HOST_SPREAD)}
         own["our hosts' planning"] = SLOW_PLANNING
     return Expectation(terms, {**freedoms, **own})
@@ -138,7 +139,8 @@ def main() -> None:
     without_cards = zip(runs, frozen, blind_terms(runs, fit, deviations, lambda run: run.card), strict=True)
     on_new_cards = [steps.errors(terms)[0] for run, steps, terms in without_cards if run.counts and run.pinned]
     own_hosts = {run.host for run in runs if run.quality == "own"}
-    hosts = [HOST_SPREAD * deviations["between hosts" if host in MIDDLE_OF else host] for host in sorted(own_hosts)]
+    speeds = deviations | {host: place * deviations["between hosts"] for host, place in BETWEEN.items()}
+    hosts = [HOST_SPREAD * speeds[host] for host in sorted(own_hosts)]
 
     terms, by_family = shipped(runs, deviations)
     errors = measure_errors(left_out, on_new_cards, hosts)

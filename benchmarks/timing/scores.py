@@ -19,8 +19,8 @@ from loadgen.sim.timing.error_bars import default_widths, gpus_of, kinds_of
 from loadgen.sim.timing.terms import Terms
 
 ERRORS = Path(__file__).with_name("left_out.csv")
-HELD = 0.85  # the share of runs that an error bar is to hold
-SIGMAS = 1.44  # that share of a normal spread
+HELD = 0.9  # the share of runs that an error bar is to hold
+SIGMAS = 1.64  # that share of a normal spread
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ def print_profile(profile: Profile, path: Path) -> None:
     out, coverage = console(), profile.coverage
     held_out = sum(fit.held_out_error is not None for fit in profile.runs)
     if profile.error is None:
-        out.print(f"Fitted to {counted(len(profile.runs), 'run')}; the error on other runs is unknown", style="bold")
+        out.print(f"Fitted to {counted(len(profile.runs), 'run')}, with no run of agents to hold out", style="bold")
     else:
-        out.print(f"Tasks an hour within {profile.error:.1%} on {counted(held_out, 'held-out run')}", style="bold")
+        out.print(f"The speed is within {profile.error:.1%} on {counted(held_out, 'held-out run')}", style="bold")
     scope = (
         f"{profile.model.name} · {profile.card['name']} · prompts of {coverage.shortest_prompt:,} to "
         f"{coverage.longest_prompt:,} tokens · up to {counted(coverage.largest_batch, 'request')} a step"
@@ -34,4 +34,4 @@ def print_profile(profile: Profile, path: Path) -> None:
 
 
 def _signed(error: float | None) -> str:
-    return UNKNOWN if error is None else f"{error:+.1%}"
+    return UNKNOWN if error is None else f"{error:+z.1%}"

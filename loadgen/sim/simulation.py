@@ -28,6 +28,7 @@ from loadgen.sim.timing.profile import Coverage, Hardware
 from loadgen.sim.timing.terms import Terms
 
 CHAOTIC_SEEDS = 7
+ENOUGH_STEPS = 2000  # over all seeds, without a profile: a long run averages its own luck
 
 
 class DraftRates(NamedTuple):
@@ -82,8 +83,11 @@ class Simulation:
         """
         first, *others = tee(tasks, seeds or CHAOTIC_SEEDS)
         runs = [self.run(first, seed)]
-        if seeds or moved(runs[0].info, counters.PREEMPTIONS):
-            runs += [self.run(again, seed + offset) for offset, again in enumerate(others, 1)]
+        if not seeds and not moved(runs[0].info, counters.PREEMPTIONS):
+            return runs[0]
+        if not seeds and not self.hardware.profile:
+            del others[max(0, ENOUGH_STEPS // len(runs[0].steps) - 1) :]
+        runs += [self.run(again, seed + offset) for offset, again in enumerate(others, 1)]
         return typical_run(runs)
 
     def drive(

@@ -17,11 +17,11 @@ _RANGE_BASIS = {
 def simulation_sentences(summary: Summary) -> Iterator[str]:
     if (calibration := summary.calibration) is None:
         return
-    if summary.tasks and calibration.rate_factors:
-        plain = summary.workload == "plain"
-        rate = (summary.output_tokens_per_s if plain else summary.tasks_per_hour) or 0
-        low, high = (number(rate * factor) for factor in calibration.rate_factors)
-        unit = "output tokens a second" if plain else "tasks an hour"
+    if summary.tasks_per_hour and summary.tasks_per_hour_range:
+        unit, scale = "tasks an hour", 1.0
+        if summary.workload == "plain" and summary.output_tokens_per_s:
+            unit, scale = "output tokens a second", summary.output_tokens_per_s / summary.tasks_per_hour
+        low, high = (number(scale * rate) for rate in summary.tasks_per_hour_range)
         yield f"Expect {low} to {high} {unit} from a real server, {_RANGE_BASIS[calibration.status]}."
     if spread := calibration.spread:
         span = f"{number(spread.lowest)} to {number(spread.highest)} tasks an hour"

@@ -19,7 +19,7 @@ from loadgen.core.shape import TaskShape
 from loadgen.sim.engine.batch import EMPTY, Batch, Cost, Price
 from loadgen.sim.engine.request import EngineRequest
 from loadgen.sim.simulation import Simulation
-from loadgen.sim.timing.cost import Demand, StepCost, demand_of, power_share, step_seconds
+from loadgen.sim.timing.cost import Demand, StepCost, Tariff, power_share, step_seconds
 from loadgen.sim.timing.frontend import Frontend, request_seconds
 from loadgen.sim.timing.profile import Coverage
 from loadgen.sim.timing.terms import Terms
@@ -138,7 +138,7 @@ class FrozenSteps:
         )
 
     def timing(self, terms: Terms) -> Timing:
-        demand, steps = demand_of(self.fixed, self.work, terms), np.diff(self.edges)
+        demand, steps = Tariff(self.fixed, terms).demand(self.work), np.diff(self.edges)
         stretch_s = self._stretch_seconds(demand, steps)
         busy_s = np.concatenate([[0], stretch_s.cumsum()])
         arrival_s, first_token_s, end_s = np.interp(self.marks, self.edges, busy_s)

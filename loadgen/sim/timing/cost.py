@@ -10,7 +10,6 @@ from loadgen.sim.timing.frontend import request_seconds
 from loadgen.sim.timing.terms import Terms
 from loadgen.sim.timing.work import Amount, Fixed, Work, Workshop
 
-CONTEXT_STEP_BITS = 7  # decode steps are priced once if their contexts agree in so many leading bits, or within 256
 POWER_SHARPNESS = 16
 
 
@@ -27,60 +26,68 @@ class Demand(Struct, Generic[Amount], frozen=True, gc=False):
     collectives_s: Amount
 
 
-def demand_of(fixed: Fixed, work: Work[Amount], terms: Terms) -> Demand[Amount]:
-    reading, multiplying, overlap = terms.bandwidth_share, terms.arithmetic_share, terms.overlap
-    multiply_s = (work.multiply_s + work.tokens * fixed.packed_token_s / terms.unpack_share) / multiplying
-    unpack_s = terms.unpack_rows * fixed.packed_token_s / multiplying
-    weights_s = ((fixed.read_s / reading) ** overlap + unpack_s**overlap + multiply_s**overlap) ** (1 / overlap)
-    weights_s += work.reread_s / reading
+class Tariff:
+    """What each unit of a server's work costs under some terms. Pricing is the hot loop, so this is done once."""
 
-    attending = multiplying * terms.attention_share
-    attention_s = (
-        _longer(work.kv_read_s / (reading * terms.kv_bandwidth_share), work.decode_attention_s / attending, overlap)
-        + work.prefill_attention_s / attending
-        + work.states_s / terms.state_bandwidth_share
-        + work.scan_s * terms.scan_passes
-    )
+    def __init__(self, fixed: Fixed, terms: Terms) -> None:
+        self._fixed, self._terms = fixed, terms
+        self._reading, self._multiplying = reading, multiplying = terms.bandwidth_share, terms.arithmetic_share
+        self._overlap, self._root = terms.overlap, 1 / terms.overlap
+        unpack_s = terms.unpack_rows * fixed.packed_token_s / multiplying
+        self._fetching = (fixed.read_s / reading) ** terms.overlap + unpack_s**terms.overlap
+        self._packed_token_s = fixed.packed_token_s / terms.unpack_share
+        self._kv_reading, self._attending = reading * terms.kv_bandwidth_share, multiplying * terms.attention_share
+        self._all_experts_s = fixed.expert_read_s / (reading * terms.expert_bandwidth_share)
+        self._expert_multiplying = multiplying * terms.expert_arithmetic_share
 
-    experts_s = picked = work.picks
-    if fixed.expert_layers:
-        picked = 1 - (1 + terms.expert_skew * work.picks) ** (-1 / terms.expert_skew)
-        busiest = picked + fixed.imbalance * (picked * (1 - picked)) ** 0.5
-        experts_s = _longer(
-            busiest * fixed.expert_read_s / (reading * terms.expert_bandwidth_share),
-            (busiest * fixed.expert_tile_s + work.expert_multiply_s) / (multiplying * terms.expert_arithmetic_share),
-            overlap,
+        unfused = not fixed.compiled
+        self._passes = terms.activation_passes * (terms.unfused_passes if unfused else 1)
+        layers = fixed.layers + fixed.draft_passes
+        small_s = layers * terms.layer_s + fixed.expert_layers * terms.router_s
+        self._steady_s = (
+            fixed.floors_s * terms.floor_scale
+            + small_s * (terms.unfused_kernels if unfused else 1)
+            + fixed.draft_passes * terms.draft_pass_s
         )
 
-    passes = terms.activation_passes * (1 if fixed.compiled else terms.unfused_passes)
-    traffic_s = work.activations_s * passes + work.logits_s * terms.logit_passes
-    small_s = (fixed.layers + fixed.draft_passes) * terms.layer_s + fixed.expert_layers * terms.router_s
-    steady_s = (
-        fixed.floors_s * terms.floor_scale
-        + small_s * (1 if fixed.compiled else terms.unfused_kernels)
-        + fixed.draft_passes * terms.draft_pass_s
-    )
-    collectives_s = work.link_s / terms.link_share
-    gpu_s = weights_s + attention_s + experts_s + collectives_s + traffic_s / reading + steady_s
+        # A recurrent layer's prefill is a long chain of kernels, and beside decodes it also splits the batch.
+        launches = layers * (terms.unfused_launch if unfused else 1) + fixed.expert_layers * terms.expert_launch
+        self._ungraphed_s = terms.launch_s * launches
+        self._piecewise_s = terms.launch_s * layers * terms.piecewise_share
+        self._state_launch_s = terms.launch_s * fixed.state_layers * terms.state_launch
+        mixing = terms.mixing_share * (terms.draft_mixing if fixed.drafts else 1)
+        self._mixing_s = terms.launch_s * fixed.state_layers * mixing
 
-    read_s = fixed.read_s + work.reread_s + picked * fixed.expert_read_s + work.kv_read_s + work.states_s + traffic_s
-    energy_s = work.busy * (read_s * terms.memory_power + work.flops_s * terms.arithmetic_power)
-    planning_s = terms.schedule_s + work.requests * terms.sequence_s + work.prefills * terms.prefill_s
-    apart_s = planning_s * fixed.synchronous
-    host_s = _launches(fixed, work, terms) * terms.launch_s + planning_s - apart_s
-    return Demand(gpu_s, host_s, apart_s, energy_s, weights_s, attention_s, experts_s, collectives_s)
+    def demand(self, work: Work[Amount]) -> Demand[Amount]:
+        """Reading and multiplying overlap imperfectly, so an operator takes their maximum with a rounded corner."""
+        fixed, terms, overlap, root = self._fixed, self._terms, self._overlap, self._root
+        multiply_s = (work.multiply_s + work.tokens * self._packed_token_s) / self._multiplying
+        weights_s = (self._fetching + multiply_s**overlap) ** root + work.reread_s / self._reading
+        kv_s, decode_s = work.kv_read_s / self._kv_reading, work.decode_attention_s / self._attending
+        attention_s = (kv_s**overlap + decode_s**overlap) ** root + work.prefill_attention_s / self._attending
+        traffic_s = work.activations_s * self._passes + work.logits_s * terms.logit_passes
+        read_s = fixed.read_s + work.reread_s + work.kv_read_s + work.states_s + traffic_s
+        launch_s = work.ungraphed * self._ungraphed_s + work.piecewise * self._piecewise_s
 
+        if fixed.state_layers:
+            attention_s = attention_s + work.states_s / terms.state_bandwidth_share + work.scan_s * terms.scan_passes
+            unrecorded = work.ungraphed + work.piecewise * terms.state_piecewise_share
+            launch_s = launch_s + unrecorded * (work.prefills * self._state_launch_s + work.mixes * self._mixing_s)
+        experts_s = work.picks
+        if fixed.expert_layers:
+            picked = 1 - (1 + terms.expert_skew * work.picks) ** (-1 / terms.expert_skew)
+            busiest = picked + fixed.imbalance * (picked * (1 - picked)) ** 0.5 if fixed.imbalance else picked
+            multiply_s = (busiest * fixed.expert_tile_s + work.expert_multiply_s) / self._expert_multiplying
+            experts_s = ((busiest * self._all_experts_s) ** overlap + multiply_s**overlap) ** root
+            read_s = read_s + picked * fixed.expert_read_s
 
-def _launches(fixed: Fixed, work: Work[Amount], terms: Terms) -> Amount:
-    """In layers. A recurrent layer's prefill is a long chain of kernels, and beside decodes it splits the batch."""
-    layers = fixed.layers + fixed.draft_passes
-    whole = layers * (1 if fixed.compiled else terms.unfused_launch) + fixed.expert_layers * terms.expert_launch
-    launches = work.ungraphed * whole + work.piecewise * layers * terms.piecewise_share
-    if not fixed.state_layers:
-        return launches
-    mixing = terms.mixing_share * (terms.draft_mixing if fixed.drafts else 1)
-    states = fixed.state_layers * (work.prefills * terms.state_launch + work.mixes * mixing)
-    return launches + states * (work.ungraphed + work.piecewise * terms.state_piecewise_share)
+        collectives_s = work.link_s / terms.link_share
+        gpu_s = weights_s + attention_s + experts_s + collectives_s + traffic_s / self._reading + self._steady_s
+        energy_s = work.busy * (read_s * terms.memory_power + work.flops_s * terms.arithmetic_power)
+        planning_s = terms.schedule_s + work.requests * terms.sequence_s + work.prefills * terms.prefill_s
+        apart_s = planning_s * fixed.synchronous
+        host_s = launch_s + planning_s - apart_s
+        return Demand(gpu_s, host_s, apart_s, energy_s, weights_s, attention_s, experts_s, collectives_s)
 
 
 def step_seconds(demand: Demand[Amount], backlog_s: Amount) -> tuple[Amount, Amount]:
@@ -94,12 +101,6 @@ def power_share(demand: Demand[Amount], terms: Terms, seconds: Amount) -> Amount
     wanted = terms.idle_power + demand.energy_s / seconds
     share: Amount = wanted / (wanted**POWER_SHARPNESS + 1) ** (1 / POWER_SHARPNESS)
     return share
-
-
-def _longer(first: Amount, second: Amount, overlap: float) -> Amount:
-    """A maximum with a rounded corner, since reading and multiplying overlap imperfectly."""
-    longer: Amount = (first**overlap + second**overlap) ** (1 / overlap)
-    return longer
 
 
 class _Decode(Struct, gc=False):
@@ -119,6 +120,7 @@ class StepCost:
         self.launches = set[str]()
         self.largest_batch = 0
         self.terms = terms
+        self._tariff = Tariff(self.workshop.fixed, terms)
         self._decodes: dict[tuple[int, int, int], _Decode] = {}
         self._all_s = self._gpu_s = self._weights_s = self._attention_s = self._experts_s = self._collectives_s = 0.0
 
@@ -127,14 +129,14 @@ class StepCost:
 
     def price(self, batch: Batch, backlog_s: float) -> Price:
         if batch.prefill_requests:
-            return self._spend(self._demand(batch), backlog_s)
-        if not batch.decode_requests:
-            return 0.0, 0.0, 0.0
+            return self._spend(self.demand(batch), backlog_s)
         context = batch.decode_context
-        shift = context.bit_length() - CONTEXT_STEP_BITS if context >> (8 + CONTEXT_STEP_BITS) else 8
-        key = (batch.decode_requests, batch.decode_tokens, (2 * (context >> shift) + 1) << (shift - 1))
+        blur = 255 if context < 32_768 else (1 << context.bit_length() - 7) - 1  # contexts this close are priced once
+        key = (batch.decode_requests, batch.decode_tokens, context | blur)
         if (known := self._decodes.get(key)) is None:
-            demand = self._demand(Batch(*key))
+            if not batch.decode_requests:
+                return 0.0, 0.0, 0.0
+            demand = self.demand(Batch(key[0], key[1], key[2] - blur // 2))
             known = self._decodes[key] = _Decode(demand, demand.host_s, self._spend(demand, demand.host_s, steps=0))
         if backlog_s < known.ample_s:
             return self._spend(known.demand, backlog_s)
@@ -157,11 +159,12 @@ class StepCost:
         seconds |= {"small_kernels": self._gpu_s - sum(seconds.values()), "host": max(0, self._all_s - self._gpu_s)}
         return {name: round(part_s / self._all_s, 4) for name, part_s in seconds.items()}
 
-    def _demand(self, batch: Batch) -> Demand[float]:
+    def demand(self, batch: Batch) -> Demand[float]:
         work = self.workshop.work(batch)
         self.launches.add("no graph" if work.ungraphed else "piecewise graph" if work.piecewise else "whole graph")
-        self.largest_batch = max(self.largest_batch, batch.decode_requests + batch.prefill_requests)
-        return demand_of(self.workshop.fixed, work, self.terms)
+        if (requests := batch.decode_requests + batch.prefill_requests) > self.largest_batch:
+            self.largest_batch = requests
+        return self._tariff.demand(work)
 
     def _spend(self, demand: Demand[float], backlog_s: float, steps: int = 1) -> Price:
         late_s, seconds = step_seconds(demand, backlog_s)

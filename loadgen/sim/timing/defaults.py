@@ -18,7 +18,7 @@ IDLE_SHARE, BOARD_WATTS = 0.15, 20
 
 
 class Errors(msgspec.Struct, kw_only=True):
-    """In the logarithm of a rate: what 85% of the runs stay within, when the fit leaves them out."""
+    """In the logarithm of a rate: what nine in ten runs stay within, when the fit leaves them out."""
 
     by_kind: dict[str, float]  # of server
     new_card: float  # the same where the fit left out every run on the card

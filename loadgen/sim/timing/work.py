@@ -2,10 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from typing import Generic, Literal, TypeVar
+from math import inf
+from typing import Generic, TypeVar
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from loadgen.sim.engine.batch import Batch
@@ -14,7 +16,6 @@ from loadgen.sim.timing.operators import Kernels
 from loadgen.sim.timing.terms import Curve
 
 Amount = TypeVar("Amount", float, NDArray[np.float64])  # of one step, or of many at once
-Launch = Literal["whole graph", "piecewise graph", "no graph"]
 
 LOGIT_BYTES = 4
 
@@ -70,9 +71,10 @@ class Workshop:
         self._graphs, self._parallelism = server.graphs, model.parallelism
         self._token_budget = server.engine.token_budget
         self._body = body = kernels.stack((*model.layers, *drafter.stack))  # the first draft pass sees every token
-        self._draft = draft = kernels.stack(drafter.stack)
+        draft = kernels.stack(drafter.stack)
         passes = drafter.tokens if drafter.stack else 0
-        self._later_passes = later = max(0, passes - 1)
+        later = max(0, passes - 1)
+        self._later_experts_s = later * draft.expert_read_s
 
         head, draft_head = kernels.head(model.lm_head), kernels.head(drafter.lm_head)
         self._reread_s = head.read_s + passes * draft_head.read_s + later * draft.read_s
@@ -110,39 +112,40 @@ class Workshop:
         hop_floor_s, hop_byte_s = ((spread.pipeline - 1) * seconds for seconds in kernels.all_reduce(2))
         return floor_s + hop_floor_s, (byte_s + hop_byte_s) * token_bytes
 
-    def launch(self, tokens: float, prefills: bool) -> tuple[Launch, float]:
-        """How a step is launched, and its tokens once they are padded to a graph's size."""
+    def _launch(self, tokens: float, prefills: bool) -> tuple[bool, bool, float]:
+        """Whether a step has no graph, or a piecewise one; and its tokens once they are padded to a graph's size."""
         graphs = self._graphs
         place = bisect_left(graphs.sizes, tokens)
         if place < len(graphs.sizes):
             if graphs.whole_decodes and not prefills:
-                return "whole graph", graphs.sizes[place]
+                return False, False, graphs.sizes[place]
             if graphs.piecewise:
-                return "piecewise graph", graphs.sizes[place]
-        return "no graph", tokens
+                return False, True, graphs.sizes[place]
+        return True, False, tokens
 
     def work(self, batch: Batch) -> Work[float]:
         """Under pipeline parallelism, the batch is as many smaller ones as fill the stages, side by side."""
         body, stages = self._body, self._parallelism.pipeline
-        decodes, prefills = batch.decode_requests, batch.prefill_requests
-        new_tokens = batch.decode_tokens + batch.prefill_tokens
-        part = 1 / (stages if new_tokens >= self._token_budget else min(stages, decodes + prefills))
-        requests, sampled = part * (decodes + prefills), part * (batch.decode_tokens + prefills)
-        launch, tokens = self.launch(part * new_tokens, prefills > 0)
+        decodes, decode_tokens, decode_context, prefills, prefill_tokens, prefill_context, pairs = astuple(batch)
+        new_tokens, part = decode_tokens + prefill_tokens, 1.0
+        if stages > 1:
+            part = 1 / (stages if new_tokens >= self._token_budget else min(stages, decodes + prefills))
+        requests, sampled = part * (decodes + prefills), part * (decode_tokens + prefills)
+        ungraphed, piecewise, tokens = self._launch(part * new_tokens, prefills > 0)
 
-        kv_read_s = self._draft_kv_s * (batch.decode_context + batch.prefill_context)
-        decode_s = prefill_s = 0.0
+        kv_read_s = self._draft_kv_s * (decode_context + prefill_context)
+        queries, decode_s, prefill_s = decodes and decode_tokens / decodes, 0.0, 0.0
         for span, read_s, tile_s, query_s, pair_s in body.reaches:
-            if decodes:
-                context = min(batch.decode_context, span * decodes)
-                kv_read_s += read_s * context
-                decode_s += (tile_s + query_s * batch.decode_tokens / decodes) * context
-            if prefills:
-                kv_read_s += read_s * min(batch.prefill_context, span * prefills + batch.prefill_tokens)
-                prefill_s += pair_s * min(batch.prefill_attention, span * batch.prefill_tokens)
+            decoded, prefilled, reached = decode_context, prefill_context, pairs
+            if span < inf:
+                decoded, prefilled = min(decoded, span * decodes), min(prefilled, span * prefills + prefill_tokens)
+                reached = min(pairs, span * prefill_tokens)
+            kv_read_s += read_s * (decoded + prefilled)
+            decode_s += (tile_s + query_s * queries) * decoded
+            prefill_s += pair_s * reached
 
         routed = tokens * self._parallelism.data  # as if every engine had this batch
-        later_experts_s = self._later_passes * self._draft.expert_read_s * min(1, requests * body.picks_a_token)
+        later_experts_s = self._later_experts_s and self._later_experts_s * min(1, requests * body.picks_a_token)
         ends_s = sampled * self._head_token_s + requests * self._draft_request_s
         return Work(
             requests,
@@ -155,14 +158,14 @@ class Workshop:
             part * decode_s,
             part * prefill_s,
             (requests + sampled) * body.state_s,  # read once, and written for each token that may be the last accepted
-            part * batch.prefill_tokens * body.scan_s,
+            part * prefill_tokens * body.scan_s,
             tokens * self._activation_s,
             sampled * self._logit_s,
             self._link_floor_s + tokens * self._link_token_s,
             tokens * body.token_flops_s + ends_s + part * prefill_s,
             1 / (part * stages),
-            launch == "no graph",
-            launch == "piecewise graph",
+            ungraphed,
+            piecewise,
             prefills > 0,
             prefills > 0 and decodes > 0,
         )

@@ -9,7 +9,7 @@ from loadgen.sim.sizing.cards import CARDS
 from loadgen.sim.sizing.model_config import ModelConfig, load_model
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.sim.sizing.server import draft_server
-from loadgen.sim.timing.cost import StepCost, demand_of
+from loadgen.sim.timing.cost import StepCost
 from loadgen.sim.timing.defaults import default_terms
 from loadgen.sim.timing.terms import Terms
 
@@ -31,8 +31,7 @@ def seconds(batch, *args, backlog_s=0.0, **kwargs):
 
 
 def demand(batch, *args, **kwargs):
-    priced = cost(*args, **kwargs)
-    return demand_of(priced.workshop.fixed, priced.workshop.work(batch), priced.terms)
+    return cost(*args, **kwargs).demand(batch)
 
 
 def on_slow_host(batch, backlog_s=0.0):
