@@ -137,3 +137,9 @@ def test_seeds_give_a_spread_and_repeat():
 def test_bad_input_is_named(options, message):
     with pytest.raises(InputError, match=message):
         simulate(**options)
+
+
+def test_the_range_of_a_server_that_keeps_up_ends_at_the_rate_offered(command):
+    arrivals = ("--plain", "--output-tokens", 8, "--rate", 3600, "--limit", 60)
+    summary = command("simulate", "--model", "qwen3-8b", "--card", "h100-sxm", *arrivals, "--json").json
+    assert summary["tasks_per_hour_range"][1] == pytest.approx(summary["offered_per_hour"], rel=0.02)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from math import inf
 from pathlib import Path
 from statistics import fmean, median
 
@@ -125,10 +126,11 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         energy_source=info.energy_source,
         loop_lag_s=info.loop_lag_s,
     )
-    if (rate := summary.tasks_per_hour) and info.calibration and (factors := info.calibration.rate_factors):
-        summary.tasks_per_hour_range = rate * factors[0], rate * factors[1]
     if open_loop.is_open_loop(run):
         _add_arrivals(summary, run)
+    if (rate := summary.tasks_per_hour) and info.calibration and (factors := info.calibration.rate_factors):
+        most = max(rate, summary.offered_per_hour or inf)  # a faster server cannot finish more tasks than arrive
+        summary.tasks_per_hour_range = rate * factors[0], min(rate * factors[1], most)
     if any(step.replica is not None for step in steps):
         _add_replicas(summary, run, reuse)
     summary.other_traffic = has_other_traffic(run, summary)
