@@ -22,7 +22,7 @@ from loadgen.workload.load import Load
 from loadgen.workload.long_shapes import coding_context, continued
 from loadgen.workload.replay import paced
 from loadgen.workload.sources import make_workload
-from loadgen.workload.traces.trace import stream_shapes
+from loadgen.workload.traces.trace import Trace
 
 TASKS_PER_AGENT = 6
 MAX_TRACE_TASKS = 1000  # unless --limit says otherwise
@@ -128,7 +128,7 @@ def _recorded_tasks(load: Load, recording: RecordedRun | None) -> tuple[list[Tas
             warnings.append(f"{left_out} of the tasks in {recording.folder} did not complete there, and are left out.")
     else:
         path, count = Path(load.trace or ""), load.limit or MAX_TRACE_TASKS
-        trace = stream_shapes(path, replace_fields(load, limit=count + 1))
+        trace = Trace(path, replace_fields(load, limit=count + 1))
         read = list(trace.shapes)
         tasks, warnings = read[:count], trace.notes.warnings()
         if len(read) > count and not load.limit:

@@ -6,7 +6,7 @@ import pytest
 from loadgen.core.shape import shared_tokens
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload
-from loadgen.workload.traces.trace import stream_shapes
+from loadgen.workload.traces.trace import Trace
 from tests.places import SHARED
 
 TRACES = SHARED / "traces"
@@ -44,7 +44,7 @@ def test_seeded_endless_and_sharing_only_the_prefix(name, prefix):
 def test_sized_after_the_public_traces(name, file):
     if not (path := TRACES / file).exists():
         pytest.skip(f"needs the public trace {file}")
-    trace = stream_shapes(path, Load(trace=path))
+    trace = Trace(path, Load(trace=path))
 
     def means(tasks):
         steps = [task.steps for task in tasks]

@@ -142,7 +142,3 @@ def _text_falls_short(tasks: Sequence[tuple[TaskShape, Dialogue]]) -> bool:
     recorded = fmean(shape.steps[-1].prompt_tokens for shape, _ in tasks)
     logged = fmean(dialogue.calls[-1].counted_tokens for _, dialogue in tasks)
     return recorded - logged > max(logged, UNLOGGED_TOKENS)
-
-
-def stream_shapes(path: Path, load: Load) -> Trace:
-    return Trace(path, load)
