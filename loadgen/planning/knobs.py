@@ -74,7 +74,10 @@ def _knobs(base: Setting, agents: int, sweep: Sweep) -> Iterator[Knob]:
         yield Knob(SPECULATION, tuple(depths))
     if hybrid and engine.block_size > FINEST_MATCH:
         yield _choice("prefix-match-unit", FINEST_MATCH)
-    if hybrid and drafter.drops_block:
+    may_offload = (
+        sweep.host_memory or "kv-offloading-size" in base.setup.flags or "kv-transfer-config" in base.setup.flags
+    )
+    if hybrid and drafter.drops_block and not may_offload:  # together with offload, vLLM fails an assertion of its own
         yield _choice("enable-mamba-shared-prefix-checkpoint", "")
     if engine.prefix_caching and not all(isinstance(group, FullGroup) for group in engine.groups):
         yield _choice("prefix-cache-retention-interval", "None")
