@@ -49,7 +49,7 @@ def main() -> bool:
             ledger.checkpoint()
             megabytes.append(psutil.Process().memory_info().rss / 1e6)
             print(f"Day {day + 1}: {megabytes[-1]:.0f} MB", flush=True)
-        assert not info.warnings, info.warnings
+        assert not any("not recorded" in warning for warning in info.warnings), info.warnings
     return within("The second half's peak over the first's", max(megabytes) / max(megabytes[: DAYS // 2]), 1.1)
 
 

@@ -11,9 +11,9 @@ import anthropic
 import openai
 
 URL, MODEL = sys.argv[1:]
-RULES = "You answer questions about a warehouse of marmalade. Be brief, and never guess a number. " * 4
+RULES = "You answer questions about a warehouse of marmalade. Be brief, and never guess a number. " * 7  # over a block
 QUESTIONS = ("How many jars are there?", "And how many lids?")
-TOKENS = 12
+TOKENS = 4
 
 agents.set_tracing_disabled(True)
 gpt = openai.OpenAI(base_url=f"{URL}/v1", api_key="sk-marmalade", max_retries=0)
@@ -76,7 +76,10 @@ for kind in (agents.OpenAIChatCompletionsModel, agents.OpenAIResponsesModel):
         model=kind(MODEL, openai.AsyncOpenAI(base_url=f"{URL}/v1", api_key="sk-marmalade", max_retries=0)),
         model_settings=agents.ModelSettings(tool_choice="required", temperature=0, max_tokens=60),
     )
-    result = agents.Runner.run_sync(clerk, f"{kind.__name__}: {QUESTIONS[0]}")
+    try:
+        result = agents.Runner.run_sync(clerk, f"{kind.__name__}: {QUESTIONS[0]}", max_turns=2)
+    except agents.MaxTurnsExceeded as stop:  # so small a model may never stop calling tools
+        result = stop.run_data
     usages += [(reply.usage.input_tokens, reply.usage.output_tokens) for reply in result.raw_responses]
 
 print(json.dumps(usages))
