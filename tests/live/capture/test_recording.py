@@ -6,6 +6,7 @@ import json
 import pickle
 import socket
 import zlib
+from pathlib import Path
 
 import pytest
 import uvloop
@@ -100,6 +101,15 @@ def test_a_stream_that_ends_early_is_no_step_of_the_workload(record, dialect, en
     path, request, reads = DIALECTS[dialect]
     run = record(transcript(path, request, [*reads[:2], reads[2][:20]], ending=ending))
     assert ([step.error_kind for step in run.steps], run.workload) == ([kind], [])
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_real_vllms_stream_of_three_tokens_is_timed_from_the_first(record, dialect):
+    path, request, _ = DIALECTS[dialect]
+    stream = Path(__file__).with_name("vllm-0.32").joinpath(f"{dialect}.sse").read_bytes()
+    (step,) = record(transcript(path, request, [bytes([byte]) for byte in stream])).steps
+    assert (step.prompt_tokens, step.cached_tokens, step.output_tokens, step.chunks) == (13, 0, 3, 3)
+    assert (step.finish_reason, step.ttft_s) == ("length", stream.index(b"\n\n", stream.index(b'"A"')) + 2)
 
 
 def test_failures_keep_their_kind_and_none_of_the_servers_words(record):
