@@ -18,10 +18,10 @@ from scipy.optimize import least_squares
 OUT = Path(__file__).parents[2] / "loadgen/sim/timing/kernels.json"
 TABLES = Path(find_spec("aiconfigurator_core").origin).with_name("systems") / "data"
 
-# Generation, then as in sim/sizing/cards.py: bytes a second (less a sixteenth under ECC), BF16 rate, and the link.
+# Generation, then as in sim/sizing/cards.py: bytes a second (less an eighth under ECC), BF16 rate, and the link.
 SYSTEMS = {
     "a100_sxm": ("ampere", 2039e9, 265e12, 300e9),
-    "l40s": ("ada", 864e9 * 15 / 16, 269e12, 25e9),
+    "l40s": ("ada", 864e9 * 7 / 8, 269e12, 25e9),
     "h100_sxm": ("hopper", 3350e9, 790e12, 450e9),
     "h200_sxm": ("hopper", 4800e9, 790e12, 450e9),
     "b200_sxm": ("blackwell", 8000e9, 1696e12, 900e9),

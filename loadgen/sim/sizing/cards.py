@@ -31,7 +31,7 @@ class Card(UserFile):
     idle_watts: Annotated[float, Field(gt=0)] | None = None  # with a model loaded
     generation: Generation = "ampere"
     fp8: bool = False
-    ecc: bool = False  # GDDR memory with error correction on, whose codes take a sixteenth of the bandwidth
+    ecc: bool = False  # GDDR memory with error correction on, which takes about an eighth of the bandwidth
     link_gb_s: Annotated[float, Field(gt=0)] = 25  # each way between two cards; this is PCIe 4
     host_link_gb_s: Annotated[float, Field(gt=0)] = 25  # each way between host memory and the card, as copies reach it
 

@@ -58,7 +58,7 @@ def family_of(card: Card) -> str:
 
 def _kernel_curves(card: Card) -> dict[str, Curve]:
     """What was not measured on the A100 is taken from Ada, which runs the same kernels."""
-    family, kept = family_of(card), 15 / 16 if card.ecc else 1
+    family, kept = family_of(card), 7 / 8 if card.ecc else 1
     curves = (_curves_of("ada") if family == "ampere" else {}) | _curves_of(family)
     curves = {name: replace(curve, bandwidth=kept * curve.bandwidth) for name, curve in curves.items()}
     if card.link_gb_s >= NVLINK_GB_S:

@@ -8,7 +8,7 @@ from loadgen.sim.sizing.server import Server
 from loadgen.sim.timing.defaults import NVLINK_GB_S, fitted
 from loadgen.sim.timing.profile import Coverage, Hardware, ModelIdentity, Profile
 
-# Profiles from a probe alone miss runs of agents by up to this (benchmarks/timing/check.py). A profile that was held
+# Profiles from a probe alone miss nearly all runs of agents by less than this (benchmarks/timing/check.py). A profile that was held
 # against one or two runs may show less by luck.
 LEAST_PROFILE_ERROR = 0.08
 UNMEASURED_LINK = 0.7  # assumed: no run had its GPUs joined by PCIe, and collectives may take half or twice the time
