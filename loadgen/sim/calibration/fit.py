@@ -123,7 +123,6 @@ class Corrected(NamedTuple):
     """One host's terms."""
 
     runs: list[FrozenCase]
-    fit: Fit
     expected: Expectation
     deviations: Deviations
 
@@ -132,7 +131,9 @@ class Corrected(NamedTuple):
         return self.expected.at(self.deviations)
 
     def terms_without(self, runs: Collection[int]) -> Terms:
-        return self.expected.at(self.fit.solve(self.deviations, without=runs))
+        """From the defaults again: a search that began at these terms could stay where those runs had led it."""
+        others = [run for index, run in enumerate(self.runs) if index not in runs]
+        return self.expected.at(Fit(others, [self.expected] * len(others)).solve({}))
 
 
 def correct(cases: Sequence[Case]) -> Corrected:
@@ -140,6 +141,5 @@ def correct(cases: Sequence[Case]) -> Corrected:
     expected, deviations = Expectation(cases[0].simulation.hardware.terms, CORRECTIONS), Deviations()
     for seeds in (1, SEEDS):
         runs = [FrozenCase(case, expected.at(deviations), seeds) for case in cases]
-        fit = Fit(runs, [expected] * len(cases))
-        deviations = fit.solve(deviations)
-    return Corrected(runs, fit, expected, deviations)
+        deviations = Fit(runs, [expected] * len(cases)).solve(deviations)
+    return Corrected(runs, expected, deviations)

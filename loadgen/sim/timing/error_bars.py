@@ -8,8 +8,8 @@ from loadgen.sim.sizing.server import Server
 from loadgen.sim.timing.defaults import NVLINK_GB_S, fitted
 from loadgen.sim.timing.profile import Coverage, Hardware, ModelIdentity, Profile
 
-# Profiles from a probe alone miss nearly all runs of agents by less than this (benchmarks/timing/check.py). A profile that was held
-# against one or two runs may show less by luck.
+# Profiles from plain runs miss nine in ten runs of agents by less (benchmarks/timing/check.py). A profile that was held
+# against only one or two runs may show a smaller error by luck.
 LEAST_PROFILE_ERROR = 0.08
 UNMEASURED_LINK = 0.7  # assumed: no run had its GPUs joined by PCIe, and collectives may take half or twice the time
 UNMEASURED_DESIGN = 0.25  # assumed: nor a pipeline, engines that share experts, or sparse attention

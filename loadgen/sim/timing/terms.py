@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 Term = Annotated[float, Meta(ge=1e-9, le=100)]
-Extra = Annotated[float, Meta(ge=0, le=100)]
+Extra = Annotated[float, Meta(ge=0, le=10_000)]
 
 
 class Curve(Struct, kw_only=True, frozen=True):
