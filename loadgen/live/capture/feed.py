@@ -38,7 +38,7 @@ class RecorderProcess:
         self._job, self._warn = job, warn
 
     def __enter__(self) -> Self:
-        """Returns once the opening counters are read. In a session of its own, it outlives a kill of our group."""
+        """Returns once the opening counters are read. In a process group of its own, it outlives a kill of ours."""
         self.line, theirs = socket.socketpair()
         self.line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, KERNEL_BACKLOG_BYTES)
         with theirs:
@@ -48,7 +48,7 @@ class RecorderProcess:
                 stdout=subprocess.PIPE,
                 encoding="utf-8",
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,
+                process_group=0,
             )
         self._said = map(str.strip, self._process.stdout or ())
         try:

@@ -25,6 +25,7 @@ from loadgen.live.telemetry.energy import Meter, NoEnergy
 from loadgen.live.telemetry.meters import open_meters
 from loadgen.live.telemetry.monitor import Monitor
 
+NICENESS = 5  # where cores are short, tokens pass first
 CHECKPOINT_S = 1.0
 CHECKPOINT_SHARE = 0.02  # of the time, at most
 
@@ -38,6 +39,7 @@ async def record(feed: socket.socket) -> None:
         with RunWriter(job.folder, info) as writer:
             monitor = Monitor([client], meters, writer)
             ledger = Ledger(writer, info, await monitor.begin(), job.endpoint.model, _tell)
+            os.nice(NICENESS)
             _tell(READY)
             if info.why_no_energy and job.metering != Metering():
                 _tell(f"Energy will not be measured. {info.why_no_energy}")
