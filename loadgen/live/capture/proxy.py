@@ -20,6 +20,7 @@ from loadgen.live.capture.transcript import Copy, Ending, Listener, Transcript
 
 CONNECT_TIMEOUT_S = 30.0
 BACKLOG = 4096
+OPENING_READS = 4  # of a reply. Its first token is among them
 
 _REQUEST_LINE = re.compile(rb"(?!CONNECT )(\S+) (?:(?i:https?)://[^/?\s]*|(?=[/*]))(\S*) (HTTP/1\.[01])")
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
@@ -70,12 +71,13 @@ class _Relay(asyncio.Protocol):
     """A client's connection, and the requests on it that wait for their replies."""
 
     def __init__(self, proxy: Proxy) -> None:
-        self._proxy = proxy
+        self._proxy, self._loop = proxy, asyncio.get_running_loop()
         self._requests = Splitter(self._request_head, self._request_content, lambda: None)
         self._replies = Splitter(self._reply_head, self._reply_content, self._reply_end)
         self._asked = deque[_Asked]()
         self._sending: Transcript | None = None
         self._interim = self._refused = False
+        self._reads, self._unsent = 0, b""
         self._server: asyncio.Transport | None = None
 
     @property
@@ -113,16 +115,26 @@ class _Relay(asyncio.Protocol):
         self.close("hung_up")
 
     def server_sent(self, data: bytes) -> None:
+        self._unsent += data
+        self._reads += 1
+        if self._reads > OPENING_READS:  # an engine step's tokens come at once, and its first tokens go on first
+            self._loop.call_soon(self._send)
+        else:
+            self._send()
+
+    def _send(self) -> None:
         """A reply that ends here is sent to the recorder before the client sees its end, in case of a kill."""
+        data, self._unsent = self._unsent, b""
         try:
             passed = self._replies.feed(data)
         except FramingError as error:
             self._refuse(HTTPStatus.BAD_GATEWAY, f"loadgen capture cannot forward the server's reply: {error}.")
             return
-        if not self.client.is_closing():
+        if passed and not self.client.is_closing():
             self.client.write(passed)
 
     def server_left(self) -> None:
+        self._send()
         if self._refused:
             return
         if (body := self._replies.body) and body.ends_by_closing:
@@ -131,11 +143,12 @@ class _Relay(asyncio.Protocol):
 
     def close(self, ending: Ending) -> None:
         """The server takes a closed connection as the order to stop generating."""
+        self._send()
         self._drop_server(ending)
         self.client.close()
 
     async def _connect(self, first_bytes: bytes) -> None:
-        proxy, loop = self._proxy, asyncio.get_running_loop()
+        proxy, loop = self._proxy, self._loop
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 self._server, _ = await loop.create_connection(lambda: _ServerSide(self), *proxy.address, ssl=proxy.tls)
@@ -206,6 +219,7 @@ class _Relay(asyncio.Protocol):
             transcript.reply.add(content)
 
     def _reply_end(self) -> None:
+        self._reads = 0
         if self._asked and not self._interim:
             self._hand_over("whole")
 

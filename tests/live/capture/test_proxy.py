@@ -203,9 +203,11 @@ async def test_a_client_that_hangs_up_ends_the_servers_connection(so_far):
 async def test_a_stream_that_the_server_cuts_is_cut_for_the_client():
     async with rig() as r:
         server = await r.ask()
-        server.send(STREAM + b"1\r\na\r\n")
+        for piece in (STREAM, *[b"1\r\na\r\n"] * 9):
+            await server.passes(piece, r.client)
+        server.send(b"1\r\nz\r\n")
         server.writer.close()
-        assert await r.client.reader.read() == STREAM + b"1\r\na\r\n"
+        assert await r.client.reader.read() == b"1\r\nz\r\n"
         assert [each.ending for each in r.heard.transcripts] == ["cut_stream"]
 
 
