@@ -23,6 +23,8 @@ def bare_machine(monkeypatch, tmp_path):
 
     monkeypatch.setattr(pynvml, "nvmlInit", no_library)
     monkeypatch.setattr("loadgen.live.telemetry.monitor.SETTLE_S", 0)  # the mock's counters never trail its replies
+    # The mock shares this process, and other tests share the cores, so the client is always a little late here.
+    monkeypatch.setattr("loadgen.analysis.run.spoilt_figures.MOST_USUAL_LAG_S", 0.03)
     monkeypatch.chdir(tmp_path)
     for name in (*KEY_VARIABLES, "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)

@@ -33,6 +33,8 @@ def write_scenario(folder: Path, decision: Decision, supply: TaskSupply) -> Path
     simulation: dict[str, Any] = {"model": _absolute(server.model.name)}
     if site.setup.hardware.profile:
         simulation["profile"] = _absolute(site.given)
+    else:
+        simulation["seeds"] = 1  # as the plan's rows have
     scenario = {
         "description": f"Checks the plan for {server.model.name} on {site.name}.",
         "model": _absolute(checkpoint(server) or server.model.name),

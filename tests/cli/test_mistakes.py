@@ -79,7 +79,7 @@ def test_a_full_disk_names_its_file(command, name):
     simulate = (*SIMULATE, "--limit", 8, "--out", "run")
     if name == "report":
         command(*simulate)
-    program = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (6000, 6000)); import loadgen.__main__ as m; m.main()"
-    arguments = simulate if name == "simulate" else ("report", "run", "--html", "run/page.html")
+    program = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (600, 600)); import loadgen.__main__ as m; m.main()"
+    arguments = simulate if name == "simulate" else ("report", "run", "--csv", "run/table.csv")
     ended = subprocess.run([sys.executable, "-B", "-c", program, *map(str, arguments)], capture_output=True, text=True)
     assert (ended.returncode, "Cannot write run/" in ended.stderr) == (1, True)

@@ -173,7 +173,7 @@ def test_the_scenario_runs_and_repeats_the_plans_figures(small_plan, tmp_path, l
 
 
 def test_the_scenario_also_tries_more_agents(small_plan, tmp_path):
-    result = small_plan(sweep=PLAIN | {"agents": [2, 8]})
+    result = small_plan(sweep=PLAIN | {"agents": [2, 16]})
     study = run_study(result.advice[0].scenario, simulate=True, out=tmp_path / "study")
-    assert {name: arm.agents for name, arm in study.arms.items()} == {"defaults": 2, "8-agents": 8}
-    assert study.arms["8-agents"].steady_tasks_per_hour == result.rows[-1].capacity_per_hour
+    assert {name: arm.agents for name, arm in study.arms.items()} == {"defaults": 2, "16-agents": 16}
+    assert study.arms["16-agents"].steady_tasks_per_hour == result.rows[-1].capacity_per_hour

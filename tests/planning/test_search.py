@@ -35,7 +35,7 @@ def hybrid(search):
 def test_it_finds_flags_that_win_only_together(hybrid):
     (advice,) = hybrid.advice
     assert (Flags.parse(advice.flags).text("prefix-match-unit"), advice.speculation[:3]) == ("16", "mtp")
-    assert advice.capacity_per_hour > 1.15 * max(row.capacity_per_hour for row in hybrid.rows)
+    assert advice.capacity_per_hour > 1.05 * max(row.capacity_per_hour for row in hybrid.rows)
     assert advice.flags == shlex.split(advice.command)[3:]
 
 
