@@ -1,9 +1,9 @@
 """The simulated routings against vllm-router in front of two stand-in servers, in cached fraction.
 
-Usage: python benchmarks/router.py VLLM_ROUTER      (the program that `pip install vllm-router` gives; three minutes)
+Usage: python benchmarks/router.py VLLM_ROUTER      (the program that `pip install vllm-router` gives; five minutes)
 
-The stand-ins run the simulator's own engine, so this checks the routing alone. `sticky` is `loadgen run`'s own, since
-the router needs a session's name for it. With two servers, the router's power_of_two picks the less loaded one.
+The stand-ins run the simulator's own engine, so this checks the routing alone. `sticky` and `round-robin` are
+`loadgen run`'s own. With two servers, the router's power_of_two picks the less loaded one.
 """
 
 import json
@@ -22,7 +22,13 @@ import loadgen
 
 SERVER = {"model": "qwen3-8b", "card": "h100-sxm"}
 FLAGS = ["--max-model-len", "8192", "--num-gpu-blocks-override", "1100"]
-POLICIES = {"sticky": None, "round-robin": "round_robin", "least-loaded": "power_of_two", "cache-aware": "cache_aware"}
+POLICIES = {
+    "sticky": None,
+    "round-robin": None,
+    "in-turn": "round_robin",
+    "least-loaded": "power_of_two",
+    "cache-aware": "cache_aware",
+}
 SHARED_PREFIXES = (100, 1500)  # below and above the share of a first prompt that cache_aware follows
 AGENTS, TASKS, TARGET = 8, 64, 0.05
 
@@ -64,17 +70,18 @@ def answers(url: str) -> bool:
         return False
 
 
-def measure(router: str, policy: str | None, load: loadgen.Load, out: Path) -> loadgen.Summary:
+def measure(router: str, routing: str, load: loadgen.Load, out: Path) -> loadgen.Summary:
     stand_in = [sys.executable, "-m", "loadgen", "serve", "--model", SERVER["model"], "--card", SERVER["card"]]
     with ExitStack() as stack:
         urls = [stack.enter_context(serving(*stand_in, "--port", "{port}", "--", *FLAGS)) for _ in range(2)]
-        if policy:
+        if policy := POLICIES[routing]:
             listening = ["--host", "127.0.0.1", "--port", "{port}"]
             metrics = ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
             urls = [
                 stack.enter_context(serving(router, *listening, *metrics, "--policy", policy, "--worker-urls", *urls))
             ]
-        return loadgen.run([loadgen.Endpoint(url, block_size=16) for url in urls], load, warm_up=False, out=out)
+        endpoints = [loadgen.Endpoint(url, block_size=16) for url in urls]
+        return loadgen.run(endpoints, load, warm_up=False, out=out, **({} if policy else {"routing": routing}))
 
 
 def main(router: str) -> None:
@@ -84,8 +91,8 @@ def main(router: str) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             write_workload(trace := Path(scratch, "workload.jsonl"), prefix_tokens)
             load = loadgen.Load(trace=trace, agents=AGENTS)
-            for routing, policy in POLICIES.items():
-                real = measure(router, policy, load, Path(scratch, routing)).cached_fraction
+            for routing in POLICIES:
+                real = measure(router, routing, load, Path(scratch, routing)).cached_fraction
                 options = {"replicas": 2, "routing": routing, "vllm_flags": FLAGS, "out": Path(scratch, f"{routing}-s")}
                 simulated = loadgen.simulate(load=load, **SERVER, **options).cached_fraction
                 gaps.append(abs(real - simulated))

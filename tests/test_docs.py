@@ -7,7 +7,7 @@ import pytest
 from tests.places import ROOT
 
 README = ROOT / "README.md"
-PAGES = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def prose(page):

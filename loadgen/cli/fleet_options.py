@@ -14,9 +14,9 @@ Replicas = Annotated[
     ),
 ]
 Routing = Annotated[
-    Literal["sticky", "round-robin", "least-loaded", "cache-aware"] | None,
+    Literal["sticky", "round-robin", "in-turn", "least-loaded", "cache-aware"] | None,
     Option(
-        help="How each request finds its replica. cache-aware is vllm-router's.",
+        help="How each request finds its replica. in-turn is a balancer's round robin; cache-aware is vllm-router's.",
         show_default="sticky",
         rich_help_panel="Replicas",
     ),

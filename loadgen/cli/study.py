@@ -49,7 +49,7 @@ def study(
     max_loss: MaxLoss = None,
     replicas: Annotated[int | None, typer.Option(metavar="N", help="Simulate each arm on this many servers.")] = None,
     routing: Annotated[
-        Literal["sticky", "round-robin", "least-loaded", "cache-aware"] | None,
+        Literal["sticky", "round-robin", "in-turn", "least-loaded", "cache-aware"] | None,
         typer.Option(help="How each request finds its replica.", show_default="sticky"),
     ] = None,
     metrics_port: options.MetricsPort = None,

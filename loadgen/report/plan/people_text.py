@@ -11,6 +11,7 @@ from loadgen.report.units import UNKNOWN, counted, number, percent, seconds, who
 _ROUTINGS = {
     "sticky": "sticky routing, which keeps each conversation on one replica",
     "round-robin": "round-robin routing, which sends each step to the next replica",
+    "in-turn": "a balancer that gives the replicas a request each in turn",
     "least-loaded": "routing to the replica with the fewest requests",
     "cache-aware": "cache-aware routing, as vllm-router does it by default",
 }

@@ -10,7 +10,7 @@ from loadgen.core.errors import InputError, require_range, suggest
 from loadgen.core.records import Replica, RunInfo
 from loadgen.core.shape import Prompt
 
-SimulatedRouting = Literal["sticky", "round-robin", "least-loaded", "cache-aware"]
+SimulatedRouting = Literal["sticky", "round-robin", "in-turn", "least-loaded", "cache-aware"]
 MAX_REPLICAS = 1024
 
 # The defaults of vllm-router's cache_aware policy.
@@ -79,6 +79,16 @@ class _RoundRobin(Router):
         return (home + step) % len(self.requests)
 
 
+class _InTurn(Router):
+    """As a balancer's round robin: all tasks share one turn, so a step meets its history again by chance."""
+
+    _last = -1
+
+    def choose(self, home: int, step: int, prompt: Prompt) -> int:
+        self._last = (self._last + 1) % len(self.requests)
+        return self._last
+
+
 class _LeastLoaded(Router):
     """The fewest requests under way. Ties take turns, as they do in nginx and Envoy."""
 
@@ -127,4 +137,10 @@ def _places(prompt: Prompt) -> Iterator[tuple[int, int]]:
         yield place, end
 
 
-_ROUTERS = {"sticky": Router, "round-robin": _RoundRobin, "least-loaded": _LeastLoaded, "cache-aware": _CacheAware}
+_ROUTERS = {
+    "sticky": Router,
+    "round-robin": _RoundRobin,
+    "in-turn": _InTurn,
+    "least-loaded": _LeastLoaded,
+    "cache-aware": _CacheAware,
+}

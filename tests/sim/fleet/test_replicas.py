@@ -10,7 +10,7 @@ from loadgen.sim.fleet.agents import People
 from loadgen.sim.fleet.routing import Deployment
 from tests.sim.fleet.toy_costs import DENSE, MTP, Curved, Flat, simulate, task
 
-ROUTINGS = ("sticky", "round-robin", "least-loaded", "cache-aware")
+ROUTINGS = ("sticky", "round-robin", "in-turn", "least-loaded", "cache-aware")
 SERVER = ("--model", "qwen3-8b", "--card", "l40s", "--scripted")
 
 
@@ -44,6 +44,12 @@ def test_two_replicas_do_twice_the_work_in_the_time_of_one_and_draw_twice_the_po
 def test_a_step_on_another_replica_finds_nothing_cached():
     run, _ = simulate(conversations(1), deployment=Deployment(2, "round-robin"))
     assert [(step.replica, step.cached_tokens) for step in run.steps] == [(0, 0), (1, 0), (0, 512)]
+
+
+def test_a_balancer_takes_turns_over_all_tasks_so_that_some_steps_meet_their_history():
+    run, _ = simulate(conversations(12), agents=3, deployment=Deployment(2, "in-turn"))
+    assert Counter(replicas_of(run)) == {0: 18, 1: 18}
+    assert {step.cached_tokens > 0 for step in run.steps if step.step == 1} == {True, False}
 
 
 @pytest.mark.parametrize(("prefix", "replicas"), [(100, [0, 0, 0, 1, 1, 1]), (400, [0] * 6)])
