@@ -22,11 +22,12 @@ class Knob(NamedTuple):
     name: str
     values: tuple[str, ...]  # in order, each as it is typed; `UNSET` stands where vLLM's default does
     may_change_answers: bool = False
+    stride: int = 1  # how many values a move may pass along
 
     def neighbours(self, value: str) -> list[str]:
         """The values on either side, and the default, which is always worth going back to."""
         place = self.values.index(value) if value in self.values else self.values.index(UNSET)
-        near = (*self.values[max(0, place - 1) : place + 2], UNSET)
+        near = (*self.values[max(0, place - self.stride) : place + self.stride + 1], UNSET)
         return [other for other in dict.fromkeys(near) if other != value]
 
 
@@ -82,8 +83,9 @@ def _knobs(base: Setting, agents: int, sweep: Sweep) -> Iterator[Knob]:
     if engine.prefix_caching and not all(isinstance(group, FullGroup) for group in engine.groups):
         yield _choice("prefix-cache-retention-interval", "None")
     yield _ladder("max-num-batched-tokens", TOKEN_BUDGETS, engine.token_budget)
-    enough = 1 << (agents - 1).bit_length()
-    yield _ladder("max-num-seqs", (max(1, enough // 4), max(1, enough // 2), enough), server.max_num_seqs)
+    # Room for every agent seldom changes anything, so a move must reach past it to the caps that stop thrashing.
+    caps = (*(max(1, agents * quarters // 4) for quarters in (1, 2, 3)), 1 << (agents - 1).bit_length())
+    yield _ladder("max-num-seqs", caps, server.max_num_seqs)._replace(stride=2)
     if sweep.host_memory and "kv-transfer-config" not in base.setup.flags:
         yield _choice("kv-offloading-size", f"{sweep.host_memory:g}")
     if not sweep.kv_dtypes and not server.model.settings.kv_cache_dtype.startswith("fp8") and server.card.fp8:

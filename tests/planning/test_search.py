@@ -5,11 +5,14 @@ from pathlib import Path
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 import loadgen
 from loadgen.core.vllm.flags import Flags
 from loadgen.planning.goals import Goals
 from loadgen.report.plan.answers import answers
+from loadgen.report.plan.page import plan_page
+from loadgen.report.plan.tables import grid
 
 SEARCH = {"agents": [2], "speculation": [], "search": True}
 
@@ -96,3 +99,20 @@ def test_the_check_runs_the_defaults_the_advice_and_the_runner_up(hybrid):
     arms = yaml.safe_load(Path(hybrid.advice[0].scenario).read_text())["arms"]
     assert list(arms) == ["defaults", "advised", "runner-up"]
     assert shlex.split(" ".join(arms["advised"]["flags"])) == hybrid.advice[0].flags
+
+
+def test_a_thrashing_server_is_told_to_run_fewer_requests_than_it_has_agents(small_plan):
+    sweep = SEARCH | {"agents": [4], "speculation": ["none"]}
+    flags = "--max-model-len 8192 --max-num-batched-tokens 2048"
+    result = small_plan(load={"tasks": "default", "limit": 32}, sweep=sweep, flags=flags)
+    assert int(Flags.parse(result.advice[0].flags).text("max-num-seqs")) < 4
+
+
+def test_each_rate_stands_under_its_own_agent_count_where_a_setting_lacks_one(search):
+    whole = search(sweep={"agents": [1, 2], "speculation": ["none", "mtp-1"], "search": False})
+    result = replace(whole, rows=whole.rows[1:])
+    (header, (plain, drafting)), _ = grid(result, "rtx-5090")
+    assert [count.strip() for count in header[2:]] == ["1", "2"]
+    (_, (whole_plain, whole_drafting)), _ = grid(whole, "rtx-5090")
+    assert (plain[2:], drafting) == (["", whole_plain[3]], whole_drafting)
+    assert "<svg" in plan_page(result)

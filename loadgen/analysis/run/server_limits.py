@@ -22,6 +22,8 @@ def queueing(run: Run, summary: Summary) -> Iterator[str]:
     queued = [(sample.running, sample.kv_usage or 0) for sample in read if sample.waiting and sample.running]
     if not summary.running or len(queued) < max(MIN_QUEUED_SAMPLES, len(read) / 2):
         return
+    if summary.captured:  # its conversations may be idle, so their number says nothing of how many waited
+        return
     peak, engines = summary.running.peak, run.info.server.engines
     busy = min(summary.agents, summary.tasks_under_way.peak) if summary.tasks_under_way else summary.agents
     if peak >= busy:

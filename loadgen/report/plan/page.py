@@ -68,16 +68,18 @@ def plan_page(plan: Plan) -> str:
 
 def _card(plan: Plan, card: str) -> CardView:
     advice = next((advice for advice in plan.advice if advice.card == card), None)
-    settings = by_setting(plan, card)
+    counts, settings = by_setting(plan, card)
     colours = dict(zip(settings, cycle(SERIES), strict=False))
-    fitting = {label: rows for label, rows in settings.items() if rows[0].fits}
-    series = [Line([row.capacity_per_hour for row in rows], colours[label]) for label, rows in fitting.items()]
-    counts = [whole(row.agents) for row in next(iter(settings.values()))]
+    fitting = {label: list(rows.values()) for label, rows in settings.items() if rows[min(rows)].fits}
+    series = [
+        Line([row.capacity_per_hour if row else None for row in map(settings[label].get, counts)], colours[label])
+        for label in fitting
+    ]
     return CardView(
         name=card,
         verdict=_verdict(plan, advice) if advice else None,
         answers={topic: _with_code(text) for topic, text in answers(plan, card).items()},
-        plot=lines(counts, series) if advice and not advice.people else None,
+        plot=lines([whole(count) for count in counts], series) if advice and not advice.people else None,
         latencies=latency_charts(plan.goals, fitting, colours),
         legend={label: colours[label] for label in fitting},
         mtp_map=_map(advice.mtp_map) if advice and advice.mtp_map else None,

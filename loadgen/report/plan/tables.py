@@ -1,7 +1,6 @@
 """A plan's tables, as text and as CSV."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
 from typing import TypeVar
 
 from msgspec.structs import asdict
@@ -32,9 +31,13 @@ _SUMMARY_COLUMNS = """
 """
 
 
-def by_setting(plan: Plan, card: str) -> dict[str, list[Row]]:
-    rows = (row for row in plan.rows if row.card == card)
-    return {label: list(group) for label, group in groupby(rows, lambda row: setting_label(plan, row))}
+def by_setting(plan: Plan, card: str) -> tuple[list[int], dict[str, dict[int, Row]]]:
+    """Every agent count that was tried, and each setting's rows by count. A setting may lack some counts."""
+    settings: dict[str, dict[int, Row]] = {}
+    for row in plan.rows:
+        if row.card == card:
+            settings.setdefault(setting_label(plan, row), {})[row.agents] = row
+    return sorted({count for rows in settings.values() for count in rows}), settings
 
 
 def overview(plan: Plan) -> Table:
@@ -57,16 +60,18 @@ def overview(plan: Plan) -> Table:
 
 def grid(plan: Plan, card: str) -> tuple[Table, str]:
     """Tasks an hour by setting and agents, and what its marks mean."""
-    settings = by_setting(plan, card)
-    counts = [row.agents for row in next(iter(settings.values()))]
-    marks = {id(row): _marks(row) for rows in settings.values() for row in rows}
+    counts, settings = by_setting(plan, card)
+    marks = {id(row): _marks(row) for rows in settings.values() for row in rows.values()}
     width = max(map(len, marks.values()))
+
+    def cell(row: Row | None) -> str:
+        return number(row.capacity_per_hour) + marks[id(row)].ljust(width) if row else ""
+
+    def kv_tokens(row: Row) -> str:
+        return whole(row.summary.kv_cache_tokens) if row.summary else "does not fit"
+
     body = [
-        [
-            label,
-            whole(rows[0].summary.kv_cache_tokens) if rows[0].summary else "does not fit",
-            *(number(row.capacity_per_hour) + marks[id(row)].ljust(width) for row in rows),
-        ]
+        [label, kv_tokens(rows[min(rows)]), *(cell(rows.get(count)) for count in counts)]
         for label, rows in settings.items()
     ]
     legend = [f"{mark} {meaning}" for mark, (meaning, _) in _MARKS.items() if mark in "".join(marks.values())]
