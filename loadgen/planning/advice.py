@@ -187,6 +187,12 @@ def _rivals(trials: Sequence[Trial]) -> list[Rival]:
     return [_rival(trial, trials[0]) for trial in trials[1:]]
 
 
+def _why_rival_differs(trial: Trial, plainest: Trial) -> str:
+    if trial.goals.has_limits and (trial.agents - plainest.agents) * (trial.capacity - plainest.capacity) > 0:
+        return f"the best count within the limits is {trial.agents:,} in place of {plainest.agents:,}"
+    return why_rates_differ(trial.pool, plainest.pool)
+
+
 def _rival(trial: Trial, plainest: Trial) -> Rival:
     standings = zip(NEEDS, trial.standing, plainest.standing, strict=True)
     need = next((need for need, ours, theirs in standings if ours != theirs), None)
@@ -201,7 +207,7 @@ def _rival(trial: Trial, plainest: Trial) -> Rival:
         verdict=verdict,
         need=need,
         better=_beats(trial, plainest),
-        why=None if need else why_rates_differ(trial.pool, plainest.pool),
+        why=None if need else _why_rival_differs(trial, plainest),
         acceptance=list(drafts.rates) if drafts else None,
         acceptance_basis=drafts.basis if drafts else None,
     )

@@ -159,8 +159,8 @@ def _warnings(decisions: Sequence[Decision], supply: TaskSupply, flags: Flags, s
         most = max(decision.sweep[-1].agents for decision in decisions)
         if supply.count_for(most) < MIN_TASKS_PER_AGENT * most:
             texts.append(
-                f"--limit {supply.load.limit} is under five tasks an agent at {most} agents, so those rows have little "
-                "or no steady window, and their rates are unsure. Without --limit, each row gets enough tasks."
+                f"--limit {supply.load.limit} is under five tasks an agent at {most} agents, so those rows have a "
+                "short steady window, and their rates are unsure. Without --limit, each row gets enough tasks."
             )
     if (fixed := [name for name in POOL_FLAGS if flags.text(name)]) and len(sweep.speculation) != 1:
         texts.append(

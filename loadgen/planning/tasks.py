@@ -25,6 +25,7 @@ from loadgen.workload.sources import make_workload
 from loadgen.workload.traces.trace import Trace
 
 TASKS_PER_AGENT = 6
+LEAST_PER_AGENT = 2  # whatever --limit says: with fewer, the agents are never all busy for long enough to be timed
 MAX_TRACE_TASKS = 1000  # unless --limit says otherwise
 DRAWN_TASKS, DRAWN_PER_AGENT, MANY_STEPS = 48, 4, 20
 SETTLED_TASKS = 96  # with fewer, a p95 is mostly luck
@@ -53,7 +54,9 @@ class TaskSupply:
 
     def count_for(self, agents: int) -> int:
         """The workload's own count, or more, so that the start and the tail weigh little."""
-        return self.load.limit or max(self._own_count, TASKS_PER_AGENT * agents)
+        if self.load.limit:
+            return max(self.load.limit, LEAST_PER_AGENT * agents)
+        return max(self._own_count, TASKS_PER_AGENT * agents)
 
     def take(self, count: int) -> list[TaskShape]:
         self._made += map(self._shape, range(len(self._made), count))

@@ -177,3 +177,22 @@ def test_the_scenario_also_tries_more_agents(small_plan, tmp_path):
     study = run_study(result.advice[0].scenario, simulate=True, out=tmp_path / "study")
     assert {name: arm.agents for name, arm in study.arms.items()} == {"defaults": 2, "16-agents": 16}
     assert study.arms["16-agents"].steady_tasks_per_hour == result.rows[-1].capacity_per_hour
+
+
+def test_a_limit_as_small_as_the_agent_count_still_gives_the_steady_rate(small_plan, write_trace):
+    trace = write_trace(36, lambda _: 200, output_tokens=60)
+
+    def rate(limit):
+        sweep = {"agents": [6], "speculation": ["none"]}
+        (row,) = small_plan("qwen3-8b", load={"trace": trace, "limit": limit}, sweep=sweep).rows
+        return row.summary.steady_tasks_per_hour
+
+    assert rate(6) == pytest.approx(rate(36), rel=0.1)
+
+
+def test_a_rival_that_meets_the_limits_only_with_fewer_agents_is_explained_by_that(small_plan):
+    slowest = [row.summary.task_s.p95 for row in small_plan(sweep={"agents": [1, 4]}).rows]
+    plain_with_four, drafting_with_four = slowest[1], slowest[3]
+    goals = Goals(max_task_time=(plain_with_four + drafting_with_four) / 2)
+    (rival,) = small_plan(sweep={"agents": [1, 4]}, goals=goals).advice[0].speculations
+    assert rival.why == "the best count within the limits is 1 in place of 4"
