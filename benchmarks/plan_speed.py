@@ -1,4 +1,4 @@
-"""How long do whole plans take on two cores, search, map and page included?
+"""How long do the installed loadgen's plans take on two cores, search, map and page included?
 
 Usage: python benchmarks/plan_speed.py
 
@@ -28,7 +28,7 @@ def timed(line: str) -> tuple[float, float]:
 
     with tempfile.TemporaryDirectory() as folder:
         command, *arguments = line.split()
-        words = [sys.executable, "-m", "loadgen", command, "--out", str(Path(folder, "out")), *arguments]
+        words = [sys.executable, "-P", "-m", "loadgen", command, "--out", str(Path(folder, "out")), *arguments]
         start_s, start_cpu_s = monotonic(), cpu_s()
         if (ended := subprocess.run(words, capture_output=True, text=True, check=False)).returncode:
             sys.exit(ended.stderr)

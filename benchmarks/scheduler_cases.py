@@ -1,7 +1,7 @@
 """Seeded random servers and workloads, for comparing the simulator's scheduler with vLLM's."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from random import Random
 from typing import Any
 
@@ -101,7 +101,7 @@ def random_case(kind: str, seed: int, *, offload: bool = False) -> Case:
     if kind in ("full", "gated-delta"):
         case.flags += _layout(rng, model)
     else:
-        case.groups = [vars(group) for group in _groups(rng, kind, case.engine())]
+        case.groups = [asdict(group) for group in _groups(rng, kind, case.engine())]
     engine = case.engine()
     case.tasks = _tasks(rng, count=agents + rng.randint(1, 4), size=engine.alignment)
     longest = max(step.prompt_tokens + step.output.tokens for task in case.tasks for step in task.steps)

@@ -1,4 +1,4 @@
-"""The CPU time of `loadgen simulate` now and in an earlier checkout, on the same commands and in one run.
+"""The CPU time of the installed `loadgen simulate` and of an earlier checkout's, on the same commands in one run.
 
 Usage: python -m benchmarks.scheduler_since_release CHECKOUT [CASE...] [--repeats N]
 
@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-HERE = Path(__file__).parent.parent
+INSTALLED = None
 CODING = "--card h100-sxm --tasks coding --agents 16 --limit 80"
 HYBRID = """--model qwen3.5-27b-int4 --card rtx-4090 --agents 4 --limit 192 --scripted -- --max-model-len 16384
     --max-num-seqs 16 --mamba-ssm-cache-dtype bfloat16 --num-gpu-blocks-override 59
@@ -51,11 +51,11 @@ finally:
 """
 
 
-def timed(checkout: Path, arguments: str) -> list[float]:
+def timed(checkout: Path | None, arguments: str) -> list[float]:
     """CPU seconds to simulate one request, and those of the whole command."""
     with tempfile.TemporaryDirectory() as folder:
         words = ["simulate", "--json", "--seeds", "1", "--out", f"{folder}/run", *arguments.split()]
-        environment = os.environ | {"PYTHONPATH": str(checkout)}
+        environment = os.environ | {"PYTHONPATH": str(checkout or "")}
         command = [sys.executable, "-P", "-c", TIMED_COMMAND, *words]
         ended = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     return sys.exit(ended.stderr) if ended.returncode else json.loads(ended.stderr.splitlines()[-1])
@@ -71,11 +71,11 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|")
     earlier: dict[str, list[float]] = {}
     for name in options.cases:
-        times: dict[Path, list[list[float]]] = {options.checkout: [], HERE: []}
+        times: dict[Path | None, list[list[float]]] = {options.checkout: [], INSTALLED: []}
         for _ in range(options.repeats):
             if name in CASES or "coding" not in earlier:
                 times[options.checkout].append(timed(options.checkout, CASES.get(name, CASES["coding"])))
-            times[HERE].append(timed(HERE, (CASES | NEW_CASES)[name]))
+            times[INSTALLED].append(timed(INSTALLED, (CASES | NEW_CASES)[name]))
         then, now = ([min(column) for column in zip(*each, strict=True)] for each in times.values())
         then = earlier.setdefault(name if name in CASES else "coding", then)
         cells = f"{1000 * then[0]:.2f} | {1000 * now[0]:.2f} | {then[0] / now[0]:.1f}× | {then[1]:.1f} | {now[1]:.1f}"

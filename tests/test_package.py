@@ -1,11 +1,14 @@
 """What is installed: every import is declared, every file is in the wheel, and the pins leave vLLM's alone."""
 
 import ast
+import json
+import os
 import shutil
 import subprocess
 import sys
 import tomllib
 from importlib.metadata import distributions, packages_distributions, requires, version
+from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
@@ -37,18 +40,64 @@ def test_what_is_imported_is_declared_and_the_other_way_round():
     assert imported == names([*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["ray"]])
 
 
-def test_the_wheel_holds_every_file(tmp_path):
+def installed_wheel(folder, **environment):
     pytest.importorskip("setuptools", minversion="77")
-    for folder in SHIPPED:
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, tmp_path)
-    files = {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/**/*") if path.is_file()}
-    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
-    with ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
-        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    assert packed == {name if name.startswith("loadgen/") else f"loadgen/{name}" for name in files}
+    for name in SHIPPED:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    build = [sys.executable, "-c", "from setuptools.build_meta import build_wheel; build_wheel('dist')"]
+    subprocess.run(build, cwd=folder, env=os.environ | environment, check=True, capture_output=True)
+    with ZipFile(next(folder.glob("dist/*-py3-none-any.whl"))) as wheel:
+        wheel.extractall(folder / "installed")
+    return folder / "installed"
+
+
+def files_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_without_a_compiler_the_wheel_holds_every_file_and_nothing_else(tmp_path):
+    installed = installed_wheel(tmp_path, CC="no-such-compiler")
+    others = {name / path for name in map(Path, SHIPPED[1:]) for path in files_in(tmp_path / name)}
+    assert files_in(installed / "loadgen") == files_in(tmp_path / "loadgen") | others
+
+
+SIMULATIONS = """
+import json, sys, loadgen
+from loadgen import Goals, Load, Sweep
+from loadgen.sim.engine import engine
+
+def rate(name, model, load, flags, **more):
+    out = f"{sys.argv[1]}/{name}"
+    summary = loadgen.simulate(model, load, card="rtx-5090", vllm_flags=flags, seeds=1, out=out, **more)
+    return summary.tasks_per_hour, summary.cached_tokens, summary.preemptions, summary.joules
+
+few, small = Load(agents=8, limit=24), "--max-model-len 8192 --max-num-seqs 8 --num-gpu-blocks-override"
+people = loadgen.plan(
+    "qwen3-8b", Load(tasks="coding", context=20_000), cards="h100-sxm", sweep=Sweep(speculation=["none"]),
+    goals=Goals(users=6, think_time=30), workers=2, out=f"{sys.argv[1]}/people",
+)
+figures = [
+    rate("hybrid", "qwen3.5-27b-int4", few, f"{small} 60 --spec-method mtp --spec-tokens 2 --prefix-match-unit 16"),
+    rate("window", "gpt-oss-20b", few, f"{small} 1200 --kv-offloading-size 4"),
+    rate("replicas", "qwen3-8b", few, f"{small} 600 --spec-method ngram --spec-tokens 2", replicas=2),
+    people.advice[0].capacity_per_hour,
+]
+print(json.dumps([engine.__file__, figures]))
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_the_compiled_engine_gives_the_figures_of_its_source(tmp_path):
+    def simulated(name, place):
+        command = [sys.executable, "-c", SIMULATIONS, tmp_path / name]
+        return json.loads(subprocess.run(command, cwd=place, check=True, stdout=subprocess.PIPE).stdout)
+
+    library, compiled = simulated("compiled", installed_wheel(tmp_path, CFLAGS="-O0"))
+    source, plain = simulated("plain", ROOT)
+    assert (Path(library).suffix, Path(source).suffix) == (".so", ".py")
+    assert compiled == plain
 
 
 @pytest.mark.vllm

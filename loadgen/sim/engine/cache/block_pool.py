@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from operator import attrgetter
 
-from loadgen.sim.engine.cache.text_tree import TextLine
+from loadgen.sim.engine.cache.text_line import TextLine
 
 _first = attrgetter("first")
 
@@ -25,6 +25,7 @@ class BlockRun:
     """Cached blocks `first` to `end - 1` of a line, which have the same holders and the same age."""
 
     __slots__ = ("copies", "end", "first", "holders", "line", "marks", "newer", "older")
+    __deletable__ = ("newer", "older")  # for mypyc
 
     def __init__(self, first: int, end: int, line: TextLine, holders: list[BlockRow], copies: list["BlockRun"]) -> None:
         self.first = first

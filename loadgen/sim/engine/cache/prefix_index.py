@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections.abc import Iterator
 
 from loadgen.sim.engine.cache.block_pool import BlockRow, BlockRun
-from loadgen.sim.engine.cache.text_tree import Content, TextLine
+from loadgen.sim.engine.cache.text_line import TextLine
+from loadgen.sim.engine.cache.text_tree import Content
 
 WHOLE_LINE = 2**30
 

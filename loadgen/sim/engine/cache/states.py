@@ -7,7 +7,8 @@ from loadgen.sim.engine.cache.block_pool import BlockPool, BlockRow, BlockRun, i
 from loadgen.sim.engine.cache.kind import NEVER, Found, Kind, Table
 from loadgen.sim.engine.cache.prefix_index import PrefixIndex, longest_mark
 from loadgen.sim.engine.cache.retention import keeps_state, resume_points
-from loadgen.sim.engine.cache.text_tree import Content, TextLine
+from loadgen.sim.engine.cache.text_line import TextLine
+from loadgen.sim.engine.cache.text_tree import Content
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import StateGroup
 from loadgen.sim.engine.state_checkpoints import can_export, is_exact_junction, last_checkpoint

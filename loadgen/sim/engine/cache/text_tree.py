@@ -8,31 +8,12 @@ one line, so a request's work does not grow with its length or with the number o
 from bisect import bisect_left, bisect_right
 from itertools import accumulate, count
 from operator import itemgetter
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from loadgen.core.shape import Prompt, Segment, shared_tokens
-
-if TYPE_CHECKING:
-    from loadgen.sim.engine.cache.block_pool import BlockRun
+from loadgen.sim.engine.cache.text_line import TextLine
 
 _tokens = itemgetter(1)
-
-
-class TextLine:
-    """The text from a fork to a tip. It lives for as long as a request, a cached block or a branch refers to it."""
-
-    __slots__ = ("__weakref__", "changes", "is_reply", "marks", "number", "parent", "path", "readers", "runs", "tokens")
-
-    def __init__(self, number: int, parent: "TextLine | None", *, is_reply: bool) -> None:
-        self.number, self.parent = number, parent
-        self.is_reply = is_reply  # it began with a reply
-        self.path: Prompt = ()  # from the root to the tip
-        self.tokens = 0
-        self.readers: dict[Content, int] = {}  # the requests in the engine, and where each leaves this line
-        self.runs: dict[int, list[BlockRun]] = {}  # see `PrefixIndex` for this and `marks`
-        self.marks: dict[int, dict[int, list[BlockRun]]] = {}
-        self.changes = 0  # goes up whenever one of its blocks is cached, freed or evicted
 
 
 class Content:

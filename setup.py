@@ -1,0 +1,57 @@
+"""Compiles the simulator's engine with mypyc. Where that fails, the same files are installed as plain Python."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+SIM = Path("loadgen/sim")
+# mypyc makes no class that msgspec defines, and none that can be referred to weakly.
+LEFT_AS_PYTHON = ("__init__.py", "batch.py", "text_line.py")
+COMPILED = [
+    *(path for path in sorted(SIM.glob("engine/**/*.py")) if path.name not in LEFT_AS_PYTHON),
+    SIM / "fleet/agents.py",
+    SIM / "fleet/replicas.py",
+]
+MYPY_FLAGS = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports", "--no-site-packages"]
+
+
+def report_slower(cause: BaseException) -> None:
+    print(f"The simulator is not compiled, and will be slower: {cause!r}", file=sys.stderr)
+
+
+class BuildAllOrNone(build_ext):
+    """The modules share one library, so a part of them would be worse than none."""
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except Exception as error:
+            report_slower(error)
+            for path in self.get_outputs():
+                Path(path).unlink(missing_ok=True)
+
+
+class WheelForAnyPython(bdist_wheel):
+    """Another Python, or another kind of machine, passes over the compiled files and imports the source beside them."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", "any"
+
+
+def extensions() -> list[Extension]:
+    """An editable install gets none, since they would hide every later edit."""
+    if "bdist_wheel" not in sys.argv:
+        return []
+    try:
+        from mypyc.build import mypycify
+
+        return mypycify([*MYPY_FLAGS, *map(str, COMPILED)], group_name="loadgen.sim.engine", debug_level="0")
+    except (ImportError, SystemExit) as error:
+        report_slower(error)
+        return []
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildAllOrNone, "bdist_wheel": WheelForAnyPython})
