@@ -46,7 +46,7 @@ def grid(case: Case) -> Iterator[str]:
         ["", *["--prefix-match-unit 16"] * hybrid],
         ["", *["--prefix-cache-retention-interval None"] * (hybrid or window)],
         [f"--max-num-batched-tokens {tokens}" for tokens in (512, 1024, 2048, 8192)],
-        [f"--max-num-seqs {sequences}" for sequences in (case.agents // 2, case.agents, 32)],
+        [f"--max-num-seqs {sequences}" for sequences in (case.agents // 2, 3 * case.agents // 4, case.agents, 32)],
     )
     return (" ".join(["--max-model-len 8192", *flags]) for flags in product(*axes))
 

@@ -188,8 +188,18 @@ def _rivals(trials: Sequence[Trial]) -> list[Rival]:
 
 
 def _why_rival_differs(trial: Trial, plainest: Trial) -> str:
-    if trial.goals.has_limits and (trial.agents - plainest.agents) * (trial.capacity - plainest.capacity) > 0:
-        return f"the best count within the limits is {trial.agents:,} in place of {plainest.agents:,}"
+    more_tasks, more_agents = trial.capacity / plainest.capacity, trial.agents - plainest.agents
+    if 1 <= more_tasks < (more_cards := trial.cards / plainest.cards):
+        return f"{more_cards:g} times the GPUs finish only {more_tasks:.1f} times the tasks"
+    if more_agents * (more_tasks - 1) > 0:
+        counts = f"{trial.agents:,} in place of {plainest.agents:,}"
+        ours, theirs = (each.setting.server.pool.tokens for each in (trial, plainest))
+        if trial.goals.has_limits:
+            return f"the best count within the limits is {counts}"
+        if more_agents * (ours - theirs) > 0:
+            return (
+                f"the KV cache holds {ours:,} tokens in place of {theirs:,}, so the best number of agents is {counts}"
+            )
     return why_rates_differ(trial.pool, plainest.pool)
 
 

@@ -20,8 +20,6 @@ from loadgen.sim.sizing.server import Server, WouldNotStartError
 
 SIZES = 7
 STRIPS = 6
-LEAST_TASKS = 64
-TASKS_PER_AGENT = 4
 HALVINGS = 2  # of the gap between the two sizes around the break-even
 ROOM = 2  # the largest size holds every agent's context so many times over
 SETTLED = 0.015
@@ -70,16 +68,11 @@ def map_jobs(
     own = baseline.setting.server.layout.pool(baseline.setting.server.engine.blocks, context).tokens
     if not (sizes := _sizes(pair, context, counts[-1], median_high(supply.contexts))):
         return None
-    tasks = {agents: _tasks(supply, agents) for agents in counts}
+    tasks = {agents: supply.take(supply.sample_count(agents)) for agents in counts}
     jobs: list[Callable[[], Strip]] = [
         partial(_strip, pair, sizes, agents, tasks[agents], supply.load.seed) for agents in reversed(counts)
     ]
     return MtpMap(speculation=mtp.speculation, max_model_len=context, kv_cache_tokens=own, sizes=sizes, strips=[]), jobs
-
-
-def _tasks(supply: TaskSupply, agents: int) -> list[TaskShape]:
-    """Fewer than a row has, since the map has many more simulations."""
-    return supply.take(min(supply.count_for(agents), max(LEAST_TASKS, TASKS_PER_AGENT * agents)))
 
 
 def _agent_counts(swept: Sequence[int], advised: int) -> list[int]:

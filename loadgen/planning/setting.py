@@ -1,7 +1,8 @@
 """One server of a plan, with the flags that the user left unsaid chosen to suit the workload."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import ceil
 from typing import Any, Self
 
@@ -96,13 +97,18 @@ class Setting:
         default = setup.draft()
         least = default.model.settings.max_num_active_seqs or 1
         most = min(max(USUAL_SEQUENCES, _power_of_two(self.most_agents)), default.engine.token_budget)
-        blocks: dict[int, int] = {}
-        for count in sorted({max(least, min(2**power, most)) for power in range(most.bit_length() + 1)}):
-            draft = setup.with_flags(f"--max-num-seqs {count}").draft()
-            if not blocks or not draft.layout.state_groups or count <= BLOCKS_MARGIN * draft.engine.blocks:
-                blocks[count] = draft.engine.blocks
-        enough = next((count for count in blocks if count >= self.most_agents), max(blocks))
-        return max(count for count in blocks if blocks[count] >= (1 - SEQUENCES_MAY_COST) * blocks[enough])
+        counts = sorted({max(least, min(1 << power, most)) for power in range(most.bit_length() + 1)})
+
+        @cache
+        def blocks(count: int) -> int:
+            return setup.with_flags(f"--max-num-seqs {count}").draft().engine.blocks
+
+        def starts(count: int) -> bool:
+            return count == counts[0] or not default.layout.state_groups or count <= BLOCKS_MARGIN * blocks(count)
+
+        enough = next(filter(starts, reversed(counts[: bisect_left(counts, self.most_agents) + 1])))
+        least_blocks = (1 - SEQUENCES_MAY_COST) * blocks(enough)
+        return next(count for count in reversed(counts) if starts(count) and blocks(count) >= least_blocks)
 
 
 def safe_context(server: Server) -> int:

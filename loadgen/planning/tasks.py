@@ -27,7 +27,10 @@ from loadgen.workload.traces.trace import Trace
 TASKS_PER_AGENT = 6
 LEAST_PER_AGENT = 2  # whatever --limit says: with fewer, the agents are never all busy for long enough to be timed
 MAX_TRACE_TASKS = 1000  # unless --limit says otherwise
-DRAWN_TASKS, DRAWN_PER_AGENT, MANY_STEPS = 48, 4, 20
+SAMPLE_TASKS = 96  # with half as many, a thrashing cache's luck hides a flag that gains 5%
+SAMPLE_LONG_TASKS = 24
+SAMPLE_PER_AGENT = 4
+MANY_STEPS = 20
 SETTLED_TASKS = 96  # with fewer, a p95 is mostly luck
 MIN_ARRIVALS = 192  # with fewer, an overload of a quarter cannot be told from chance
 
@@ -62,9 +65,14 @@ class TaskSupply:
         self._made += map(self._shape, range(len(self._made), count))
         return self._made[:count]
 
+    def sample_count(self, agents: int) -> int:
+        """Fewer than a row has, for the many simulations of a search or a map."""
+        least = SAMPLE_LONG_TASKS if self._long_tasks else SAMPLE_TASKS
+        return min(self.count_for(agents), max(least, SAMPLE_PER_AGENT * agents))
+
     def drawn(self, agents: int, draw: int) -> list[TaskShape]:
         """The `draw`th of several samples that share no task. None is longer than the tasks that chose the context."""
-        count = min(self.count_for(agents), max(DRAWN_TASKS // (1 + self._long_tasks), DRAWN_PER_AGENT * agents))
+        count = self.sample_count(agents)
         sample = self.take(draw * count)[-count:]
         return [task for task in sample if _context(task) <= self.longest_context]
 

@@ -95,10 +95,10 @@ def _late_client(run: Run, summary: Summary) -> Iterator[Spoilt]:
 
 def _other_traffic(run: Run, summary: Summary) -> Iterator[Spoilt]:
     if has_other_traffic(run, summary):
+        shared = "" if summary.captured else " The rates are what was left for our agents."
         reason = (
-            "The server's counters show other traffic that was not ours. The rates are what was left for our agents, "
-            "and their own energy, preemptions and draft acceptance are unknown. Measure a server that nobody else "
-            "uses."
+            "The server's counters show other traffic that was not ours, so our own energy, preemptions and draft "
+            f"acceptance are unknown.{shared} Measure a server that nobody else uses."
         )
         yield Spoilt(reason, (*_FROM_COUNTERS, *_TASK_ENERGY, "joules", "mean_watts"), distorts_speed=True)
 

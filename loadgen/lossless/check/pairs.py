@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-from scipy.stats import binomtest, fisher_exact
+from scipy.special import bdtrc
 
 from loadgen.lossless.check.divergence import Divergence, comparable, first_divergence
 from loadgen.lossless.recording import Part, RecordedReply, Recording
@@ -83,6 +83,8 @@ def against_floor(pairs: Sequence[ReplyPair], floor: Sequence[ReplyPair]) -> tup
     """Forgive swings like the baseline's own, unless the candidate has clearly more of them. Returns the limit too."""
     limit = max(FAULT_NATS, FLOOR_MARGIN * (largest_swing(floor) or 0))
     if limit > FAULT_NATS:
+        from scipy.stats import fisher_exact  # at the top, it would add half a second to every command
+
         table = [[(faults := len(judged(group, "fault"))), len(group) - faults] for group in (pairs, floor)]
         if fisher_exact(np.array(table), alternative="greater").pvalue < ALPHA:
             limit = FAULT_NATS
@@ -99,7 +101,7 @@ def largest_swing(pairs: Iterable[ReplyPair]) -> float | None:
 
 def sign_test(worse: int, better: int) -> float:
     """McNemar's exact test, one-sided: the chance of so many changes for the worse if both ways were equally likely."""
-    return float(binomtest(worse, worse + better, alternative="greater").pvalue) if worse else 1.0
+    return float(bdtrc(worse - 1, worse + better, 0.5)) if worse else 1.0
 
 
 def worst_examples(pairs: Iterable[ReplyPair]) -> list[Example]:

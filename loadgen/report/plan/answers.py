@@ -68,7 +68,12 @@ def _fit(plan: Plan, rows: Sequence[Row], advice: Advice | None) -> Iterator[str
 def _gains(advice: Advice) -> Iterator[str]:
     yield from (f"{_gain(each)}\n" for each in advice.gains)
     if len(advice.gains) > 1 and advice.change is not None:
-        yield f"Each figure is against the same line without that flag. Together they give {signed(advice.change)}."
+        plain = advice.capacity_per_hour / (1 + advice.change)
+        yield (
+            f"Each figure is against the same line without that flag, with {counted(advice.agents, 'agent')}. "
+            f"Without any of them, the server's best is {number(plain)} tasks an hour, so the whole line gives "
+            f"{signed(advice.change)}."
+        )
 
 
 def _gains_not_taken(advice: Advice) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The parts that any model is described in. Every size is what one GPU holds, after tensor and expert parallelism."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 # The numbers that a matrix product is done in. "weight-only" unpacks quantised weights and multiplies in 16 bits.
@@ -99,7 +100,7 @@ class Layer:
     recurrence: Recurrence | None = None
     experts: Experts | None = None
 
-    @property
+    @cached_property
     def bytes(self) -> float:
         return sum(matrix.bytes for matrix in self.matrices) + (self.experts.bytes if self.experts else 0)
 

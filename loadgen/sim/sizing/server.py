@@ -237,8 +237,8 @@ def _assumptions(server: Server) -> Iterator[str]:
         yield f"A KV cache of {pool_gib:.1f} GiB leaves less than the estimated overhead: vLLM may run out of memory."
     if not server.pool_is_stated and server.extra_bytes is None:
         yield (
-            f"The KV cache's {pool_gib:.1f} GiB is an estimate. To make it exact, pass the `Available KV cache memory` "
-            "from vLLM's log as --kv-cache-memory-bytes."
+            f"The KV cache's {pool_gib:.1f} GiB on {server.card.name} is an estimate. To make it exact, pass the "
+            "`Available KV cache memory` from vLLM's log as --kv-cache-memory-bytes."
         )
     if server.drafter.shape_is_assumed:
         yield (
