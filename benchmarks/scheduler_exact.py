@@ -69,6 +69,7 @@ def start_oracle(python: Path) -> Iterator[Oracle]:
 
 class EvenSteps:
     idle_watts = 0.0
+    holds_until = 0
 
     def price(self, batch: Batch, backlog_s: float) -> Price:
         return STEP_S, 0.0, 0.0

@@ -1,19 +1,16 @@
-"""The CPU time of the installed `loadgen simulate` and of an earlier checkout's, on the same commands in one run.
+"""The CPU time of `loadgen simulate` as it is installed here and in an earlier release, in one run.
 
-Usage: python -m benchmarks.scheduler_since_release CHECKOUT [CASE...] [--repeats N]
+Usage: python -m benchmarks.scheduler_since_release PYTHON [CASE...] [--repeats N]
 
 "Simulating" is `Simulation.run` alone, which a plan repeats. The whole command adds imports, the tasks and the report.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-INSTALLED = None
 CODING = "--card h100-sxm --tasks coding --agents 16 --limit 80"
 HYBRID = """--model qwen3.5-27b-int4 --card rtx-4090 --agents 4 --limit 192 --scripted -- --max-model-len 16384
     --max-num-seqs 16 --mamba-ssm-cache-dtype bfloat16 --num-gpu-blocks-override 59
@@ -51,19 +48,18 @@ finally:
 """
 
 
-def timed(checkout: Path | None, arguments: str) -> list[float]:
+def timed(python: str, arguments: str) -> list[float]:
     """CPU seconds to simulate one request, and those of the whole command."""
     with tempfile.TemporaryDirectory() as folder:
         words = ["simulate", "--json", "--seeds", "1", "--out", f"{folder}/run", *arguments.split()]
-        environment = os.environ | {"PYTHONPATH": str(checkout or "")}
-        command = [sys.executable, "-P", "-c", TIMED_COMMAND, *words]
-        ended = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+        command = [python, "-P", "-c", TIMED_COMMAND, *words]
+        ended = subprocess.run(command, capture_output=True, text=True, check=False)
     return sys.exit(ended.stderr) if ended.returncode else json.loads(ended.stderr.splitlines()[-1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", type=Path, help="such as a git worktree of release 0.1.0")
+    parser.add_argument("python", help="that of an environment in which release 0.1.0 is installed")
     parser.add_argument("cases", nargs="*", default=[*CASES, *NEW_CASES])
     parser.add_argument("--repeats", type=int, default=3, help="the least time of so many counts")
     options = parser.parse_args()
@@ -71,11 +67,11 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|")
     earlier: dict[str, list[float]] = {}
     for name in options.cases:
-        times: dict[Path | None, list[list[float]]] = {options.checkout: [], INSTALLED: []}
+        times: dict[str, list[list[float]]] = {options.python: [], sys.executable: []}
         for _ in range(options.repeats):
             if name in CASES or "coding" not in earlier:
-                times[options.checkout].append(timed(options.checkout, CASES.get(name, CASES["coding"])))
-            times[INSTALLED].append(timed(INSTALLED, (CASES | NEW_CASES)[name]))
+                times[options.python].append(timed(options.python, CASES.get(name, CASES["coding"])))
+            times[sys.executable].append(timed(sys.executable, (CASES | NEW_CASES)[name]))
         then, now = ([min(column) for column in zip(*each, strict=True)] for each in times.values())
         then = earlier.setdefault(name if name in CASES else "coding", then)
         cells = f"{1000 * then[0]:.2f} | {1000 * now[0]:.2f} | {then[0] / now[0]:.1f}× | {then[1]:.1f} | {now[1]:.1f}"

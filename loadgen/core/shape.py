@@ -1,6 +1,7 @@
 """A workload without its text: which tokens each request holds, and which of them other requests hold too."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -14,6 +15,11 @@ class Segment(NamedTuple):
 
 
 Prompt = tuple[Segment, ...]
+_tokens = itemgetter(1)
+
+
+def tokens_in(prompt: Iterable[Segment]) -> int:
+    return sum(map(_tokens, prompt))
 
 
 class StepShape(Struct, frozen=True):
@@ -27,7 +33,7 @@ class StepShape(Struct, frozen=True):
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(segment.tokens for segment in self.prompt)
+        return tokens_in(self.prompt)
 
 
 class TaskShape(Struct, frozen=True):

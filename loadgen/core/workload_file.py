@@ -16,6 +16,7 @@ from loadgen.core.shape import (
     first_tokens,
     growing_task,
     shared_tokens,
+    tokens_in,
 )
 
 
@@ -96,7 +97,7 @@ def _from_long(lines: list[StepLine], talk: str, where: str) -> tuple[StepShape,
     for index, step in enumerate(lines):
         if step.segments is None:
             raise InputError(f"{where}: each step of a sub-agent needs `segments`.")
-        if step.keep_tokens > sum(segment.tokens for segment in context):
+        if step.keep_tokens > tokens_in(context):
             raise InputError(f"{where}: step {index} has more `keep_tokens` than the step before it held.")
         added = (Segment(name, size) for name, size in step.segments if size)
         prompt = (*first_tokens(context, step.keep_tokens), *added)
@@ -116,7 +117,7 @@ def _to_long(shapes: tuple[StepShape, ...]) -> list[StepLine]:
             kept = kept[:-1]
         steps.append(
             StepLine(
-                keep_tokens=sum(segment.tokens for segment in kept),
+                keep_tokens=tokens_in(kept),
                 segments=list(step.prompt[len(kept) :]),
                 output_tokens=step.output.tokens,
                 output_id=step.output.id,

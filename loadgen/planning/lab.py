@@ -150,6 +150,7 @@ class Lab:
             seeds=1 if people or point.draw else THRASHING_SEEDS,
             solve_rate=self._solve_rate,
             people=people,
+            shown=not (point.draw or point.roomy),
         )
 
 

@@ -47,6 +47,7 @@ class PointJob:
     seeds: int = 1  # used only where the luck of a thrashing cache would outweigh a profile's own error
     solve_rate: SolveRate | None = None
     people: People | None = None
+    shown: bool = False  # its summary may be printed, and so needs the gauges too
 
     def __call__(self) -> PointResult:
         point, setting = self.point, self.point.setting
@@ -57,6 +58,7 @@ class PointJob:
             acceptance=setting.acceptance,
             deployment=point.deployment,
             people=self.people,
+            sampled=self.shown,
         )
         runs = [simulation.run(self.tasks, self.seed)]
         if setting.setup.hardware.profile and moved(runs[0].info, counters.PREEMPTIONS):

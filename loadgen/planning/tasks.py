@@ -65,9 +65,9 @@ class TaskSupply:
         self._made += map(self._shape, range(len(self._made), count))
         return self._made[:count]
 
-    def sample_count(self, agents: int) -> int:
+    def sample_count(self, agents: int, least: int = SAMPLE_TASKS) -> int:
         """Fewer than a row has, for the many simulations of a search or a map."""
-        least = SAMPLE_LONG_TASKS if self._long_tasks else SAMPLE_TASKS
+        least = SAMPLE_LONG_TASKS if self._long_tasks else least
         return min(self.count_for(agents), max(least, SAMPLE_PER_AGENT * agents))
 
     def drawn(self, agents: int, draw: int) -> list[TaskShape]:

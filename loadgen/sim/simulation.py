@@ -47,6 +47,7 @@ class Simulation:
     duration_s: float | None = None
     deployment: Deployment = ONE_SERVER
     people: People | None = None
+    sampled: bool = True  # the gauges are read every second, which takes time
 
     @property
     def draft_rates(self) -> DraftRates | None:
@@ -110,6 +111,7 @@ class Simulation:
             duration_s=self.duration_s,
             acceptance=drafts.rates if (drafts := self.draft_rates) else (),
             seed=seed,
+            sampled=self.sampled,
             frontend=partial(frontend, terms=cost.terms),
         )
 

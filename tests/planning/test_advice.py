@@ -196,3 +196,10 @@ def test_a_rival_that_meets_the_limits_only_with_fewer_agents_is_explained_by_th
     goals = Goals(max_task_time=(plain_with_four + drafting_with_four) / 2)
     (rival,) = small_plan(sweep={"agents": [1, 4]}, goals=goals).advice[0].speculations
     assert rival.why == "the best count within the limits is 1 in place of 4"
+
+
+def test_more_gpus_that_finish_less_each_are_not_explained_by_what_helps_them(small_plan):
+    sweep = {"agents": [1, 8], "speculation": ["none"], "tensor_parallel": [1, 2]}
+    (rival,) = small_plan(sweep=sweep, cards=["h100-sxm"]).advice[0].variants
+    assert rival.change < 0
+    assert re.fullmatch(r"2 times the GPUs finish only 1\.\d times the tasks", rival.why)

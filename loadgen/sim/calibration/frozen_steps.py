@@ -61,6 +61,7 @@ class _Recorder(StepCost):
 
     def price(self, batch: Batch, backlog_s: float) -> Price:
         late_s, rest_s, watts = super().price(batch, backlog_s)
+        self.holds_until = 0  # every step is recorded
         launched_s = self.busy_s[-1] + late_s
         self.read_s = launched_s + rest_s * self.workshop.fixed.synchronous
         if batch != EMPTY:

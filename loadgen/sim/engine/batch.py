@@ -27,8 +27,15 @@ class Cost(Protocol):
     @property
     def idle_watts(self) -> float: ...
 
+    @property
+    def holds_until(self) -> int:
+        """The last price also holds for the same decodes and backlog up to this context. With 0, each step is asked."""
+
     def price(self, batch: Batch, backlog_s: float) -> Price:
         """For a step that is planned `backlog_s` before the last one ends; `EMPTY` is free. This is the hot loop."""
+
+    def count_again(self, steps: int) -> None:
+        """So many more steps ran at the last price."""
 
     def frontend_s(self, prompt_tokens: int) -> float:
         """From the client's starting a request to the scheduler's seeing it: HTTP, chat template and tokenizer."""

@@ -144,19 +144,29 @@ class Engine:
         """For each step, move the clock to when vLLM next reads an output. Stop at the deadline, and say how many ran.
 
         With async scheduling vLLM first launches the step, so a slow launch holds back the output of the one before.
+        Several batches differ only in their context, which grows.
         """
-        price, is_async, steps = self._cost.price, self.config.async_scheduling, 0
+        cost, is_async, steps = self._cost, self.config.async_scheduling, 0
         now_s, joules, backlog_s, backlog_watts = self.now_s, self.joules, self._backlog_s, self._backlog_watts
+        holds_until, repeats, priced_backlog_s = 0, 0, -1.0
         for batch in batches:
-            held_s, rest_s, watts = price(batch, backlog_s)
-            if not is_async:
-                held_s, rest_s = held_s + rest_s, 0.0
+            if backlog_s == priced_backlog_s and batch.decode_context <= holds_until:
+                repeats += 1
+            else:
+                if repeats:
+                    cost.count_again(repeats)
+                held_s, rest_s, watts = cost.price(batch, backlog_s)
+                holds_until, repeats, priced_backlog_s = cost.holds_until, 0, backlog_s
+                if not is_async:
+                    held_s, rest_s = held_s + rest_s, 0.0
             joules += backlog_s * backlog_watts + held_s * watts
             now_s += backlog_s + held_s
             backlog_s, backlog_watts = rest_s, watts
             steps += 1
             if now_s >= deadline_s:
                 break
+        if repeats:
+            cost.count_again(repeats)
         self.now_s, self.joules, self._backlog_s, self._backlog_watts = now_s, joules, backlog_s, backlog_watts
         self.steps += steps
         return steps

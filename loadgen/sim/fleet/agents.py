@@ -49,6 +49,7 @@ def run_agents(
     acceptance: Sequence[float] = (),
     seed: int = 0,
     jump: bool = True,
+    sampled: bool = True,
 ) -> Totals:
     """Let `agents` agents work through `tasks`, which may be endless. No task starts after `duration_s`.
 
@@ -62,7 +63,8 @@ def run_agents(
         engines.append(ServedEngine(engine, cost, frontend(cost, own_seed), events, jump=jump, alone=count == 1))
     groups = [DataParallelGroup(engines[first : first + data_parallel]) for first in range(0, count, data_parallel)]
     team = _Team(groups, deployment.router(), events, sink, tasks, people, duration_s or math.inf, seed)
-    Sampler(engines, events, sink)
+    if sampled:
+        Sampler(engines, events, sink)
     team.work(agents)
     for served in engines:
         served.engine.idle_until(team.last_reply_s)

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import count
 
 from loadgen.core.records import RecordSink, Sample
-from loadgen.core.shape import Prompt, Segment
+from loadgen.core.shape import Prompt, Segment, tokens_in
 from loadgen.sim.engine.batch import Batch, Cost
 from loadgen.sim.engine.engine import Engine
 from loadgen.sim.engine.request import EngineRequest
@@ -61,7 +61,7 @@ class ServedEngine:
 
     def send(self, prompt: Prompt, output: Segment, on_reply: OnReply) -> None:
         self.requests += 1
-        arrival_s = self._frontend.receive(self._events.now_s, sum(segment.tokens for segment in prompt))
+        arrival_s = self._frontend.receive(self._events.now_s, tokens_in(prompt))
         self._events.at(arrival_s, partial(self._admit, prompt, output, on_reply))
 
     def catch_up(self) -> None:

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from loadgen.core.accuracy import Calibration
-from loadgen.core.shape import Prompt, Segment
+from loadgen.core.shape import Prompt, Segment, tokens_in
 from loadgen.sim.engine.acceptance import RandomAcceptance
 from loadgen.sim.engine.engine import Engine, SchedulerStuck
 from loadgen.sim.simulation import Simulation
@@ -79,7 +79,7 @@ class StandIn:
         received_s, body = self._clock.now(), await self._body(http)
         messages = [message.plain() for message in required(body.messages, "messages")]
         prompt = prompts.chat_prompt(messages, body.tools or ())
-        limit = output_limit(body, _length(prompt), self._server.engine.max_model_len)
+        limit = output_limit(body, tokens_in(prompt), self._server.engine.max_model_len)
         may_act = body.tools and body.tool_choice != "none" and not (body.ignore_eos or body.min_tokens)
         message = await self._answers.reply(messages, body.cache_salt) if may_act else None
         message = message or _filler(body, limit)
@@ -89,7 +89,7 @@ class StandIn:
         received_s, body = self._clock.now(), await self._body(http)
         body.messages = None
         prompt = self._raw_prompt(body)
-        limit = output_limit(body, _length(prompt), self._server.engine.max_model_len)
+        limit = output_limit(body, tokens_in(prompt), self._server.engine.max_model_len)
         message = _filler(body, limit)
         output = Segment(prompts.GENERATED, prompts.reply_segment(message).tokens)
         return await self._answer(http, body, prompt, message, output, limit, received_s)
@@ -104,7 +104,7 @@ class StandIn:
         limit: int,
         received_s: float,
     ) -> web.StreamResponse:
-        await self._clock.sleep_until(received_s + self._cost.frontend_s(_length(prompt)))
+        await self._clock.sleep_until(received_s + self._cost.frontend_s(tokens_in(prompt)))
         engine = min(range(len(self._clocks)), key=lambda number: self._clocks[number].requests)
         with self._clocks[engine].generate(prompts.salted(prompt, body.cache_salt), output, limit) as generation:
             reply = StreamedReply(body, body.model or self._names[0], message, generation.request, output.tokens)
@@ -132,7 +132,7 @@ class StandIn:
         body = await self._body(http)
         messages = [message.plain() for message in body.messages or ()]
         prompt = prompts.chat_prompt(messages, body.tools or ()) if messages else self._raw_prompt(body)
-        return _json({"count": _length(prompt), "max_model_len": self._server.engine.max_model_len})
+        return _json({"count": tokens_in(prompt), "max_model_len": self._server.engine.max_model_len})
 
     async def _models(self, _: web.Request) -> web.Response:
         server = self._server
@@ -170,10 +170,6 @@ class StandIn:
 
 def _filler(body: Body, limit: int) -> Message:
     return filler_message(limit if body.ignore_eos else min(limit, max(body.min_tokens, FILLER_TOKENS - 1)))
-
-
-def _length(prompt: Prompt) -> int:
-    return sum(segment.tokens for segment in prompt)
 
 
 async def _stream(http: web.Request, reply: StreamedReply, progress: AsyncIterator[int]) -> web.StreamResponse:

@@ -118,16 +118,18 @@ class StepCost:
         self.limit_watts = server.card.watts * server.model.gpus
         self.idle_watts = self.limit_watts * terms.idle_power
         self.launches = set[str]()
-        self.largest_batch = 0
+        self.largest_batch = self.holds_until = 0
         self.terms = terms
         self._tariff = Tariff(self.workshop.fixed, terms)
         self._decodes: dict[tuple[int, int, int], _Decode] = {}
+        self._last: _Decode
         self._all_s = self._gpu_s = self._weights_s = self._attention_s = self._experts_s = self._collectives_s = 0.0
 
     def frontend_s(self, prompt_tokens: int) -> float:
         return request_seconds(prompt_tokens, self.terms)
 
     def price(self, batch: Batch, backlog_s: float) -> Price:
+        self.holds_until = 0
         if batch.prefill_requests:
             return self._spend(self.demand(batch), backlog_s)
         context = batch.decode_context
@@ -141,7 +143,11 @@ class StepCost:
         if backlog_s < known.ample_s:
             return self._spend(known.demand, backlog_s)
         known.steps += 1
+        self._last, self.holds_until = known, key[2]
         return known.usual
+
+    def count_again(self, steps: int) -> None:
+        self._last.steps += steps
 
     def step_time(self) -> dict[str, float] | None:
         """The share of all steps' time in each kind of work. The host's is what the GPU spent waiting for it."""

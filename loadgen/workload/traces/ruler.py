@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 
-from loadgen.core.shape import Prompt, Segment
+from loadgen.core.shape import Prompt, Segment, tokens_in
 
 
 class Ruler:
@@ -14,7 +14,7 @@ class Ruler:
 
     def measured(self, prompt: Prompt, tokens: int) -> Prompt:
         """The prompt, stretched to the `tokens` that the server counted in it."""
-        scale = tokens / sum(segment.tokens for segment in prompt)
+        scale = tokens / tokens_in(prompt)
         stretched = []
         for segment in prompt[:-1]:
             length = min(self._place(segment, scale), tokens)

@@ -19,6 +19,7 @@ class Flat:
     """Every step takes 10 ms and 3 J, and a prefill may first keep the GPU waiting for its launch."""
 
     idle_watts = 50.0
+    holds_until = 0
 
     def __init__(self, frontend_s=0.0, launch_s=0.0):
         self.batches = []
@@ -34,6 +35,7 @@ class Flat:
 
 class Curved:
     idle_watts = 50.0
+    holds_until = 0
 
     def price(self, batch, backlog_s):
         if batch == EMPTY:

@@ -12,6 +12,7 @@ from loadgen.sim.sizing.server import draft_server
 from loadgen.sim.timing.cost import StepCost
 from loadgen.sim.timing.defaults import default_terms
 from loadgen.sim.timing.terms import Terms
+from tests.sim.fleet.toy_costs import simulate, task
 
 DECODE = Batch(1, 1, 100)
 RATED = Terms(bandwidth_share=1, arithmetic_share=1, kernels={})  # every kernel at the data sheet's speeds
@@ -160,3 +161,16 @@ def test_the_parts_of_the_steps_time_are_weighed_by_their_seconds():
     assert shares == priced.step_time() and sum(shares.values()) == pytest.approx(1, abs=0.001)
     assert shares["weights"] * all_s == pytest.approx(101 * 15.14e9 / 1008e9, rel=0.01)
     assert shares["host"] * all_s == pytest.approx(3.6, rel=0.01) and shares["experts"] == shares["collectives"] == 0
+
+
+@pytest.mark.parametrize("flags", ["", "--no-async-scheduling", "--enforce-eager", "--spec-method mtp --spec-tokens 2"])
+def test_steps_that_share_a_price_cost_what_each_would_alone(flags):
+    flags += " --max-model-len 8192 --max-num-seqs 8 --num-gpu-blocks-override 200"
+    config = draft_server(load_model("qwen3.5-27b-int4"), CARDS["rtx-4090"], Flags.parse(flags)).engine
+    tasks = [task(number, 500 + 300 * number, 3000, output=700) for number in range(4)]
+
+    def outcome(**options):
+        run, totals = simulate(tasks, config, priced := cost(flags), agents=3, acceptance=(0.8, 0.5), **options)
+        return run.steps, totals, priced.step_time()
+
+    assert outcome(jump=False) == outcome() == outcome(sampled=False)

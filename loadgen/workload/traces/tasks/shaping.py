@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from msgspec import Struct
 
-from loadgen.core.shape import Prompt, Segment, StepShape, first_tokens, shared_tokens
+from loadgen.core.shape import Prompt, Segment, StepShape, first_tokens, shared_tokens, tokens_in
 from loadgen.workload.tokens import REPLY_HEADER, REPLY_HEADER_TOKENS
 from loadgen.workload.traces.misses import causes
 from loadgen.workload.traces.misses.breaks import (
@@ -84,7 +84,7 @@ class Shaper:
             self._notes.add(_NO_TEXT, times=bool(previous and not call.hashed))
             reuse = _of_hashes(call.hashed, previous) if call.hashed else _of_counts(step, name, course)
         prompt = tuple(segment for segment in reuse.prompt if segment.tokens)
-        shaped = _Shaped(step, prompt, self._mended(prompt, reuse, name), _length(prompt))
+        shaped = _Shaped(step, prompt, self._mended(prompt, reuse, name), tokens_in(prompt))
         self._tally.add_client(reuse.known, reuse.reusable, reuse.breaks, later=bool(previous))
         if call.usage.cached_tokens is not None:
             self._check_server(shaped, call.usage.cached_tokens, reuse, course)
@@ -99,7 +99,7 @@ class Shaper:
 
     def _of_text(self, step: DigestedCall, name: str, previous: _Shaped | None, course: Course) -> _Reuse | None:
         prompt, known, counted = self._place(step, name)
-        tokens = _length(prompt)
+        tokens = tokens_in(prompt)
         if (
             previous
             and tokens < previous.tokens <= known
@@ -136,7 +136,7 @@ class Shaper:
         pieces.append(hash(REPLY_HEADER))
         sizes.append(REPLY_HEADER_TOKENS)
         start, count = self._tree.follow(self._root, pieces)
-        known, recorded = _length(start.prompt()), step.call.usage.prompt_tokens
+        known, recorded = tokens_in(start.prompt()), step.call.usage.prompt_tokens
         ends: Iterable[int] = accumulate(sizes[count:])
         if recorded and (new := sum(sizes[count:])):
             ends = [round(end * max(0, recorded - known) / new) for end in ends]
@@ -156,7 +156,7 @@ class Shaper:
             kept = max(kept, min([*staying, reuse.reusable]))
         if kept < reuse.known and earlier.mended == earlier.prompt:
             return prompt
-        tokens = _length(prompt)
+        tokens = tokens_in(prompt)
         return first_tokens((*first_tokens(earlier.mended, kept), Segment(f"{name}:mended", tokens)), tokens)
 
     def _check_server(self, shaped: _Shaped, cached: int, reuse: _Reuse, course: Course) -> None:
@@ -191,7 +191,7 @@ class Shaper:
 def _of_hashes(prompt: Prompt, previous: _Shaped | None) -> _Reuse:
     if previous is None:
         return _Reuse(prompt)
-    known, reusable = shared_tokens(previous.prompt, prompt), min(previous.tokens, _length(prompt) - 1)
+    known, reusable = shared_tokens(previous.prompt, prompt), min(previous.tokens, tokens_in(prompt) - 1)
     if reusable - known <= PASSING_TOKENS:  # a last, partial block has another hash once it is full
         return _Reuse(prompt, previous, known, known)
     return _Reuse(prompt, previous, known, reusable, [Break(causes.PROMPT_CHANGED, known, f"from token {known + 1:,}")])
@@ -214,12 +214,8 @@ def _of_counts(step: DigestedCall, name: str, course: Course) -> _Reuse:
     previous = course.recent[-1] if course.recent else None
     known = min(step.call.usage.cached_tokens or 0, max(0, tokens - 1))
     kept = first_tokens(previous.prompt if previous else (Segment("cached", known),), known)
-    prompt, known = (*kept, Segment(f"{name}:counted", tokens - _length(kept))), _length(kept)
+    prompt, known = (*kept, Segment(f"{name}:counted", tokens - tokens_in(kept))), tokens_in(kept)
     if not (previous and step.call.compacted):
         return _Reuse(prompt, previous, known, known)
     breaks = [Break(causes.COMPACTED, known, f"from token {known + 1:,}")]
     return _Reuse(prompt, previous, known, min(previous.tokens, tokens - 1), breaks)
-
-
-def _length(prompt: Prompt) -> int:
-    return sum(segment.tokens for segment in prompt)
