@@ -22,12 +22,12 @@ class Knob(NamedTuple):
     name: str
     values: tuple[str, ...]  # in order, each as it is typed; `UNSET` stands where vLLM's default does
     may_change_answers: bool = False
-    stride: int = 1  # how many values a move may pass along
+    leaps: tuple[str, ...] = ()  # values that are tried from anywhere, since the way to them may lead downhill
 
     def neighbours(self, value: str) -> list[str]:
         """The values on either side, and the default, which is always worth going back to."""
         place = self.values.index(value) if value in self.values else self.values.index(UNSET)
-        near = (*self.values[max(0, place - self.stride) : place + self.stride + 1], UNSET)
+        near = (*self.values[max(0, place - 1) : place + 2], *self.leaps, UNSET)
         return [other for other in dict.fromkeys(near) if other != value]
 
 
@@ -82,10 +82,10 @@ def _knobs(base: Setting, agents: int, sweep: Sweep) -> Iterator[Knob]:
         yield _choice("enable-mamba-shared-prefix-checkpoint", "")
     if engine.prefix_caching and not all(isinstance(group, FullGroup) for group in engine.groups):
         yield _choice("prefix-cache-retention-interval", "None")
-    yield _ladder("max-num-batched-tokens", TOKEN_BUDGETS, engine.token_budget)
-    # Room for every agent seldom changes anything, so a move must reach past it to the caps that stop thrashing.
+    # The least budget keeps every step within a CUDA graph.
+    yield _ladder("max-num-batched-tokens", TOKEN_BUDGETS, engine.token_budget, leap=TOKEN_BUDGETS[0])
     caps = (*(max(1, agents * quarters // 4) for quarters in (1, 2, 3)), 1 << (agents - 1).bit_length())
-    yield _ladder("max-num-seqs", caps, server.max_num_seqs)._replace(stride=2)
+    yield _ladder("max-num-seqs", caps, server.max_num_seqs, leap=caps[2])  # the first that can stop thrashing
     if sweep.host_memory and "kv-transfer-config" not in base.setup.flags:
         yield _choice("kv-offloading-size", f"{sweep.host_memory:g}")
     if not sweep.kv_dtypes and not server.model.settings.kv_cache_dtype.startswith("fp8") and server.card.fp8:
@@ -100,8 +100,9 @@ def _choice(name: str, value: object, *, may_change_answers: bool = False) -> Kn
     return Knob(name, (UNSET, f"--{name} {value}".strip()), may_change_answers)
 
 
-def _ladder(name: str, values: tuple[int, ...], default: int) -> Knob:
-    return Knob(name, tuple(UNSET if value == default else f"--{name} {value}" for value in sorted({*values, default})))
+def _ladder(name: str, values: tuple[int, ...], default: int, *, leap: int) -> Knob:
+    rungs = {value: UNSET if value == default else f"--{name} {value}" for value in sorted({*values, default})}
+    return Knob(name, tuple(rungs.values()), leaps=(rungs[leap],))
 
 
 def typed(setting: Setting, knob: str, value: str) -> list[str]:

@@ -138,10 +138,10 @@ class Lab:
             tasks, people = supply.for_people(point.agents, self.goals, point.speed)
         elif point.at_rate:
             tasks = supply.arriving(point.agents)
+        elif point.draw:
+            tasks = supply.drawn(point.agents, point.draw, thrashing=point.thrashing)
         else:
-            tasks = (
-                supply.drawn(point.agents, point.draw) if point.draw else supply.take(supply.count_for(point.agents))
-            )
+            tasks = supply.take(supply.count_for(point.agents))
         return PointJob(
             point=point,
             tasks=tasks,

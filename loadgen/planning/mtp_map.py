@@ -20,7 +20,6 @@ from loadgen.sim.sizing.server import Server, WouldNotStartError
 
 SIZES = 7
 STRIPS = 6
-LEAST_TASKS = 64
 HALVINGS = 2  # of the gap between the two sizes around the break-even
 ROOM = 2  # the largest size holds every agent's context so many times over
 SETTLED = 0.015
@@ -69,7 +68,7 @@ def map_jobs(
     own = baseline.setting.server.layout.pool(baseline.setting.server.engine.blocks, context).tokens
     if not (sizes := _sizes(pair, context, counts[-1], median_high(supply.contexts))):
         return None
-    tasks = {agents: supply.take(supply.sample_count(agents, LEAST_TASKS)) for agents in counts}
+    tasks = {agents: supply.take(supply.sample_count(agents)) for agents in counts}
     jobs: list[Callable[[], Strip]] = [
         partial(_strip, pair, sizes, agents, tasks[agents], supply.load.seed) for agents in reversed(counts)
     ]

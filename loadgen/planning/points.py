@@ -31,6 +31,7 @@ class Point:
     roomy: bool = False  # with a cache that evicts nothing that an agent needs
     speed: float = 1.0  # of the real server, as a multiple of the simulated one's
     draw: int = 0  # above 0: a shorter run on other tasks and with other luck, for the search
+    thrashing: bool = False  # the search expects that of this draw, which is then longer
 
 
 class PointResult(msgspec.Struct):

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import exp, log
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -173,8 +174,8 @@ class Search:
         return self._settings[line]
 
     def _points(self, positions: Sequence[Position], draws: Sequence[int] = (CLIMBING_DRAW,)) -> list[Point]:
-        deployment = self._sweep.deployment
-        return [Point(self._setting(at.line), at.agents, deployment, draw=draw) for at in positions for draw in draws]
+        point = partial(Point, deployment=self._sweep.deployment, thrashing=self._rows.advised.thrashes)
+        return [point(self._setting(at.line), at.agents, draw=draw) for at in positions for draw in draws]
 
     def _trial(self, at: Position, draw: int) -> Trial | None:
         return self._lab.trial(*self._points([at], [draw]))

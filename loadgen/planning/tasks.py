@@ -27,7 +27,8 @@ from loadgen.workload.traces.trace import Trace
 TASKS_PER_AGENT = 6
 LEAST_PER_AGENT = 2  # whatever --limit says: with fewer, the agents are never all busy for long enough to be timed
 MAX_TRACE_TASKS = 1000  # unless --limit says otherwise
-SAMPLE_TASKS = 96  # with half as many, a thrashing cache's luck hides a flag that gains 5%
+SAMPLE_TASKS = 64
+THRASHING_SAMPLE_TASKS = 192  # a thrashing cache's luck still moves a flag's gain by about 2%
 SAMPLE_LONG_TASKS = 24
 SAMPLE_PER_AGENT = 4
 MANY_STEPS = 20
@@ -65,14 +66,15 @@ class TaskSupply:
         self._made += map(self._shape, range(len(self._made), count))
         return self._made[:count]
 
-    def sample_count(self, agents: int, least: int = SAMPLE_TASKS) -> int:
-        """Fewer than a row has, for the many simulations of a search or a map."""
-        least = SAMPLE_LONG_TASKS if self._long_tasks else least
-        return min(self.count_for(agents), max(least, SAMPLE_PER_AGENT * agents))
+    def sample_count(self, agents: int, *, thrashing: bool = False) -> int:
+        """For one of the many simulations of a search or a map."""
+        least = SAMPLE_LONG_TASKS if self._long_tasks else THRASHING_SAMPLE_TASKS if thrashing else SAMPLE_TASKS
+        count = max(least, SAMPLE_PER_AGENT * agents)
+        return min(count, self.count_for(agents)) if self.load.limit or not thrashing else count
 
-    def drawn(self, agents: int, draw: int) -> list[TaskShape]:
+    def drawn(self, agents: int, draw: int, *, thrashing: bool = False) -> list[TaskShape]:
         """The `draw`th of several samples that share no task. None is longer than the tasks that chose the context."""
-        count = self.sample_count(agents)
+        count = self.sample_count(agents, thrashing=thrashing)
         sample = self.take(draw * count)[-count:]
         return [task for task in sample if _context(task) <= self.longest_context]
 
