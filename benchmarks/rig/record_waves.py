@@ -17,6 +17,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,7 +120,7 @@ class Server:
         (self.folder / "startup.log").write_text(self.log())
 
 
-def await_starts(servers: dict[str, Server], plan: Path, wave: str) -> None:
+def await_starts(servers: dict[str, Server], entry_of: Callable[[str], Entry]) -> None:
     """A server that dies is started once more, since its neighbours may have held the memory for a moment."""
     deadline, starting, retried = time.monotonic() + START_S, set(servers), set()
     while starting and time.monotonic() < deadline:
@@ -137,7 +138,7 @@ def await_starts(servers: dict[str, Server], plan: Path, wave: str) -> None:
                     continue
                 retried.add(name)
                 (server.folder / "startup.log").rename(server.folder / "failed-start.log")
-                servers[name] = Server.start(server.rig, server.folder, server.port, read_wave(plan, wave)[name])
+                servers[name] = Server.start(server.rig, server.folder, server.port, entry_of(name))
     for name in starting:
         servers[name].report_failure()
         servers[name].stop()
@@ -148,7 +149,7 @@ def record(rig: Path, out: Path, plan: Path, wave: str) -> None:
     try:
         for port, (name, entry) in enumerate(read_wave(plan, wave).items(), FIRST_PORT):
             servers[name] = Server.start(rig, out / name, port, entry)
-        await_starts(servers, plan, wave)
+        await_starts(servers, lambda name: read_wave(plan, wave)[name])
         for name, server in servers.items():
             if server.is_ready():
                 server.measure(read_wave(plan, wave)[name]["runs"], plan.parent)
