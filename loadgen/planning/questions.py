@@ -1,7 +1,7 @@
 """The questions that a simulated plan asks of each card."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, product
 
 from loadgen.planning.advice import Decision, advise, advise_for_people, decide
 from loadgen.planning.lab import Inquiry, Lab
@@ -12,6 +12,7 @@ from loadgen.planning.results import Advice, Strip
 from loadgen.planning.search import Search
 from loadgen.planning.setting import Setting
 from loadgen.planning.sweep import Sweep
+from loadgen.planning.trials import Trial
 from loadgen.sim.fleet.routing import ONE_SERVER
 
 MOST_AGENTS_UNASKED = 256
@@ -41,12 +42,20 @@ def _sweep_agents(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inquir
         {*sweep.agent_counts, *(trial.agents for s in settings for trial in lab.trials(s, sweep.deployment))}
     )
     while True:
-        yield [Point(setting, agents, sweep.deployment) for setting in settings for agents in counts]
+        yield [
+            Point(setting, agents, sweep.deployment)
+            for setting, agents in product(settings, counts)
+            if agents in sweep.agent_counts or not _is_past_its_best(lab.trials(setting, sweep.deployment))
+        ]
         if not (trials := list(filter(None, (lab.trials(setting, sweep.deployment) for setting in settings)))):
             return None
         decision, counts = decide(trials), [2 * counts[-1]]
         if sweep.agents or counts[0] > MOST_AGENTS_UNASKED * sweep.replicas or not decision.still_rising:
             return decision
+
+
+def _is_past_its_best(trials: Sequence[Trial]) -> bool:
+    return len(trials) > 1 and trials[-1].thrashes and trials[-1].capacity < trials[-2].capacity
 
 
 def size_for_people(lab: Lab, settings: Sequence[Setting], sweep: Sweep) -> Inquiry[Answer | None]:

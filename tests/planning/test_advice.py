@@ -10,6 +10,7 @@ from loadgen.planning.goals import Goals
 from loadgen.report.plan import text as plan_text
 from loadgen.report.plan.answers import answers
 from loadgen.study.study import run_study
+from loadgen.workload.load import Load
 from tests.places import ROOT
 
 PLAIN = {"speculation": ["none"]}
@@ -203,3 +204,11 @@ def test_more_gpus_that_finish_less_each_are_not_explained_by_what_helps_them(sm
     (rival,) = small_plan(sweep=sweep, cards=["h100-sxm"]).advice[0].variants
     assert rival.change < 0
     assert re.fullmatch(r"2 times the GPUs finish only 1\.\d times the tasks", rival.why)
+
+
+def test_a_setting_that_has_fallen_into_thrashing_gets_no_more_agents(small_plan):
+    sweep = {"agents": [], "speculation": ["none", "mtp-3"]}
+    result = small_plan(cards=["h100-sxm"], load={"tasks": Load.tasks, "limit": 8}, sweep=sweep)
+    plain, drafting = (result.rows_of(result.advice[0], name) for name in ("none", "mtp-3"))
+    assert drafting[-1].thrashes and drafting[-1].capacity_per_hour < drafting[-2].capacity_per_hour
+    assert drafting[-1].agents < plain[-1].agents
