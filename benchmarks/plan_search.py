@@ -1,6 +1,6 @@
 """How near does plan's search come to the best of an exhaustive grid? The target is 3%.
 
-Usage: python benchmarks/plan_search.py [CASE NUMBER...]      (about a quarter of an hour for all)
+Usage: python benchmarks/plan_search.py [CASE NUMBER...]      (about twenty minutes for all)
 
 The best of several hundred noisy runs is partly luck. So the grid's eight best lines and the advised one are all
 simulated again, on other tasks, and those rates are compared.
