@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from loadgen.core.shape import Segment, StepShape, TaskShape, first_tokens
+from loadgen.core.shape import Segment, StepShape, TaskShape, first_tokens, tokens_in
 from loadgen.core.vllm.flags import Flags
 from loadgen.sim.engine.config import EngineConfig, HostTier
 from loadgen.sim.engine.groups import CacheGroup, ChunkedGroup, FullGroup, StateGroup, WindowGroup
@@ -226,7 +226,7 @@ def _tasks(rng: Random, count: int, size: int) -> list[TaskShape]:
             continue
         context, steps = (rng.choice(prefixes),), []
         for index in range(rng.randint(1, 5)):
-            known = sum(segment.tokens for segment in context)
+            known = tokens_in(context)
             if rng.random() < 0.1:
                 context = first_tokens(context, known := rng.randint(0, known))
             prompt = (*context, Segment(f"{number}.{index}", length(scale, known)))

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import make_model
 import yaml
-from record_waves import FIRST_PORT, Entry, Server, await_starts
+from record_waves import FIRST_PORT, Entry, side_by_side
 
 import loadgen
 from loadgen.core.vllm.flags import Flags
@@ -87,15 +87,8 @@ def record(rig: Path, case: Case) -> None:
     scenario = planned_scenario(case)
     Path("scenario.yaml").write_text(yaml.safe_dump(scenario, sort_keys=False, width=10_000))
     entries = {name: Entry(model=case.model, flags=arm["flags"], runs={}) for name, arm in scenario["arms"].items()}
-    servers: dict[str, Server] = {}
-    try:
-        for port, (name, entry) in enumerate(entries.items(), FIRST_PORT):
-            servers[name] = Server.start(rig, Path("servers", name).absolute(), port, entry)
-        await_starts(servers, entries.__getitem__)
+    with side_by_side(rig, Path("servers").absolute(), lambda: entries):
         loadgen.run_study("scenario.yaml", out="measured")
-    finally:
-        for server in servers.values():
-            server.stop()
 
 
 def largest_gap(name: str) -> float:
@@ -108,7 +101,7 @@ def largest_gap(name: str) -> float:
         predicted, measured = (each.arms[arm].tasks_per_hour / each.arms["defaults"].tasks_per_hour for each in studies)
         print(f"| {name} | {arm} | {predicted - 1:+.0%} | {measured - 1:+.0%} |", flush=True)
         gaps.append(abs(predicted - measured))
-    return max(gaps, default=0)
+    return max(gaps)
 
 
 def main(rig: Path, out: Path, names: list[str]) -> None:

@@ -17,8 +17,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
@@ -120,7 +120,7 @@ class Server:
         (self.folder / "startup.log").write_text(self.log())
 
 
-def await_starts(servers: dict[str, Server], entry_of: Callable[[str], Entry]) -> None:
+def await_starts(servers: dict[str, Server], read_entries: Callable[[], dict[str, Entry]]) -> None:
     """A server that dies is started once more, since its neighbours may have held the memory for a moment."""
     deadline, starting, retried = time.monotonic() + START_S, set(servers), set()
     while starting and time.monotonic() < deadline:
@@ -138,24 +138,31 @@ def await_starts(servers: dict[str, Server], entry_of: Callable[[str], Entry]) -
                     continue
                 retried.add(name)
                 (server.folder / "startup.log").rename(server.folder / "failed-start.log")
-                servers[name] = Server.start(server.rig, server.folder, server.port, entry_of(name))
+                servers[name] = Server.start(server.rig, server.folder, server.port, read_entries()[name])
     for name in starting:
         servers[name].report_failure()
         servers[name].stop()
 
 
-def record(rig: Path, out: Path, plan: Path, wave: str) -> None:
+@contextmanager
+def side_by_side(rig: Path, out: Path, read_entries: Callable[[], dict[str, Entry]]) -> Iterator[dict[str, Server]]:
+    """The servers, on ports from FIRST_PORT up, once each has started or failed."""
     servers: dict[str, Server] = {}
     try:
-        for port, (name, entry) in enumerate(read_wave(plan, wave).items(), FIRST_PORT):
+        for port, (name, entry) in enumerate(read_entries().items(), FIRST_PORT):
             servers[name] = Server.start(rig, out / name, port, entry)
-        await_starts(servers, lambda name: read_wave(plan, wave)[name])
-        for name, server in servers.items():
-            if server.is_ready():
-                server.measure(read_wave(plan, wave)[name]["runs"], plan.parent)
+        await_starts(servers, read_entries)
+        yield servers
     finally:
         for server in servers.values():
             server.stop()
+
+
+def record(rig: Path, out: Path, plan: Path, wave: str) -> None:
+    with side_by_side(rig, out, lambda: read_wave(plan, wave)) as servers:
+        for name, server in servers.items():
+            if server.is_ready():
+                server.measure(read_wave(plan, wave)[name]["runs"], plan.parent)
     say(f"wave {wave} ended")
 
 

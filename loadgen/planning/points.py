@@ -9,7 +9,7 @@ from loadgen.analysis.run.server_counters import moved
 from loadgen.analysis.run.summarize import summarize
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.records import Run, SolveRate
-from loadgen.core.shape import TaskShape, shared_tokens
+from loadgen.core.shape import TaskShape, shared_tokens, tokens_in
 from loadgen.core.vllm import counters
 from loadgen.planning.setting import Setting
 from loadgen.sim.fleet.agents import People
@@ -101,7 +101,7 @@ def _reuse_after_pause(run: Run) -> float | None:
         last[step.agent] = step.end_s, shape, step.step
         if before and step.start_s - before[0] >= LONG_PAUSE_S:
             prompt = shape.steps[step.step].prompt
-            common = sum(segment.tokens for segment in prompt[:1])
+            common = tokens_in(prompt[:1])
             own = max(0, shared_tokens(before[1].steps[before[2]].prompt, prompt) - common)
             history, found = history + own, found + min(own, max(0, (step.cached_tokens or 0) - common))
     return found / history if history else None

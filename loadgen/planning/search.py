@@ -43,6 +43,7 @@ class Search:
         if not sweep.agents:
             self._counts.append(2 * self._counts[-1])
         self._settings: dict[Line, Setting] = {}
+        self._point = partial(Point, deployment=sweep.deployment, thrashing=rows.advised.thrashes)
         plainest = rows.speculations[0].setting
         self._plain = plainest if plainest.speculation == NO_SPECULATION and not rows.advised.setting.fixed else None
 
@@ -174,8 +175,7 @@ class Search:
         return self._settings[line]
 
     def _points(self, positions: Sequence[Position], draws: Sequence[int] = (CLIMBING_DRAW,)) -> list[Point]:
-        point = partial(Point, deployment=self._sweep.deployment, thrashing=self._rows.advised.thrashes)
-        return [point(self._setting(at.line), at.agents, draw=draw) for at in positions for draw in draws]
+        return [self._point(self._setting(at.line), at.agents, draw=draw) for at in positions for draw in draws]
 
     def _trial(self, at: Position, draw: int) -> Trial | None:
         return self._lab.trial(*self._points([at], [draw]))
