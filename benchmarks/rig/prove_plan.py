@@ -1,19 +1,20 @@
 #!/usr/bin/env python3
 """Does a real server gain what `loadgen plan` predicts? The target is an agreement within 10 points.
 
-Usage: prove_plan.py RIG OUT CASE...      RIG is an unpacked pack_gpu.py archive; `rehearsal` suits vLLM on a CPU
+Usage: prove_plan.py plan FOLDER CASE...          anywhere: writes each case's scenario and predictions
+       prove_plan.py measure FOLDER RIG CASE...   on the GPU's host; RIG is an unpacked pack_gpu.py archive
+       prove_plan.py compare FOLDER CASE...       anywhere: sets the runs against both those predictions and today's
 
-Each case is planned for an H100 with an RTX 4090's memory, and the plan's own check scenario is measured. The models
-have no weights, so drafts pass at the rates that the plan assumed. The servers start side by side, so each is given the
-number of blocks that the plan found for it. A case that OUT holds already is only simulated again.
+Each case is planned for an H200 held to a smaller card's memory, and the plan's own check scenario is measured. The
+models have no weights, so drafts pass at the rates that the plan assumed. The servers start side by side, so each is
+given the number of blocks that the plan found for it. The case `rehearsal` suits vLLM on a CPU.
 """
 
 import json
-import os
 import shlex
-import shutil
 import signal
 import sys
+from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -27,8 +28,9 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.sim.resolve import resolve_setup
 
 TARGET = 0.10
-CARD = "h100-sxm"
-AS_AN_RTX_4090 = "--gpu-memory-utilization 0.273"  # 92% of 23.5 GiB, as a share of 79.2
+CARD = "h200-sxm"
+AS_AN_RTX_4090 = "--gpu-memory-utilization 0.155"  # 92% of 23.5 GiB, as a share of 139.8
+AS_AN_RTX_5090 = "--gpu-memory-utilization 0.207"  # and of 31.4 GiB
 ARMS = ("defaults", "advised", "runner-up")
 NEED_REAL_WEIGHTS = ("enable-auto-tool-choice", "tool-call-parser", "reasoning-parser")
 EAGLE_HEAD = "llama-8b-eagle3"
@@ -41,32 +43,47 @@ class Case(NamedTuple):
     speculation: tuple[str, ...]  # without n-gram, whose drafts need real text
     agents: int
     tasks: int
+    also: str = ""  # a flag that the plan advises on slower cards, measured on top of the advised line
     synthetic_drafts: bool = True  # vLLM on a CPU has none
+
+    @property
+    def models(self) -> list[str]:
+        return [self.model, *[EAGLE_HEAD] * (EAGLE_HEAD in self.flags)]
 
 
 ON_A_CPU = "--enforce-eager --block-size 128 --num-gpu-blocks-override 600 --no-enable-prefix-caching"
-MTP = ("none", "mtp-1", "mtp-2", "mtp-3")
+TRITON = "--gdn-prefill-backend triton"
+MTP, EAGLE_3 = ("none", "mtp-1", "mtp-2", "mtp-3"), ("none", "eagle3-1", "eagle3-3")
 CASES = {
-    "hybrid": Case("27b-int4", "--gdn-prefill-backend triton", MTP, 8, 32),
-    "dense": Case("llama-8b", f"--speculative-config '{EAGLE}'", ("none", "eagle3-1", "eagle3-3"), 16, 80),
-    "rehearsal": Case("tiny", ON_A_CPU, MTP[:2], 2, 2, synthetic_drafts=False),
+    "hybrid-24gb": Case("27b-int4", f"{AS_AN_RTX_4090} {TRITON}", MTP, 8, 32),
+    "hybrid-32gb": Case("27b-int4", f"{AS_AN_RTX_5090} {TRITON}", MTP, 4, 32, also="--prefix-match-unit 16"),
+    "dense-24gb": Case("llama-8b", f"{AS_AN_RTX_4090} --speculative-config '{EAGLE}'", EAGLE_3, 16, 96),
+    "rehearsal": Case("tiny", f"{AS_AN_RTX_4090} {ON_A_CPU}", MTP[:2], 2, 2, synthetic_drafts=False),
 }
 
 
-def planned_scenario(case: Case) -> dict[str, Any]:
+def plan(case: Case) -> None:
+    for kind in case.models:
+        Path("models", kind).mkdir(parents=True, exist_ok=True)
+        Path("models", kind, "config.json").write_text(json.dumps(make_model.MODELS[kind]))
+    Path("scenario.yaml").write_text(yaml.safe_dump(check_scenario(case), sort_keys=False, width=10_000))
+    Path("predicted.json").write_text(json.dumps(figures(simulated()), indent=1) + "\n")
+
+
+def check_scenario(case: Case) -> dict[str, Any]:
     model, load = f"models/{case.model}", loadgen.Load(scripted=True)
     sweep = loadgen.Sweep(agents=[case.agents], speculation=case.speculation, map=False)
-    shutil.rmtree("plan", ignore_errors=True)
-    plan = loadgen.plan(model, load, cards=CARD, vllm_flags=f"{AS_AN_RTX_4090} {case.flags}", sweep=sweep, out="plan")
-    check = Path(plan.advice[0].scenario or "")
-    check.write_text(check.read_text().replace(str(Path.cwd()), ".."))
-    scenario: dict[str, Any] = yaml.safe_load(check.read_text())
+    with TemporaryDirectory() as folder:
+        advice = loadgen.plan(model, load, cards=CARD, vllm_flags=case.flags, sweep=sweep, out=folder).advice[0]
+        scenario: dict[str, Any] = yaml.safe_load(Path(advice.scenario or "").read_text().replace(f"{Path.cwd()}/", ""))
     arms = {name: arm for name, arm in scenario["arms"].items() if name in ARMS}
+    if case.also:
+        arms["also"] = arms["advised"] | {"label": f"and {case.also}", "flags": [*arms["advised"]["flags"], case.also]}
     for port, arm in enumerate(arms.values(), FIRST_PORT):
         arm |= {"flags": rig_flags(case, " ".join(arm["flags"])), "url": f"http://127.0.0.1:{port}"}
     scenario["workload"]["limit"] = case.tasks
-    shortened = {"controls": False, "plain_benchmark": False, "lossless": False}
-    return scenario | shortened | {"model": model, "arms": arms, "simulation": {"seeds": 7}}
+    shortened = {"controls": False, "plain_benchmark": {"streams": [1], "requests_per_stream": 2}, "lossless": False}
+    return scenario | shortened | {"arms": arms, "simulation": {"seeds": 7}}
 
 
 def rig_flags(case: Case, planned: str) -> str:
@@ -79,43 +96,66 @@ def rig_flags(case: Case, planned: str) -> str:
     return shlex.join(Flags.parse(planned).without(*NEED_REAL_WEIGHTS).override(words.split()).arguments())
 
 
-def record(rig: Path, case: Case) -> None:
-    for kind in (case.model, *[EAGLE_HEAD] * (EAGLE_HEAD in case.flags)):
+def measure(case: Case, rig: Path) -> None:
+    for kind in case.models:
         make_model.main(kind, rig / "models" / kind, rig / "tokenizer.json")
-        Path("models", kind).mkdir(parents=True, exist_ok=True)
-        shutil.copy(rig / "models" / kind / "config.json", Path("models", kind))
-    scenario = planned_scenario(case)
-    Path("scenario.yaml").write_text(yaml.safe_dump(scenario, sort_keys=False, width=10_000))
-    entries = {name: Entry(model=case.model, flags=arm["flags"], runs={}) for name, arm in scenario["arms"].items()}
+    arms = yaml.safe_load(Path("scenario.yaml").read_text())["arms"]
+    entries = {name: Entry(model=case.model, flags=arm["flags"], runs={}) for name, arm in arms.items()}
     with side_by_side(rig, Path("servers").absolute(), lambda: entries):
-        loadgen.run_study("scenario.yaml", out="measured")
+        print(figures(loadgen.run_study("scenario.yaml", out="measured")), flush=True)
 
 
-def largest_gap(name: str) -> float:
+def simulated() -> loadgen.Study:
     with TemporaryDirectory() as folder:
-        studies = loadgen.run_study("scenario.yaml", simulate=True, out=folder), loadgen.read_study("measured")
-    if failures := [f"{arm}: {each.failure}" for arm, each in studies[1].details.items() if each.failure]:
-        sys.exit("\n".join([*failures, f"Remove {Path.cwd()} to record it again."]))
+        return loadgen.run_study("scenario.yaml", simulate=True, out=folder)
+
+
+def figures(study: loadgen.Study) -> dict[str, dict[str, Any]]:
+    return {
+        name: {"tasks_per_hour": arm.tasks_per_hour, "cached_fraction": arm.cached_fraction}
+        for name, arm in study.arms.items()
+    }
+
+
+def compare(name: str) -> float:
+    """Prints the case's rows, and returns the largest gap between today's predicted gain and the measured one."""
+    columns = (
+        json.loads(Path("predicted.json").read_text()),
+        figures(simulated()),
+        figures(loadgen.read_study("measured")),
+    )
     gaps = []
-    for arm in list(studies[0].arms)[1:]:
-        predicted, measured = (each.arms[arm].tasks_per_hour / each.arms["defaults"].tasks_per_hour for each in studies)
-        print(f"| {name} | {arm} | {predicted - 1:+.0%} | {measured - 1:+.0%} |", flush=True)
-        gaps.append(abs(predicted - measured))
-    return max(gaps)
+    for arm in columns[0]:
+        gains = [each[arm]["tasks_per_hour"] / each["defaults"]["tasks_per_hour"] - 1 for each in columns]
+        cells = (
+            f"{each[arm]['tasks_per_hour']:,.0f} ({gain:+.1%}), {each[arm]['cached_fraction']:.1%} cached"
+            for each, gain in zip(columns, gains, strict=True)
+        )
+        print(f"| {name} | {arm} | {' | '.join(cells)} |", flush=True)
+        gaps.append(abs(gains[1] - gains[2]))
+    return float(max(gaps))
 
 
-def main(rig: Path, out: Path, names: list[str]) -> None:
+def main(step: str, folder: Path, names: list[str]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers are stopped too
-    print("| Case | Line | Predicted gain | Measured gain |\n|---|---|--:|--:|")
+    rig = Path(names.pop(0)).resolve() if step == "measure" else Path()
+    if step == "compare":
+        print("| Case | Line | Predicted beforehand | Predicted today | Measured |\n|---|---|--:|--:|--:|")
     gaps = []
     for name in names:
-        (out / name).mkdir(parents=True, exist_ok=True)
-        os.chdir(out / name)  # so that what is kept holds no path of the host
-        if not Path("measured/study.json").exists():
-            record(rig, CASES[name])
-        gaps.append(largest_gap(name))
-    sys.exit(max(gaps) > TARGET)
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        with chdir(folder / name):  # so that what is kept holds no path of the host
+            match step:
+                case "plan":
+                    plan(CASES[name])
+                case "measure":
+                    measure(CASES[name], rig)
+                case "compare":
+                    gaps.append(compare(name))
+                case _:
+                    sys.exit(__doc__)
+    sys.exit(max(gaps, default=0) > TARGET)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve(), sys.argv[3:])
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

@@ -56,7 +56,7 @@ def _arms(decision: Decision) -> Iterator[tuple[str, dict[str, Any]]]:
     if name == "advised":
         yield name, _arm(advised.setting, "the advised line")
     if decision.runner_up and decision.runner_up is not plainest:
-        yield "runner-up", _arm(decision.runner_up, decision.runner_up.speculation)
+        yield "runner-up", _arm(decision.runner_up, "the runner-up")
     if more := next((count for count in map(_busy_agents, decision.sweep) if count > _busy_agents(advised)), None):
         yield f"{more}-agents", _arm(advised.setting, f"{more} agents") | {"agents": more, "baseline": name}
 
