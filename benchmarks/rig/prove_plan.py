@@ -28,8 +28,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.sim.resolve import resolve_setup
 
 TARGET = 0.10
-CARD = "h200-sxm"
-AS_AN_RTX_4090 = "--gpu-memory-utilization 0.155"  # 92% of 23.5 GiB, as a share of 139.8
+AS_AN_RTX_4090 = "--gpu-memory-utilization 0.155"  # 92% of 23.5 GiB, as a share of an H200's 139.8
 AS_AN_RTX_5090 = "--gpu-memory-utilization 0.207"  # and of 31.4 GiB
 ARMS = ("defaults", "advised", "runner-up")
 NEED_REAL_WEIGHTS = ("enable-auto-tool-choice", "tool-call-parser", "reasoning-parser")
@@ -43,6 +42,8 @@ class Case(NamedTuple):
     speculation: tuple[str, ...]  # without n-gram, whose drafts need real text
     agents: int
     tasks: int
+    card: str = "h200-sxm"
+    launches: int = 1
     also: str = ""  # a flag that the plan advises on slower cards, measured on top of the advised line
     synthetic_drafts: bool = True  # vLLM on a CPU has none
 
@@ -57,7 +58,8 @@ MTP, EAGLE_3 = ("none", "mtp-1", "mtp-2", "mtp-3"), ("none", "eagle3-1", "eagle3
 CASES = {
     "hybrid-24gb": Case("27b-int4", f"{AS_AN_RTX_4090} {TRITON}", MTP, 8, 32),
     "hybrid-32gb": Case("27b-int4", f"{AS_AN_RTX_5090} {TRITON}", MTP, 4, 32, also="--prefix-match-unit 16"),
-    "dense-24gb": Case("llama-8b", f"{AS_AN_RTX_4090} --speculative-config '{EAGLE}'", EAGLE_3, 16, 96),
+    "dense-24gb": Case("llama-8b", f"{AS_AN_RTX_4090} --speculative-config '{EAGLE}'", EAGLE_3, 16, 96, launches=3),
+    "dense-24gb-h100": Case("llama-8b", f"--gpu-memory-utilization 0.273 --speculative-config '{EAGLE}'", EAGLE_3, 16, 96, "h100-sxm", launches=3),
     "rehearsal": Case("tiny", f"{AS_AN_RTX_4090} {ON_A_CPU}", MTP[:2], 2, 2, synthetic_drafts=False),
 }
 
@@ -74,7 +76,7 @@ def check_scenario(case: Case) -> dict[str, Any]:
     model, load = f"models/{case.model}", loadgen.Load(scripted=True)
     sweep = loadgen.Sweep(agents=[case.agents], speculation=case.speculation, map=False)
     with TemporaryDirectory() as folder:
-        advice = loadgen.plan(model, load, cards=CARD, vllm_flags=case.flags, sweep=sweep, out=folder).advice[0]
+        advice = loadgen.plan(model, load, cards=case.card, vllm_flags=case.flags, sweep=sweep, out=folder).advice[0]
         scenario: dict[str, Any] = yaml.safe_load(Path(advice.scenario or "").read_text().replace(f"{Path.cwd()}/", ""))
     arms = {name: arm for name, arm in scenario["arms"].items() if name in ARMS}
     if case.also:
@@ -83,11 +85,11 @@ def check_scenario(case: Case) -> dict[str, Any]:
         arm |= {"flags": rig_flags(case, " ".join(arm["flags"])), "url": f"http://127.0.0.1:{port}"}
     scenario["workload"]["limit"] = case.tasks
     shortened = {"controls": False, "plain_benchmark": {"streams": [1], "requests_per_stream": 2}, "lossless": False}
-    return scenario | shortened | {"arms": arms, "simulation": {"seeds": 7}}
+    return scenario | shortened | {"arms": arms, "launches": case.launches, "simulation": {"seeds": 7}}
 
 
 def rig_flags(case: Case, planned: str) -> str:
-    server = resolve_setup(f"models/{case.model}", CARD, None, planned).start()
+    server = resolve_setup(f"models/{case.model}", case.card, None, planned).start()
     blocks, rates = server.engine.blocks, json.dumps(server.drafter.assumed_rates, separators=(",", ":"))
     words = f"--gpu-memory-utilization 0.05 --num-gpu-blocks-override {blocks}"
     words += f" --kv-cache-memory-bytes {blocks * server.layout.block_bytes}"

@@ -26,3 +26,4 @@ plain_benchmark:
   streams:
   - 1
   requests_per_stream: 2
+launches: 3
