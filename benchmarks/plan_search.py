@@ -43,10 +43,13 @@ CASES = (
     Case("window, roomy", "gpt-oss-20b", "l40s", 16),
     Case("dense, tight", "llama-3.1-8b", "rtx-4090", 16),
     Case("hybrid, tight", "qwen3.5-9b", "rtx-4090", 6),
-    # The search was improved with the cases above in view, and never with these.
     Case("experts, tight", "qwen3-30b-a3b-fp8", "a100-40gb", 24),
     Case("window, tight", "gemma-3-12b", "rtx-5090", 8),
     Case("hybrid, roomy", "qwen3.5-9b", "l40s", 8),
+    # The search was improved with the cases above in view, and never with these.
+    Case("hybrid, roomy", "qwen3.5-27b-int4", "h100-sxm", 8),
+    Case("experts, roomy", "qwen3-30b-a3b-fp8", "h200-sxm", 16),
+    Case("dense, tight", "qwen3-8b", "rtx-5090", 32),
 )
 
 

@@ -105,10 +105,6 @@ WAVES = {
         "qwen3-14b-int4-fp8-cache": server("qwen3-14b-int4", 8, 65536, SHORT, "--kv-cache-dtype fp8"),
         "qwen3-4b": server("qwen3-4b", 14, 65536, SHORT),
     },
-    "h200": {
-        "qwen3-30b-a3b": server("qwen3-30b-a3b", 12, 65536, SHORT),
-        "qwen3-32b-fp8": server("qwen3-32b-fp8", 24, 65536, SHORT),
-    },
 }
 
 

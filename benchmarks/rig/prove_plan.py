@@ -5,7 +5,7 @@ Usage: prove_plan.py plan FOLDER CASE...          anywhere: writes each case's s
        prove_plan.py measure FOLDER RIG CASE...   on the GPU's host; RIG is an unpacked pack_gpu.py archive
        prove_plan.py compare FOLDER CASE...       anywhere: sets the runs against both those predictions and today's
 
-Each case is planned for an H200 held to a smaller card's memory, and the plan's own check scenario is measured. The
+Each case is planned for a large card held to a smaller card's memory, and the plan's own check scenario is measured. The
 models have no weights, so drafts pass at the rates that the plan assumed. The servers start side by side, so each is
 given the number of blocks that the plan found for it. The case `rehearsal` suits vLLM on a CPU.
 """
@@ -28,12 +28,13 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.sim.resolve import resolve_setup
 
 TARGET = 0.10
-AS_AN_RTX_4090 = "--gpu-memory-utilization 0.155"  # 92% of 23.5 GiB, as a share of an H200's 139.8
-AS_AN_RTX_5090 = "--gpu-memory-utilization 0.207"  # and of 31.4 GiB
+H200_AS_4090 = "--gpu-memory-utilization 0.155"  # 92% of an RTX 4090's 23.5 GiB, as a share of 139.8
+H200_AS_5090 = "--gpu-memory-utilization 0.207"  # of 31.4 GiB
+H100_AS_4090 = "--gpu-memory-utilization 0.273"  # as a share of 79.2
 ARMS = ("defaults", "advised", "runner-up")
 NEED_REAL_WEIGHTS = ("enable-auto-tool-choice", "tool-call-parser", "reasoning-parser")
 EAGLE_HEAD = "llama-8b-eagle3"
-EAGLE = json.dumps({"method": "eagle3", "model": f"models/{EAGLE_HEAD}", "num_speculative_tokens": 3})
+EAGLE = f"-sc.method eagle3 -sc.model models/{EAGLE_HEAD} -sc.num_speculative_tokens 3"
 
 
 class Case(NamedTuple):
@@ -56,11 +57,10 @@ ON_A_CPU = "--enforce-eager --block-size 128 --num-gpu-blocks-override 600 --no-
 TRITON = "--gdn-prefill-backend triton"
 MTP, EAGLE_3 = ("none", "mtp-1", "mtp-2", "mtp-3"), ("none", "eagle3-1", "eagle3-3")
 CASES = {
-    "hybrid-24gb": Case("27b-int4", f"{AS_AN_RTX_4090} {TRITON}", MTP, 8, 32),
-    "hybrid-32gb": Case("27b-int4", f"{AS_AN_RTX_5090} {TRITON}", MTP, 4, 32, also="--prefix-match-unit 16"),
-    "dense-24gb": Case("llama-8b", f"{AS_AN_RTX_4090} --speculative-config '{EAGLE}'", EAGLE_3, 16, 96, launches=3),
-    "dense-24gb-h100": Case("llama-8b", f"--gpu-memory-utilization 0.273 --speculative-config '{EAGLE}'", EAGLE_3, 16, 96, "h100-sxm", launches=3),
-    "rehearsal": Case("tiny", f"{AS_AN_RTX_4090} {ON_A_CPU}", MTP[:2], 2, 2, synthetic_drafts=False),
+    "hybrid-24gb": Case("27b-int4", f"{H200_AS_4090} {TRITON}", MTP, 8, 32),
+    "hybrid-32gb": Case("27b-int4", f"{H200_AS_5090} {TRITON}", MTP, 4, 32, also="--prefix-match-unit 16"),
+    "dense-24gb": Case("llama-8b", f"{H100_AS_4090} {EAGLE}", EAGLE_3, 16, 96, "h100-sxm", launches=3),
+    "rehearsal": Case("tiny", f"{H200_AS_4090} {ON_A_CPU}", MTP[:2], 2, 2, synthetic_drafts=False),
 }
 
 
@@ -114,7 +114,7 @@ def simulated() -> loadgen.Study:
 
 def figures(study: loadgen.Study) -> dict[str, dict[str, Any]]:
     return {
-        name: {"tasks_per_hour": arm.tasks_per_hour, "cached_fraction": arm.cached_fraction}
+        name: {"tasks_per_hour": study.rate(name), "cached_fraction": arm.cached_fraction}
         for name, arm in study.arms.items()
     }
 

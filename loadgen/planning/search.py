@@ -17,8 +17,10 @@ from loadgen.planning.results import Gain
 from loadgen.planning.setting import NO_SPECULATION, Setting
 from loadgen.planning.sweep import Sweep
 from loadgen.planning.trials import Trial
+from loadgen.sim.timing.error_bars import host_width
 
 LEAST_GAIN = 0.01  # a flag that gains less is not worth its place in the line
+SURE_GAIN = 0.03  # and one that gains more is, however unsteady the host
 MOST_ROUNDS = 5
 BEHIND_FOR_GOOD = 0.85  # a climb that is this far behind the best after its first round is given up
 CLIMBING_DRAW = 1
@@ -144,9 +146,11 @@ class Search:
         return Gain(flags=flags, change=change, why=why or why_rates_differ(ours.pool, theirs.pool))
 
     def _beyond_noise(self, at: Position, other: Position) -> float:
-        """How far the gain exceeds what luck could give, or what is worth a flag."""
+        """How far the gain exceeds what luck or the host's varying speed could give, or what is worth a flag."""
         gains = [min(self._gain(at, other, draw), 1) for draw in CONFIRMING_DRAWS]
-        return fmean(gains) - max(LEAST_GAIN, stdev(gains))
+        trial = self._trial(at, CONFIRMING_DRAWS[0])
+        unsteadiness = host_width(trial.pool.step_time or {}) if trial else 0
+        return fmean(gains) - max(LEAST_GAIN, stdev(gains), min(unsteadiness, SURE_GAIN))
 
     def _gain(self, at: Position, other: Position, draw: int = CLIMBING_DRAW) -> float:
         ours, theirs = self._trial(at, draw), self._trial(other, draw)

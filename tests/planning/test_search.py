@@ -13,6 +13,7 @@ from loadgen.planning.goals import Goals
 from loadgen.report.plan.answers import answers
 from loadgen.report.plan.page import plan_page
 from loadgen.report.plan.tables import grid
+from tests.places import RECORDINGS
 
 SEARCH = {"agents": [2], "speculation": [], "search": True}
 
@@ -76,6 +77,16 @@ def test_flags_that_the_user_gave_stay_even_where_they_lose(search):
 def test_a_flag_that_gains_nothing_is_left_out(search):
     (advice,) = search("qwen3-8b", cards=["h100-sxm"], sweep={"speculation": ["none"]}).advice
     assert (advice.gains, advice.change) == ([], 0)
+
+
+def test_a_gain_smaller_than_the_swings_of_the_host_is_left_out(small_plan):
+    """In simulation --max-num-seqs 6 gains 1 to 3% here. On the real card it lost 7%."""
+    sweep = SEARCH | {"agents": [8], "speculation": ["none"]}
+    model = str(RECORDINGS / "plans/hybrid-24gb/models/27b-int4")
+    result = small_plan(
+        model, load={"tasks": "default"}, sweep=sweep, cards=["h200"], flags="--gpu-memory-utilization 0.155"
+    )
+    assert result.advice[0].gains == []
 
 
 def test_what_may_change_the_answers_is_taken_only_when_allowed(search):

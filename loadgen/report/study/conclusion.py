@@ -1,5 +1,6 @@
 """What a study ends in: one recommendation, and a few sentences on it."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -67,7 +68,8 @@ def other_stories(study: Study) -> list[str]:
 
 
 def story(contest: Contest) -> str:
-    return " ".join([f"{contest.label} {sentences.result(contest)}.", *sentences.reasons(contest)])
+    subject = re.sub(r"^(the|your) ", lambda word: word[0].capitalize(), contest.label)  # a name keeps its case
+    return " ".join([f"{subject} {sentences.result(contest)}.", *sentences.reasons(contest)])
 
 
 def named(arm: ArmReport) -> str:

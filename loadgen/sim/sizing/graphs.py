@@ -35,11 +35,21 @@ def plan_graphs(settings: ServerSettings, max_num_seqs: int, token_budget: int, 
         whole_decodes, piecewise = _named_mode(config.cudagraph_mode)
     if not whole_decodes and not piecewise:
         return Graphs(compiled=compiled)
-    largest = settings.max_cudagraph_capture_size or config.max_cudagraph_capture_size
-    largest = min(token_budget, largest or min(2 * max_num_seqs * (1 + draft_tokens), most))
-    usual = (size for size in (1, 2, 4, *range(8, 256, 8), *range(256, largest + 1, 16)) if size <= largest)
-    sizes = settings.cudagraph_capture_sizes or config.cudagraph_capture_sizes or usual
+    given = settings.max_cudagraph_capture_size or config.max_cudagraph_capture_size
+    largest = given or min(2 * max_num_seqs * (1 + draft_tokens), most)
+    usual = [*_ladder(largest), token_budget]
+    if settings.performance_mode == "interactivity":
+        usual += range(1, 33)
+    if not given:  # so that a step which only decodes has a graph, up to a full batch
+        batches = [*_ladder(max_num_seqs), max_num_seqs] if draft_tokens else [max_num_seqs]
+        usual += (requests * (1 + draft_tokens) for requests in batches)
+    named = settings.cudagraph_capture_sizes or config.cudagraph_capture_sizes
+    sizes = named or [size for size in usual if size <= largest]
     return Graphs(tuple(sorted({size for size in sizes if size <= token_budget})), whole_decodes, piecewise, compiled)
+
+
+def _ladder(top: int) -> list[int]:
+    return [size for size in (1, 2, 4, *range(8, 256, 8), *range(256, top + 1, 16)) if size <= top]
 
 
 def _named_mode(mode: int | str) -> tuple[bool, bool]:

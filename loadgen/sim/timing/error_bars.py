@@ -68,8 +68,13 @@ def default_widths(server: Server, step_time: Mapping[str, float]) -> tuple[floa
     )
     new_card = errors.new_card if server.card.name not in errors.cards else 0
     seen = max(new_card, *(errors.by_kind[kind] for kind in kinds_of(server)))
-    width = hypot(seen, errors.host * step_time.get("host", 0), unmeasured)
+    width = hypot(seen, host_width(step_time), unmeasured)
     return width, hypot(errors.ratio[gpus_of(server)], unmeasured)
+
+
+def host_width(step_time: Mapping[str, float]) -> float:
+    """How far the speed of the host's CPU may move a rate, in its logarithm."""
+    return fitted().errors.host * step_time.get("host", 0)
 
 
 def _worst_miss(profile: Profile) -> float:
