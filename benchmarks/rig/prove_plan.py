@@ -5,9 +5,9 @@ Usage: prove_plan.py plan FOLDER CASE...          anywhere: writes each case's s
        prove_plan.py measure FOLDER RIG CASE...   on the GPU's host; RIG is an unpacked pack_gpu.py archive
        prove_plan.py compare FOLDER CASE...       anywhere: sets the runs against both those predictions and today's
 
-Each case is planned for a large card held to a smaller card's memory, and the plan's own check scenario is measured. The
-models have no weights, so drafts pass at the rates that the plan assumed. The servers start side by side, so each is
-given the number of blocks that the plan found for it. The case `rehearsal` suits vLLM on a CPU.
+Each case is planned for a large card held to a smaller card's memory, and the plan's own check scenario is measured.
+The models have no weights, so drafts pass at the rates that the plan assumed. The servers start side by side, so each
+is given the number of blocks that the plan found for it. The case `rehearsal` suits vLLM on a CPU.
 """
 
 import json
