@@ -58,6 +58,13 @@ def test_the_line_and_each_gain_hold_when_simulated_by_hand(hybrid, trace, tmp_p
     assert "--prefix-match-unit 16, since each step recomputes" in answers(hybrid, "rtx-5090")["Flags"]
 
 
+@pytest.mark.parametrize(("change", "doubted"), [(0.04, True), (0.4, False), (None, False)])
+def test_a_gain_within_the_simulators_error_is_called_so(hybrid, change, doubted):
+    (advice,) = hybrid.advice
+    plan = replace(hybrid, advice=[replace(advice, gains=[replace(advice.gains[0], change=change)])])
+    assert ("A gain under 11% is within the simulator's error" in answers(plan, "rtx-5090")["Flags"]) == doubted
+
+
 def test_rows_are_the_same_with_and_without_the_search(hybrid, search):
     named = ["none", "mtp-1", "mtp-3", "ngram-3"]
     assert search(sweep={"search": False, "speculation": named}).rows == hybrid.rows

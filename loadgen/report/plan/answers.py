@@ -74,6 +74,9 @@ def _gains(advice: Advice) -> Iterator[str]:
             f"Without any of them, the server's best is {number(plain)} tasks an hour, so the whole line gives "
             f"{signed(advice.change)}."
         )
+    error = advice.calibration.ratio_error if advice.calibration else None
+    if error and any(each.change is not None and 0 < each.change < error for each in advice.gains):
+        yield f"A gain under {percent(error)} is within the simulator's error, so measure it before you rely on it."
 
 
 def _gains_not_taken(advice: Advice) -> Iterator[str]:

@@ -41,9 +41,6 @@ def speculation_answer(plan: Plan, advice: Advice) -> Iterator[str]:
 
 def _searched(advice: Advice) -> Iterator[str]:
     yield f"Turn on {speculation_label(advice.speculation)}, together with the flags above."
-    own = next((gain.change for gain in advice.gains if gain.flags[0] == "--speculative-config"), None)
-    if own is not None and advice.calibration and own < (advice.calibration.ratio_error or 0):
-        yield "Its gain is smaller than the simulator's error, so measure it before you rely on it."
     method = advice.speculation.partition("-")[0]
     yield from _acceptance(next((rival for rival in advice.speculations if rival.speculation.startswith(method)), None))
 
