@@ -1,7 +1,6 @@
 """All that vLLM's scheduler and KV cache know of a server. Models, cards and flags are resolved before this."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from math import gcd, lcm
 
 from loadgen.sim.engine.groups import CacheGroup, FullGroup, StateGroup
@@ -45,40 +44,34 @@ class EngineConfig:
     lookahead_tokens: int = 0  # slots for the drafter's own KV: `draft_tokens` for MTP and EAGLE, 0 for n-gram
     block_drop: bool = False  # MTP and EAGLE, unless disable_eagle_block_drop
 
-    @cached_property
-    def block_size(self) -> int:
-        """The smallest of the groups', which vLLM reports."""
-        return min(group.block_size for group in self.groups)
+    # What follows from the above. These are fields because mypyc computes a `cached_property` anew at every use.
+    block_size: int = field(init=False)  # the smallest of the groups', which vLLM reports
+    state_groups: int = field(init=False)
+    alignment: int = field(init=False)  # the fewest tokens that end a block in every group
+    hash_unit: int = field(init=False)
+    hits_inside_blocks: bool = field(init=False)
+    match_unit: int = field(init=False)  # the grain of cache hits, in tokens
+    export_alignment: int | None = field(init=False)
 
-    @cached_property
-    def state_groups(self) -> int:
-        return sum(isinstance(group, StateGroup) for group in self.groups)
+    def __post_init__(self) -> None:
+        sizes = [group.block_size for group in self.groups]
+        states = [group for group in self.groups if isinstance(group, StateGroup)]
+        hash_unit = self.prefix_match_unit if self.prefix_match_unit and len(sizes) > 1 else gcd(*sizes)
+        # Only recurrent layers call for hits inside blocks, and of the other kinds only full attention can serve them.
+        coarse = {type(group) for group in self.groups if group.block_size > hash_unit}
+        hits_inside_blocks = StateGroup in coarse and coarse <= {StateGroup, FullGroup}
+        derived = {
+            "block_size": min(sizes),
+            "state_groups": len(states),
+            "alignment": lcm(*sizes),
+            "hash_unit": hash_unit,
+            "hits_inside_blocks": hits_inside_blocks,
+            "match_unit": hash_unit if hits_inside_blocks else lcm(*sizes),
+            "export_alignment": states[0].export_alignment if states else None,
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
 
     def blocks_for(self, context: int) -> int:
         """The most that vLLM expects one request of this length to hold."""
         return sum(group.most_blocks(context, self.in_flight_tokens) for group in self.groups)
-
-    @cached_property
-    def alignment(self) -> int:
-        """The fewest tokens that end a block in every group."""
-        return lcm(*(group.block_size for group in self.groups))
-
-    @cached_property
-    def hash_unit(self) -> int:
-        finest = gcd(*(group.block_size for group in self.groups))
-        return (self.prefix_match_unit or finest) if len(self.groups) > 1 else finest
-
-    @cached_property
-    def hits_inside_blocks(self) -> bool:
-        """Only recurrent layers call for such hits, and of the other kinds only full attention can serve them."""
-        coarse = {type(group) for group in self.groups if group.block_size > self.hash_unit}
-        return StateGroup in coarse and coarse <= {StateGroup, FullGroup}
-
-    @cached_property
-    def match_unit(self) -> int:
-        """The grain of cache hits, in tokens."""
-        return self.hash_unit if self.hits_inside_blocks else self.alignment
-
-    @cached_property
-    def export_alignment(self) -> int | None:
-        return next((group.export_alignment for group in self.groups if isinstance(group, StateGroup)), None)
