@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from itertools import chain, repeat
+from itertools import chain
 
 from loadgen.core.errors import InputError
 from loadgen.core.shape import Prompt, Segment
@@ -94,9 +94,8 @@ class Engine:
     def _decode_steadily(self, until_s: float) -> None:
         steady = self._steady
         if until_s > self.now_s and (steps := steady.steps_alone()):
-            requests, tokens = steady.requests, steady.requests * (1 + self.config.draft_tokens)
-            batches = map(Batch, repeat(requests), repeat(tokens), steady.contexts(steps))
-            steady.advance(self._launch(batches, until_s))
+            batch = Batch(steady.requests, steady.requests * (1 + self.config.draft_tokens), steady.context)
+            steady.advance(self._launch(batch, steady.contexts(steps), until_s))
 
     def _step(self) -> list[EngineRequest]:
         steady, host, planned_s = self._steady, self.scheduler.host, self.now_s
@@ -106,7 +105,8 @@ class Engine:
             decodes, context = steady.requests, steady.context
             steady.advance(1)
         plan = self.scheduler.schedule()
-        self._launch((self._batch(plan, decodes, context),))
+        batch = self._batch(plan, decodes, context)
+        self._launch(batch, (batch.decode_context,))
         if host:
             if stall_s := host.start_copies(planned_s, self.now_s + self._backlog_s):
                 self._wait_for_gpu()
@@ -140,21 +140,23 @@ class Engine:
                 attention += tokens * request.computed - tokens * (tokens - 1) // 2
         return Batch(decodes, decode_tokens, decode_context, prefills, prefill_tokens, prefill_context, attention)
 
-    def _launch(self, batches: Iterable[Batch], deadline_s: float = math.inf) -> int:
+    def _launch(self, batch: Batch, contexts: Iterable[int], deadline_s: float = math.inf) -> int:
         """For each step, move the clock to when vLLM next reads an output. Stop at the deadline, and say how many ran.
 
         With async scheduling vLLM first launches the step, so a slow launch holds back the output of the one before.
-        Several batches differ only in their context, which grows.
+        A batch that only decodes may run for several steps, one for each of its growing `contexts`.
         """
         cost, is_async, steps = self._cost, self.config.async_scheduling, 0
         now_s, joules, backlog_s, backlog_watts = self.now_s, self.joules, self._backlog_s, self._backlog_watts
         holds_until, repeats, priced_backlog_s = 0, 0, -1.0
-        for batch in batches:
-            if backlog_s == priced_backlog_s and batch.decode_context <= holds_until:
+        for context in contexts:
+            if backlog_s == priced_backlog_s and context <= holds_until:
                 repeats += 1
             else:
                 if repeats:
                     cost.count_again(repeats)
+                if steps:
+                    batch = Batch(batch.decode_requests, batch.decode_tokens, context)
                 held_s, rest_s, watts = cost.price(batch, backlog_s)
                 holds_until, repeats, priced_backlog_s = cost.holds_until, 0, backlog_s
                 if not is_async:

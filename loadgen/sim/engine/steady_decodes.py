@@ -171,7 +171,7 @@ class SteadyDecodes:
             shortage = scheduler.admission.shortage
             if shortage and (shortage.chunk_limits or len(self._config.groups) > 1):
                 spare = 0
-        if sum(self._taken[:steps]) > spare:
+        if spare < steps * self.requests * self._most_for_a_decode and sum(self._taken[:steps]) > spare:
             return bisect_right(list(accumulate(self._taken[:steps])), spare)
         return steps
 
