@@ -31,10 +31,18 @@ def _differences(ours: Summary, theirs: Summary) -> Iterator[tuple[bool, str]]:
     new, old = ((summary.preemptions or 0) / summary.steps for summary in (ours, theirs))
     if abs(new - old) > NOTICEABLE:
         yield new < old, f"{new:.0%} of the requests are preempted, in place of {old:.0%}"
-    for name, what in (("tpot_s", "each token takes"), ("ttft_s", "the first token comes after")):
-        new_times, old_times = getattr(ours, name), getattr(theirs, name)
-        if new_times and old_times and _apart(new := new_times.p50, old := old_times.p50):
-            yield new < old, f"{what} {1000 * new:,.1f} ms in place of {1000 * old:,.1f} ms"
+    for _, what, new, old in sorted(_latencies(ours, theirs), reverse=True):
+        yield new < old, f"{what} {1000 * new:,.1f} ms in place of {1000 * old:,.1f} ms"
+
+
+def _latencies(ours: Summary, theirs: Summary) -> Iterator[tuple[float, str, float, float]]:
+    """The medians that differ, each after the seconds that it makes up of a step."""
+    for what, new, old, times_a_step in (
+        ("each token takes", ours.tpot_s, theirs.tpot_s, (ours.output_tokens or 0) / ours.steps),
+        ("the first token comes after", ours.ttft_s, theirs.ttft_s, 1),
+    ):
+        if new and old and _apart(new.p50, old.p50):
+            yield times_a_step * abs(new.p50 - old.p50), what, new.p50, old.p50
 
 
 def _cache_change(ours: Summary, theirs: Summary, helps: bool) -> str:

@@ -8,8 +8,10 @@ import yaml
 from msgspec.structs import replace
 
 import loadgen
+from loadgen.analysis.run.summary import Percentiles
 from loadgen.core.vllm.flags import Flags
 from loadgen.planning.goals import Goals
+from loadgen.planning.reasons import why_rates_differ
 from loadgen.report.plan.answers import answers
 from loadgen.report.plan.page import plan_page
 from loadgen.report.plan.tables import grid
@@ -63,6 +65,26 @@ def test_a_gain_within_the_simulators_error_is_called_so(hybrid, change, doubted
     (advice,) = hybrid.advice
     plan = replace(hybrid, advice=[replace(advice, gains=[replace(advice.gains[0], change=change)])])
     assert ("A gain under 11% is within the simulator's error" in answers(plan, "rtx-5090")["Flags"]) == doubted
+
+
+@pytest.mark.parametrize(
+    ("ttft_s", "reason"),
+    [(1, "the first token comes after 1,000.0 ms in place of 2,000.0 ms"), (1.9, "each token takes 8.0 ms in place")],
+)
+def test_a_gain_is_put_down_to_the_latency_that_saves_the_most_time(hybrid, ttft_s, reason):
+    slow = replace(hybrid.rows[0].summary, ttft_s=Percentiles(2, 2, 2), tpot_s=Percentiles(0.01, 0.01, 0.01))
+    quick = replace(slow, ttft_s=Percentiles(ttft_s, 2, 2), tpot_s=Percentiles(0.008, 0.01, 0.01))  # 0.16 s a reply
+    assert why_rates_differ(quick, slow).startswith(reason)
+
+
+def test_speculation_that_ties_is_not_called_faster(search):
+    plan = search(sweep={"search": False, "agents": [1, 2], "speculation": ["none", "mtp-1"]})
+    (advice,), tie = plan.advice, {"change": 0.002, "verdict": "inconclusive"}
+    advice = replace(advice, speculation="none", speculations=[replace(advice.speculations[0], **tie)])
+    plan = replace(plan, advice=[advice], rows=[replace(row, **tie) for row in plan.rows])
+    said = answers(plan, "rtx-5090")["Speculation"]
+    assert said.startswith("Do not turn on MTP 1")
+    assert "about as many tasks an hour. It is faster at no agent count." in said
 
 
 def test_rows_are_the_same_with_and_without_the_search(hybrid, search):

@@ -8,6 +8,8 @@ from loadgen.report.units import UNKNOWN, counted, number, percent, seconds
 
 Table = tuple[list[str], list[list[str]]]
 
+TIE = 0.005  # a smaller change rounds to 0%
+
 _METHODS = {"mtp": "MTP", "ngram": "n-gram", "ngram_gpu": "GPU n-gram", "eagle": "EAGLE", "eagle3": "EAGLE-3"}
 _NEEDS = {
     "context": ("holds tasks that are otherwise too long", "leaves too little context for some tasks"),
@@ -56,13 +58,13 @@ def ending(rival: Rival) -> str:
 
 
 def gain(change: float) -> str:
-    return "about as many" if abs(change) < 0.005 else f"{percent(abs(change))} {'more' if change > 0 else 'fewer'}"
+    return "about as many" if abs(change) < TIE else f"{percent(abs(change))} {'more' if change > 0 else 'fewer'}"
 
 
 def signed(change: float | None) -> str:
     if change is None:
         return UNKNOWN
-    return "0%" if abs(change) < 0.005 else f"{change:+.0%}".replace("-", "−")
+    return "0%" if abs(change) < TIE else f"{change:+.0%}".replace("-", "−")
 
 
 def money(value: float | None) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from loadgen.planning.results import Advice, MtpMap, Plan, Rival, Strip
-from loadgen.report.plan.phrases import ending, gain, joined, signed, since, speculation_label
+from loadgen.report.plan.phrases import TIE, ending, gain, joined, signed, since, speculation_label
 from loadgen.report.units import counted, whole
 
 _BASES = {
@@ -58,6 +58,8 @@ def _verdict(rival: Rival, *, on: bool) -> str:
     if rival.change is None:
         return f"{advice}: it {ending(rival)}."
     speed = f"at its best agent count ({rival.agents}), it finishes {gain(rival.change)} tasks an hour"
+    if abs(rival.change) < TIE:
+        return f"{advice}: {speed}."
     if rival.verdict != "inconclusive":
         return f"{advice}: {speed}{since(rival)}."
     advice = f"Measure {name} before you turn it on" if rival.change > 0 else advice
@@ -70,9 +72,9 @@ def _by_agents(plan: Plan, rival: Rival) -> Iterator[str]:
         return
     counts = [row.agents for row in rows]
     wins = [row.agents for row in rows if row.verdict == "faster"]
-    ahead = [row.agents for row in rows if (row.change or 0) > 0]
+    ahead = [row.agents for row in rows if (row.change or 0) >= TIE]
     if not ahead:
-        yield "It is slower at every agent count."
+        yield "It is faster at no agent count."
     elif wins == ahead:
         yield f"It is faster {_at(wins, counts)}."
     else:
