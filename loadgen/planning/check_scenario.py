@@ -53,8 +53,8 @@ def _arms(decision: Decision) -> Iterator[tuple[str, dict[str, Any]]]:
     advised, plainest = decision.advised, decision.speculations[0].setting
     name = "advised" if advised.setting is not plainest else "defaults"
     yield "defaults", _arm(plainest, "your flags alone")
-    if name == "advised":
-        yield name, _arm(advised.setting, "the advised line")
+    if name == "advised":  # it names its baseline, or the arm with more agents would turn it into one
+        yield name, _arm(advised.setting, "the advised line") | {"baseline": "defaults"}
     if decision.runner_up and decision.runner_up is not plainest:
         yield "runner-up", _arm(decision.runner_up, "the runner-up")
     if more := next((count for count in map(_busy_agents, decision.sweep) if count > _busy_agents(advised)), None):

@@ -30,9 +30,19 @@ def _rank(study: Study, name: str) -> Rank:
     if (comparison := study.comparisons.get(name)) is None:
         return replace(rank, verdict="baseline") if _intervals(study, name) else rank
     rank = replace(rank, change=comparison.change, interval=comparison.interval)
-    if comparison.answers == "not_equivalent":
+    if _changes_answers(study, name):
         return replace(rank, verdict="changes_answers")
     return replace(rank, verdict=comparison.verdict) if comparison.interval else rank
+
+
+def _changes_answers(study: Study, name: str) -> bool:
+    """So does an arm that only repeats the answers of a candidate which changed them."""
+    unseen = dict(study.comparisons)
+    while comparison := unseen.pop(name, None):
+        if comparison.answers == "not_equivalent":
+            return True
+        name = str(study.details[name].baseline)
+    return False
 
 
 def _intervals(study: Study, name: str) -> list[float]:

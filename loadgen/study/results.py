@@ -80,6 +80,10 @@ class Study(Result, kw_only=True):
         return [name for name, report in self.details.items() if not report.is_control]
 
     @property
+    def has_several_baselines(self) -> bool:
+        return len({self.details[name].baseline or name for name in self.own_arms}) > 1
+
+    @property
     def failed(self) -> bool:
         """One of the scenario's own arms finished no task, changed the answers, or did not pass --max-loss."""
         changed_answers = any(check.verdict == "not_equivalent" for check in self.lossless.values())

@@ -141,6 +141,14 @@ def test_the_check_runs_the_defaults_the_advice_and_the_runner_up(hybrid):
     assert shlex.split(" ".join(arms["advised"]["flags"])) == hybrid.advice[0].flags
 
 
+def test_a_check_with_more_agents_still_sets_the_advice_against_the_defaults(small_plan, trace, tmp_path):
+    sweep = {"agents": [1, 8], "speculation": ["none", "mtp-3"], "acceptance": (1, 1, 1)}
+    (advice,) = small_plan(load={"trace": trace}, sweep=sweep, cards=["rtx-5090"], goals=Goals(max_ttft=1)).advice
+    study = loadgen.run_study(advice.scenario, simulate=True, out=tmp_path)
+    baselines = {name: study.details[name].baseline for name in study.comparisons}
+    assert baselines == {"advised": "defaults", "8-agents": "advised"}
+
+
 def test_a_thrashing_server_is_told_to_run_fewer_requests_than_it_has_agents(small_plan):
     sweep = SEARCH | {"agents": [4], "speculation": ["none"]}
     flags = "--max-model-len 8192 --max-num-batched-tokens 2048"

@@ -52,6 +52,14 @@ def test_an_arm_that_lost_tasks_or_changed_the_answers_never_wins():
     assert study.recommendation.arm == "good"
 
 
+def test_an_arm_that_repeats_the_changed_answers_of_its_baseline_never_wins():
+    study = study_of(wrong=made_up_run(300), quicker=made_up_run(200), answers=["wrong"])
+    study.details["quicker"].baseline = "wrong"
+    study = ranked(study)
+    assert [rank.verdict for rank in study.ranking] == ["baseline", "changes_answers", "changes_answers"]
+    assert study.recommendation.arm == "plain"
+
+
 def test_there_is_no_recommendation_without_a_verdict_or_before_every_arm_has_run():
     assert study_of(short=made_up_run(5, tasks=8), other=made_up_run(agents=8)).recommendation is None
     unfinished = study_of("interrupted", good=made_up_run(500), missing=["later"])

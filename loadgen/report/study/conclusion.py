@@ -125,7 +125,7 @@ def _against_the_candidate(candidate: ArmReport, contest: Contest) -> Iterator[s
 def _for_a_baseline(study: Study, advice: Recommendation, contest: Contest) -> str:
     report, verb = study.details[advice.arm], sentences.verb(contest.comparison)
     others = [rank for rank in study.ranking if rank.arm != advice.arm]
-    if sum(study.details[name].role == "baseline" for name in study.own_arms) > 1:
+    if study.has_several_baselines:
         rate = number(study.rate(advice.arm))
         return f"Use {named(report)}{contest.mark}: it {verb} {rate} tasks an hour, and no arm is clearly faster."
     which = "" if named(report) in ("base", "baseline") else f", {named(report)}"

@@ -145,7 +145,7 @@ def _plain_rate(study: Study, streams: int) -> Callable[[str, Summary], str]:
 def _ranking_row(study: Study, place: int, rank: Rank) -> list[str]:
     arm = study.details[rank.arm]
     verdict = _VERDICTS.get(rank.verdict, rank.verdict)
-    if arm.baseline and rank.interval and sum(each.role == "baseline" for each in study.details.values()) > 1:
+    if arm.baseline and rank.interval and study.has_several_baselines:
         verdict += f" {'from' if rank.verdict == 'inconclusive' else 'than'} {study.details[arm.baseline].label}"
     change = "" if rank.change is None else signed_percent(rank.change)
     setting = "; ".join(filter(None, (*arm.choices, shlex.join(rank.flags))))
