@@ -155,7 +155,7 @@ class Engine:
             else:
                 if repeats:
                     cost.count_again(repeats)
-                if steps:
+                if context != batch.decode_context:
                     batch = Batch(batch.decode_requests, batch.decode_tokens, context)
                 held_s, rest_s, watts = cost.price(batch, backlog_s)
                 holds_until, repeats, priced_backlog_s = cost.holds_until, 0, backlog_s
