@@ -97,7 +97,7 @@ class JsonLinesFile:
             self._file = path.open("xb", buffering=0)
 
     def add(self, record: object) -> None:
-        unwritten = msgspec.json.encode(record) + b"\n"
+        unwritten = msgspec.json.encode(record, enc_hook=str) + b"\n"
         with writing(self._path):
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
