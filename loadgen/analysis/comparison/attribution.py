@@ -27,7 +27,10 @@ def memory_share(comparison: Comparison, baseline: ComparedArm, candidate: Compa
     old, cut, new = comparison.baseline, comparison.control, comparison.candidate
     if old is None or cut is None or new is None or new >= old or comparison.interval is None:
         return None
-    if comparison.verdict != "slower" and estimate_change(baseline, candidate, "tasks_per_hour").verdict != "slower":
+    if (
+        comparison.verdict != "slower"
+        and estimate_change(baseline, candidate, "tasks_per_hour").ratio.verdict != "slower"
+    ):
         return None
     return min(max((old - cut) / (old - new), 0.0), 1.0)
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from loadgen.analysis.comparison import comparability, noise
+from loadgen.analysis.comparison import comparability
 from loadgen.analysis.comparison.attribution import control_rate, memory_share
 from loadgen.analysis.comparison.differences import recorded_flags, replica_differences, server_differences
-from loadgen.analysis.comparison.interval import Estimate, around, estimate_change
+from loadgen.analysis.comparison.interval import Change, estimate_change
 from loadgen.analysis.comparison.launches import ComparedArm
-from loadgen.analysis.comparison.results import Comparison, Difference, Gate, Metric, Verdict
+from loadgen.analysis.comparison.results import Comparison, Difference, Gate, Metric
 from loadgen.analysis.comparison.same_work import load_differences
+from loadgen.analysis.estimate import Estimate, Verdict, simulated_ratio
 from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError
 from loadgen.core.records import Run
@@ -35,7 +36,8 @@ def compare_runs(
     why_not = why_not or comparability.why_unfit(before, after) or comparability.why_unfit(after, before)
     if loads and not compare_loads:
         why_not = why_not or comparability.why_other_work(loads)
-    estimate = Estimate(why_none=why_not) if why_not else estimate_change(before, after, metric, unseen_noise)
+    change = Change(Estimate(0), why_not) if why_not else estimate_change(before, after, metric, unseen_noise)
+    estimate = change.ratio
     basis = comparability.acceptance_basis(after.typical) or comparability.acceptance_basis(before.typical)
     comparison = Comparison(
         source="simulated" if any(run.info.source == "simulated" for run in (*baseline, *candidate)) else "measured",
@@ -43,13 +45,13 @@ def compare_runs(
         baseline=old,
         candidate=new,
         change=new / old - 1 if old and new is not None else None,
-        interval=estimate.interval,
+        interval=estimate.change_interval,
         interval_basis=estimate.basis,
         provisional=estimate.basis == "batch_means" or (estimate.basis == "launches" and unseen_noise > 0),
         memory_share=None,
         verdict=estimate.verdict,
-        why_no_interval=estimate.why_none,
-        too_short=estimate.too_short,
+        why_no_interval=change.why_no_interval,
+        too_short=change.too_short,
         launches=(len(before.launches), len(after.launches)),
         differences=servers,
         load_differences=loads,
@@ -59,7 +61,7 @@ def compare_runs(
         acceptance_basis=basis,
         like_for_like=not loads and not any(each.name in ("model", "card", "source") for each in servers),
     )
-    warnings = [*filter(None, [estimate.why_none]), *comparability.repeats(before, after)]
+    warnings = [*filter(None, [change.why_no_interval]), *comparability.repeats(before, after)]
     if estimate.interval:
         warnings += [*_metric_doubts(before, after, metric), *comparability.doubts(before, after)]
         warnings += [comparability.acceptance_warning(basis)] if basis else []
@@ -98,8 +100,8 @@ def simulated_change(
     baseline: float, candidate: float, before: Calibration | None, after: Calibration | None
 ) -> tuple[float, tuple[float, float], Verdict]:
     """The change between two settings on one simulated card, its interval and the verdict, from their rates alone."""
-    interval = around(candidate / baseline, *noise.ratio_margins(before, after))
-    return candidate / baseline - 1, interval, Estimate(interval).verdict
+    ratio = simulated_ratio(Estimate(baseline), Estimate(candidate), before, after)
+    return ratio.change, ratio.change_interval or (-1, 0), ratio.verdict
 
 
 def _server_differences(baseline: ComparedArm, candidate: ComparedArm) -> list[Difference]:

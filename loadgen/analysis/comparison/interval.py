@@ -1,57 +1,46 @@
 """The interval around a change, from the best evidence that the runs hold, and the verdict that follows from it."""
 
-from math import exp, hypot, log
+from math import hypot, inf, log
 from typing import NamedTuple
 
 from loadgen.analysis.comparison import comparability, noise
 from loadgen.analysis.comparison.launches import ComparedArm, Launch
-from loadgen.analysis.comparison.results import IntervalBasis, Metric, Verdict
+from loadgen.analysis.comparison.results import Metric
+from loadgen.analysis.estimate import Basis, Estimate, rate_margins, ratio_margins, seed_margin
 from loadgen.analysis.run.summary import Summary
 
 
-class Estimate(NamedTuple):
-    interval: tuple[float, float] | None = None
-    basis: IntervalBasis | None = None
-    why_none: str | None = None
+class Change(NamedTuple):
+    ratio: Estimate  # the candidate's rate over the baseline's
+    why_no_interval: str | None = None
     too_short: bool = False
 
-    @property
-    def verdict(self) -> Verdict:
-        low, high = self.interval or (0, 0)
-        return "faster" if low > 0 else "slower" if high < 0 else "inconclusive"
 
-
-def estimate_change(baseline: ComparedArm, candidate: ComparedArm, metric: Metric, unseen: float = 0) -> Estimate:
+def estimate_change(baseline: ComparedArm, candidate: ComparedArm, metric: Metric, unseen: float = 0) -> Change:
     """`unseen` is a further margin, for noise that these runs cannot show."""
+    ratio = (candidate.rate(metric) or 0) / (baseline.rate(metric) or 1)
     unfit = comparability.why_unfit(baseline, candidate) or comparability.why_unfit(candidate, baseline)
     if reason := unfit or comparability.why_load_decides(baseline, candidate):
-        return Estimate(why_none=reason)
+        return Change(Estimate(ratio), reason)
     basis = _basis(baseline, candidate)
-    ratio = (candidate.rate(metric) or 0) / (baseline.rate(metric) or 1)
     if not ratio:
-        return Estimate((-1.0, _most_when_none_solved(baseline, candidate) - 1), basis)
+        return Change(Estimate(0.0, (0.0, _most_when_none_solved(baseline, candidate)), basis))
     ours, theirs = baseline.typical, candidate.typical
     if (margins := _margins(basis, baseline, candidate, metric)) is None:
-        return _without_batches(ours, theirs)
+        return _without_batches(Estimate(ratio), ours, theirs)
     lost = max(comparability.lost_share(ours, theirs), comparability.lost_share(theirs, ours))
-    low, high = around(ratio, *(hypot(margin, unseen) + lost for margin in margins))
+    below, above = (hypot(margin, unseen) + lost for margin in margins)
     # A baseline that only did the tasks that arrived could have done any number more.
-    return Estimate((-1.0 if comparability.kept_up(ours) else low, high), basis)
+    return Change(Estimate.within(ratio, inf if comparability.kept_up(ours) else below, above, basis))
 
 
-def around(ratio: float, below: float, above: float) -> tuple[float, float]:
-    return ratio * exp(-below) - 1, ratio * exp(above) - 1
-
-
-def _basis(*arms: ComparedArm) -> IntervalBasis:
+def _basis(*arms: ComparedArm) -> Basis:
     if any(arm.typical.summary.source == "simulated" for arm in arms):
         return "simulator_error"
     return "launches" if all(len(arm.launches) > 1 for arm in arms) else "batch_means"
 
 
-def _margins(
-    basis: IntervalBasis, baseline: ComparedArm, candidate: ComparedArm, metric: Metric
-) -> tuple[float, float] | None:
+def _margins(basis: Basis, baseline: ComparedArm, candidate: ComparedArm, metric: Metric) -> tuple[float, float] | None:
     """Below the ratio and above it."""
     if basis == "launches":
         margin = noise.launch_margin(baseline.rates(metric), candidate.rates(metric))
@@ -61,7 +50,7 @@ def _margins(
     if basis == "batch_means":
         return None if within is None else (hypot(within, between), hypot(within, between))
     ours, theirs = baseline.typical.summary, candidate.typical.summary
-    luck_is_known = ours.source == theirs.source and noise.seed_margin(ours.calibration, theirs.calibration)
+    luck_is_known = ours.source == theirs.source and seed_margin(ours.calibration, theirs.calibration)
     luck = hypot(between, 0 if luck_is_known else within or 0)
     below, above = _simulator_margins(ours, theirs)
     return hypot(below, luck), hypot(above, luck)
@@ -71,12 +60,12 @@ def _simulator_margins(baseline: Summary, candidate: Summary) -> tuple[float, fl
     """The errors of two simulations cancel in part only where they are of one model on one card, by one profile."""
     grounds = {(s.source, s.model, s.card, s.calibration and s.calibration.profile) for s in (baseline, candidate)}
     if len(grounds) == 1:
-        return noise.ratio_margins(baseline.calibration, candidate.calibration)
+        return ratio_margins(baseline.calibration, candidate.calibration)
     ours, theirs = (
-        noise.rate_margins(summary.calibration) if summary.source == "simulated" else (0, 0)
+        rate_margins(summary.calibration) if summary.source == "simulated" else (0, 0)
         for summary in (baseline, candidate)
     )
-    seeds = noise.seed_margin(baseline.calibration, candidate.calibration)
+    seeds = seed_margin(baseline.calibration, candidate.calibration)
     return hypot(theirs[0], ours[1], seeds), hypot(theirs[1], ours[0], seeds)
 
 
@@ -91,12 +80,13 @@ def _most_when_none_solved(baseline: ComparedArm, candidate: ComparedArm) -> flo
     return float(0.025 ** (-1 / max(solved, 1)) - 1) * ours / theirs
 
 
-def _without_batches(*launches: Launch) -> Estimate:
+def _without_batches(ratio: Estimate, *launches: Launch) -> Change:
     if any(launch.summary.offered_per_hour for launch in launches):
-        return Estimate(
-            why_none="Tasks arrived on a schedule and a server fell behind, and one launch cannot show the noise of a "
-            f"growing backlog. {comparability.CLOSED_LOOP}"
+        return Change(
+            ratio,
+            "Tasks arrived on a schedule and a server fell behind, and one launch cannot show the noise of a "
+            f"growing backlog. {comparability.CLOSED_LOOP}",
         )
     least = noise.MIN_BATCHES * max(launch.summary.agents for launch in launches)
     reason = f"The runs are too short to tell a change from noise. Use --limit {least} or more, or repeat the launches."
-    return Estimate(why_none=reason, too_short=True)
+    return Change(ratio, reason, too_short=True)

@@ -1,7 +1,7 @@
 """How far the ratio of two arms' rates may be off. Each margin is the half-width at 95%, in the ratio's logarithm."""
 
 from collections.abc import Hashable, Sequence
-from math import hypot, log, log1p, sqrt
+from math import hypot, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,6 @@ from scipy.special import stdtrit
 from loadgen.analysis.comparison.launches import Launch
 from loadgen.analysis.comparison.results import Metric
 from loadgen.analysis.comparison.same_work import Tasks, paired_tasks
-from loadgen.core.accuracy import Calibration
 
 BATCHES = 8
 MIN_BATCHES = 3  # and each holds at least one task for each agent
@@ -18,7 +17,6 @@ TAIL_TASKS = 0.35  # the margin on when a run ends, in the time of an average ta
 LEAST_MARGIN = 0.01  # assumed: clocks and temperature move a card by this much, however regular a run looks
 UNSEEN_LAUNCHES = 0.02  # assumed: how far two launches differ throughout, which neither can show by itself
 MIN_PAIRED_ROUNDS = 3  # two differences would leave one degree of freedom, and a margin of 12.7 standard errors
-UNSTATED_ERROR = 0.15  # assumed, for simulated runs that release 0.1.0 stored without their error
 
 
 def launch_margin(baseline: Sequence[float], candidate: Sequence[float]) -> float:
@@ -54,45 +52,6 @@ def batch_margin(baseline: Launch, candidate: Launch, metric: Metric) -> float |
     variance = max(by_first, by_second, by_first + by_second - by_both) * batches / (batches - 1)
     tails = (TAIL_TASKS / count for count in turns)
     return hypot(_student(batches - 1) * sqrt(variance), *tails, UNSEEN_LAUNCHES)
-
-
-def simulator_margin(*calibrations: Calibration | None) -> float:
-    """For the ratio of two settings on one card: the simulator's error in such ratios, and the spread over seeds."""
-    errors = (
-        known.ratio_error if known and known.ratio_error is not None else UNSTATED_ERROR for known in calibrations
-    )
-    return hypot(log1p(max(errors)), seed_margin(*calibrations))
-
-
-def ratio_margins(baseline: Calibration | None, candidate: Calibration | None) -> tuple[float, float]:
-    """Below the ratio of two settings on one card and above it, with what an unsure draft acceptance adds.
-
-    Two settings that assume it of one method are both too high or both too low, so most of that cancels.
-    """
-    ours, theirs = (known.drafts if known else None for known in (baseline, candidate))
-    (our_low, our_high), (their_low, their_high) = (
-        map(log, drafts.speed_range if drafts else (1, 1)) for drafts in (ours, theirs)
-    )
-    if ours and theirs and ours.method == theirs.method:
-        shifts = (0, their_low - our_low, their_high - our_high)
-        below, above = min(shifts), max(shifts)
-    else:
-        below, above = hypot(their_low, our_high), hypot(their_high, our_low)
-    margin = simulator_margin(baseline, candidate)
-    return hypot(margin, below), hypot(margin, above)
-
-
-def rate_margins(calibration: Calibration | None) -> tuple[float, float]:
-    """How far a real server's rate may lie below a simulated one, and how far above."""
-    if calibration is None or calibration.rate_factors is None:
-        return log1p(UNSTATED_ERROR), log1p(UNSTATED_ERROR)
-    low, high = calibration.rate_factors
-    return max(-log(low), 0), max(log(high), 0)
-
-
-def seed_margin(*calibrations: Calibration | None) -> float:
-    spreads = [known.spread for known in calibrations if known and known.spread and known.spread.lowest]
-    return hypot(*(log(spread.highest / spread.lowest) / 2 for spread in spreads))
 
 
 def _pulls(tasks: Tasks, launch: Launch, metric: Metric) -> dict[Hashable, float]:

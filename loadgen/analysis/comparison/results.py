@@ -4,12 +4,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from loadgen.analysis.estimate import Basis
+from loadgen.analysis.estimate import Verdict as Verdict
 from loadgen.core.records import Source
 from loadgen.core.result import Result
 
-Verdict = Literal["faster", "slower", "inconclusive"]
 Metric = Literal["solved_per_hour", "tasks_per_hour"]
-IntervalBasis = Literal["launches", "batch_means", "simulator_error"]
 AcceptanceBasis = Literal["assumed", "from_text", "synthetic", "forced_text"]
 DifferenceKind = Literal["flag", "environment", "metrics", "version", "start", "deployment", "load"]
 
@@ -43,7 +43,7 @@ class Comparison(Result, kw_only=True):
 
     change: float | None  # −0.56 is 56% fewer
     interval: tuple[float, float] | None  # around `change`, at 95%
-    interval_basis: IntervalBasis | None
+    interval_basis: Basis | None
     provisional: bool
     memory_share: float | None
     verdict: Verdict
