@@ -30,6 +30,7 @@ class StepShape(Struct, frozen=True):
     delay_s: float = 0.0  # between the previous reply, or the last sub-agent's, and this request
     # Conversations that the previous step started. They run side by side, and this request waits for them all.
     subagents: tuple[tuple["StepShape", ...], ...] = ()
+    max_tokens: int | None = None  # the limit that its client sent. vLLM needs room for it beside the prompt
 
     @property
     def prompt_tokens(self) -> int:

@@ -28,6 +28,7 @@ class StepLine(Struct, kw_only=True, omit_defaults=True):
     output_id: str | None = None
     delay_s: Seconds | None = None
     subagents: list[Annotated[list["StepLine"], Meta(min_length=1)]] = []  # long form only
+    max_tokens: Count | None = None  # long form only
 
 
 class TaskLine(Struct, kw_only=True, omit_defaults=True):
@@ -46,7 +47,7 @@ def shapes_of(lines: Iterable[tuple[str, TaskLine]]) -> list[TaskShape]:
         task = place if line.task is None else line.task
         if task in shapes:
             raise InputError(f"{where}: task {task} stands twice. Give each line its own `task`, or none.")
-        if line.prefix_tokens is not None and all(s.new_tokens is not None and not s.subagents for s in line.steps):
+        if line.prefix_tokens is not None and all(map(_is_short, line.steps)):
             shapes[task] = _from_short(task, line)
         elif all(step.segments is not None for step in line.steps):
             shapes[task] = TaskShape(task, line.family, _from_long(line.steps, str(task), where), line.arrival_s)
@@ -61,6 +62,10 @@ def line_of(shape: TaskShape) -> TaskLine:
         if short and _from_short(shape.task, short) == shape:
             return short
     return TaskLine(task=shape.task, family=shape.family, arrival_s=shape.arrival_s, steps=_to_long(shape.steps))
+
+
+def _is_short(step: StepLine) -> bool:
+    return step.new_tokens is not None and not step.subagents and step.max_tokens is None
 
 
 def _from_short(task: int, line: TaskLine) -> TaskShape:
@@ -103,7 +108,7 @@ def _from_long(lines: list[StepLine], talk: str, where: str) -> tuple[StepShape,
         prompt = (*first_tokens(context, step.keep_tokens), *added)
         output = Segment(step.output_id or f"{talk}.{index}:out", step.output_tokens)
         subagents = (_from_long(own, f"{talk}.{index}/{place}", where) for place, own in enumerate(step.subagents))
-        steps.append(StepShape(prompt, output, step.delay_s or 0.0, tuple(subagents)))
+        steps.append(StepShape(prompt, output, step.delay_s or 0.0, tuple(subagents), step.max_tokens))
         context = (*prompt, output)
     return tuple(steps)
 
@@ -123,6 +128,7 @@ def _to_long(shapes: tuple[StepShape, ...]) -> list[StepLine]:
                 output_id=step.output.id,
                 delay_s=step.delay_s or None,
                 subagents=list(map(_to_long, step.subagents)),
+                max_tokens=step.max_tokens,
             )
         )
         context = (*step.prompt, step.output)

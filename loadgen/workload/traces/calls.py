@@ -43,3 +43,5 @@ class Call(Struct, kw_only=True, gc=False):
     session: str | None = None  # may hold several conversations, so it only decides where the text does not
     compacted: bool = False  # the log says that the history was replaced by a summary before this call
     replica: str | None = None
+    api: str | None = None  # `chat`, `messages` or `responses`, where the log has the request's body
+    model: str | None = None

@@ -79,7 +79,7 @@ class TextConversation:
 
     def _measured_step(self, step: StepShape, size: StepSize) -> StepShape:
         prompt = self._ruler.measured(step.prompt, size.prompt_tokens)
-        return StepShape(prompt, Segment(step.output.id, size.output_tokens), step.delay_s)
+        return replace(step, prompt=prompt, output=Segment(step.output.id, size.output_tokens), subagents=())
 
     def _request(self, shared: int | None) -> Request:
         step = self._shape.steps[self._index]

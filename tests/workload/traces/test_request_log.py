@@ -3,8 +3,9 @@ from random import Random
 
 import pytest
 
-from loadgen import InputError
-from tests.workload.traces.samples import RECORDS, dialogue, requests_of, say, sent, shapes, warned, workload_of
+from loadgen import InputError, Load, inspect_trace
+from loadgen.workload.sources import make_workload
+from tests.workload.traces.samples import RECORDS, dialogue, requests_of, say, sent, shapes, warned, workload_of, write
 
 
 def prompts(workload):
@@ -125,3 +126,10 @@ def test_the_order_of_a_log_does_not_matter(tmp_path, seed, stamped):
 
 def test_a_log_without_timestamps_says_that_it_has_no_waits(tmp_path):
     assert warned(workload_of(tmp_path, RECORDS["requests"]), "without a `timestamp` (4)")
+
+
+def test_a_step_keeps_the_limit_that_its_client_sent(tmp_path):
+    records = [request | {"max_tokens": 16_384} for request in requests_of(dialogue("a"))]
+    inspect_trace(write(tmp_path, records), out=(saved := tmp_path / "workload.jsonl"))
+    for path in (tmp_path / "trace.jsonl", saved):
+        assert [step.max_tokens for step in make_workload(Load(trace=path)).shape(0).steps] == [16_384] * 3

@@ -95,7 +95,8 @@ class Shaper:
         course.recent.append(shaped)
         course.steps += 1
         delay_s = self._delay_s(previous.step, step) if previous else 0.0
-        return StepShape(shaped.mended, Segment(f"{name}:out", step.output_tokens or 0), delay_s)
+        output = Segment(f"{name}:out", step.output_tokens or 0)
+        return StepShape(shaped.mended, output, delay_s, max_tokens=step.max_tokens)
 
     def _of_text(self, step: DigestedCall, name: str, previous: _Shaped | None, course: Course) -> _Reuse | None:
         prompt, known, counted = self._place(step, name)
