@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 
 from loadgen.cli import options
+from loadgen.cli.command import command
 from loadgen.cli.double_dash import after_dashes
 
 
+@command()
 def calibrate(
     context: typer.Context,
     arguments: Annotated[
@@ -24,7 +26,6 @@ def calibrate(
     vllm_version: options.VllmVersion = None,
     as_json: options.Json = False,
 ) -> None:
-    """Correct the simulator's speeds for your host from measured runs, and write a profile for --profile."""
     from loadgen.cli.output import show
     from loadgen.report.calibration import print_profile
     from loadgen.report.progress import ProgressDisplay

@@ -6,13 +6,10 @@ from typing import Annotated
 import typer
 
 from loadgen.cli import options
-
-MaxLoss = Annotated[
-    float | None,
-    typer.Option(metavar="SHARE", help="Exit with 1 if a candidate is slower by more than this: 0.05 is 5%."),
-]
+from loadgen.cli.command import command
 
 
+@command(first="--max-loss --control --html --markdown --json")
 def compare(
     baseline: Annotated[
         Path, typer.Argument(metavar="BASELINE", help="A run folder, or a folder that holds one for each launch.")
@@ -22,7 +19,10 @@ def compare(
         Path | None,
         typer.Option(metavar="DIR", help="The baseline at the candidate's KV size, to say how much loss is memory."),
     ] = None,
-    max_loss: MaxLoss = None,
+    max_loss: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Exit with 1 if the candidate is slower by more than this: 0.05 is 5%."),
+    ] = None,
     compare_loads: Annotated[
         bool, typer.Option("--compare-loads", help="Give a verdict though the agents or the tasks differ.")
     ] = False,
@@ -33,10 +33,7 @@ def compare(
     profile: options.Profile = None,
     as_json: options.Json = False,
 ) -> None:
-    """Say whether a candidate finishes more tasks an hour than a baseline, what differs between them, and why.
-
-    --model, --card and --profile serve only to simulate the draft acceptance at which speculation would break even.
-    """
+    """--model, --card and --profile serve only to simulate the acceptance at which speculation would break even."""
     from loadgen.cli.output import show
     from loadgen.report.study.comparison_files import save_comparison
     from loadgen.report.study.terminal import print_comparison, print_gate

@@ -1,13 +1,17 @@
 """`loadgen inspect`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from loadgen.cli import options, workload_options
+from loadgen.cli import options
+from loadgen.cli.command import command, keywords
+from loadgen.core.settings import whole_numbers
+from loadgen.workload.load import Load
 
 
+@command(first="--model --card --agents --tokenizer --limit --out --json")
 def inspect(
     trace: Annotated[
         Path,
@@ -35,18 +39,11 @@ def inspect(
         Path | None, Option(metavar="FILE", help="Save the shape as a new workload.jsonl, which holds no text.")
     ] = None,
     as_json: options.Json = False,
-    limit: Annotated[int | None, workload_options.workload(metavar="TASKS", help="Only the first tasks.")] = None,
-    tokenizer: workload_options.Tokenizer = None,
-    trace_format: workload_options.TraceFormat = None,
+    reading: dict[str, Any] = keywords(Load, "Workload", only="limit tokenizer trace_format"),
 ) -> None:
-    """Show a workload's shape, the KV size that it needs, and why it misses the prefix cache.
-
-    With --model and --card, also simulate what each cure is worth.
-    """
+    """With --model and --card, it also simulates what each cure is worth."""
     from loadgen.cli.output import show
-    from loadgen.cli.parsing import parse_whole_numbers
     from loadgen.report.inspection import print_inspection
-    from loadgen.workload.load import Load
     from loadgen.workload.traces.inspection import inspect_trace, recorded_server
 
     setup = None
@@ -60,14 +57,12 @@ def inspect(
         vllm_version = setup.release.asked_for
     found = inspect_trace(
         trace,
-        agents=parse_whole_numbers("--agents", [agents]),
+        agents=whole_numbers("--agents", [agents]),
         block_size=block_size,
         vllm_version=vllm_version,
-        limit=limit,
-        tokenizer=tokenizer,
-        trace_format=trace_format,
+        **reading,
         out=out,
     )
     if setup:
-        add_cures(found, Load(trace=trace, limit=limit, tokenizer=tokenizer, trace_format=trace_format), setup)
+        add_cures(found, Load(trace=trace, **reading), setup)
     show(found, print_inspection, as_json=as_json)

@@ -1,18 +1,19 @@
 """`loadgen lossless record` and `loadgen lossless compare`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from loadgen.cli import options
-from loadgen.cli.options import connection
-from loadgen.cli.workload_options import workload
+from loadgen.cli.command import command, hide_switch_types, keywords
+from loadgen.cli.options import connection, workload
+from loadgen.core.errors import Interrupted
+from loadgen.live.settings import Endpoint
 
-lossless = typer.Typer(no_args_is_help=True, help="Check that speculation leaves the answers unchanged, under load.")
 
-
-@lossless.command()
+@command(first="--url --out --limit --prompts --json")
 def record(
     url: options.Url,
     out: options.Out = None,
@@ -24,28 +25,18 @@ def record(
         Path | None, workload(metavar="FILE", help='Your own, as JSON lines with "prompt" and perhaps "answer".')
     ] = None,
     seed: Annotated[int, workload(metavar="N", help="Another seed gives other prompts of the same kinds.")] = 0,
-    model: options.ServedModel = None,
-    api_key_env: options.ApiKeyEnv = None,
-    headers: options.Headers = None,
-    ca_file: options.CaFile = None,
-    proxy: options.Proxy = None,
-    metrics_url: Annotated[str | None, connection(metavar="URL", help="vLLM's /metrics, if not at --url.")] = None,
-    timeout: options.Timeout = 600.0,
+    reach: dict[str, Any] = keywords(Endpoint, "Connection", without="block_size timeout stall_timeout"),
+    timeout: Annotated[float, connection(metavar="SECONDS", help="The longest that one request may take.")] = 600.0,
 ) -> None:
     """Save one server's greedy answers, alone and under load, to a folder."""
     from loadgen.cli.output import show
-    from loadgen.cli.parsing import parse_headers
-    from loadgen.core.errors import Interrupted
-    from loadgen.live.settings import Endpoint
     from loadgen.lossless.overview import overview
     from loadgen.lossless.record.record import record_lossless
     from loadgen.lossless.recording import read_recording
     from loadgen.report.lossless import print_recording
     from loadgen.report.progress import ProgressDisplay
 
-    endpoint = Endpoint(
-        url, model, api_key_env, parse_headers(headers), ca_file, proxy, metrics_url=metrics_url, timeout=timeout
-    )
+    endpoint = Endpoint(url, timeout=timeout, **reach)
     try:
         with ProgressDisplay() as progress:
             recording = record_lossless(endpoint, out, limit=limit, seed=seed, prompts=prompts, observer=progress)
@@ -58,7 +49,7 @@ def record(
     raise typer.Exit(recording.status != "finished" or not any(part.replies for part in recording.parts))
 
 
-@lossless.command()
+@command()
 def compare(
     baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help="The recording to trust: no speculation.")],
     candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE", help="The recording to check.")],
@@ -76,3 +67,7 @@ def compare(
     comparison = compare_lossless(baseline, candidate, floor)
     show(comparison, print_comparison, as_json=as_json)
     raise typer.Exit(comparison.verdict == "not_equivalent" or (strict and comparison.verdict == "inconclusive"))
+
+
+lossless = TyperGroup(name="lossless", commands=[record, compare], no_args_is_help=True)
+hide_switch_types(lossless)

@@ -4,49 +4,56 @@ import io
 import re
 import signal
 import sys
+from copy import copy
 from errno import ENAMETOOLONG
+from importlib import import_module
 from itertools import pairwise
 from types import FrameType
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from loadgen import __version__
-from loadgen.cli.calibrate import calibrate
-from loadgen.cli.capture import capture
-from loadgen.cli.compare import compare
-from loadgen.cli.double_dash import DoubleDashCommand
-from loadgen.cli.inspect import inspect
-from loadgen.cli.lossless import lossless
-from loadgen.cli.option_groups import with_groups
-from loadgen.cli.plan import plan
-from loadgen.cli.report import report
-from loadgen.cli.run import run
-from loadgen.cli.serve import serve
-from loadgen.cli.simulate import simulate
-from loadgen.cli.study import study
+from loadgen.cli.command import HELP, hide_switch_types
 from loadgen.core.errors import InputError, LoadgenError
 from loadgen.core.secrets import mask_text
 
-_HELP = ["-h", "--help"]
+COMMANDS = {
+    "inspect": "Show a workload's shape, the KV size that it needs, and why it misses the prefix cache.",
+    "plan": "Find the best `vllm serve` line for a model, a card and a workload, and count the cards needed.",
+    "study": "Rank several server settings and recommend one, with controls that say why. Options win over the file.",
+    "run": "Load a server with tool-calling agents, and report tasks an hour, cache reuse and energy.",
+    "simulate": "Simulate agents on a vLLM server, without a GPU, and report the same figures as `run`.",
+    "compare": "Say whether a candidate finishes more tasks an hour than a baseline, what differs, and why.",
+    "report": "Show a result again from its folder, or save it as a page, Markdown or CSV.",
+    "capture": "Record your own agent's traffic through a proxy, without its text, and say why the cache misses.",
+    "calibrate": "Correct the simulator's speeds for your host from measured runs, and write a profile for --profile.",
+    "lossless": "Check that speculation leaves the answers unchanged, under load.",
+    "serve": "Stand in for a vLLM server, without a GPU: the simulator behind its API and /metrics, in real time.",
+}
+
+
+class _ImportedOnUse(TyperGroup):
+    """Each subcommand is the module of its name in cli/. Only the one that runs is imported, so `--help` is quick."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        assert name
+        command = copy(getattr(import_module(f"loadgen.cli.{name}"), name))
+        command.help = f"{COMMANDS[name]}\n\n{command.help or ''}"
+        return name, command, rest
+
 
 app = typer.Typer(
+    cls=_ImportedOnUse,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, and so keys
-    context_settings={"help_option_names": _HELP},
+    context_settings={"help_option_names": HELP},
 )
-app.command()(study)
-app.command(cls=DoubleDashCommand)(with_groups(run))
-app.command()(report)
-app.command()(compare)
-app.command(cls=DoubleDashCommand)(with_groups(simulate))
-app.command(cls=DoubleDashCommand)(with_groups(plan))
-app.command(cls=DoubleDashCommand)(calibrate)
-app.command(cls=DoubleDashCommand)(inspect)
-app.command(cls=DoubleDashCommand)(capture)
-app.command(cls=DoubleDashCommand)(serve)
-app.add_typer(lossless, name="lossless")
+for _name, _summary in COMMANDS.items():
+    app.command(_name, help=_summary)(lambda: None)
 
 
 def _print_version(wanted: bool) -> None:
@@ -76,7 +83,7 @@ def main() -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _as_ctrl_c)
     command = typer.main.get_command(app)
-    _hide_switch_types(command)
+    hide_switch_types(command)
     try:
         _check_arguments(sys.argv[1:])
         command(prog_name="loadgen")
@@ -98,15 +105,6 @@ def _check_arguments(arguments: list[str]) -> None:
     for option, value in pairwise(arguments):
         if not value and option in ("--trace", "--like", "--out", "inspect"):  # an empty path is the current folder
             raise InputError(f"The path after {option} is empty. Is a shell variable not set?")
-
-
-def _hide_switch_types(command: Any) -> None:
-    """typer's help writes `--json <bool>`, as if a switch took a value."""
-    for parameter in command.get_params(typer.Context(command, help_option_names=_HELP)):
-        if getattr(parameter, "is_flag", False):
-            parameter.metavar = ""
-    for subcommand in getattr(command, "commands", {}).values():
-        _hide_switch_types(subcommand)
 
 
 def _as_ctrl_c(_number: int, _frame: FrameType | None) -> None:

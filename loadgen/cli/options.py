@@ -1,13 +1,12 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and that are no field of a settings class."""
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from loadgen.cli.workload_options import workload
-
+workload = partial(Option, rich_help_panel="Workload")
 connection = partial(Option, rich_help_panel="Connection")
 dashboards = partial(Option, rich_help_panel="Dashboards")
 
@@ -26,17 +25,13 @@ MetricsHost = Annotated[
 ]
 
 Url = Annotated[str, Option("--url", metavar="URL", help="The server, such as http://localhost:8000.")]
-ServedModel = Annotated[
-    str | None, connection("--model", metavar="NAME", help="The model to ask for.", show_default="the server's own")
+RecordedFlags = Annotated[
+    list[str] | None,
+    Argument(metavar="[-- VLLM_FLAGS...]", help="The flags that the server was started with, to record."),
 ]
-ApiKeyEnv = Annotated[
-    str | None,
-    connection(metavar="NAME", help="The variable that holds the key.", show_default="VLLM_API_KEY, OPENAI_API_KEY"),
+RecordedCard = Annotated[
+    str | None, Option(metavar="NAME", help="The card's name, to record without a meter.", rich_help_panel="Energy")
 ]
-Headers = Annotated[list[str] | None, connection("--header", metavar="'NAME: VALUE'", help="May be repeated.")]
-CaFile = Annotated[Path | None, connection(metavar="FILE", help="The PEM certificates to trust.")]
-Proxy = Annotated[str | None, connection(metavar="URL", help="An HTTP proxy. Those in the environment are not used.")]
-Timeout = Annotated[float, connection(metavar="SECONDS", help="The longest that one request may take.")]
 
 Model = Annotated[
     str | None,
@@ -68,4 +63,15 @@ Like = Annotated[
 ]
 SolveRate = Annotated[
     float | None, workload(metavar="SHARE", help="Assume that this share of the completed tasks is solved.")
+]
+Replicas = Annotated[
+    int | None,
+    Option(metavar="N", help="Simulate this many servers, which share the agents.", show_default="1"),
+]
+Routing = Annotated[
+    Literal["sticky", "round-robin", "in-turn", "least-loaded", "cache-aware"] | None,
+    Option(
+        help="How each request finds its replica. in-turn is a balancer's round robin; cache-aware is vllm-router's.",
+        show_default="sticky",
+    ),
 ]

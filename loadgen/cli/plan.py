@@ -3,23 +3,30 @@
 import shlex
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from loadgen.cli import options, workload_options
-from loadgen.cli.fleet_options import Replicas, Routing
-from loadgen.cli.option_groups import group
-from loadgen.core.errors import InputError
-
-if TYPE_CHECKING:
-    from loadgen.workload.load import Load
-
+from loadgen import api
+from loadgen.cli import options
+from loadgen.cli.command import command, group, keywords
+from loadgen.cli.output import show
+from loadgen.core.errors import InputError, Interrupted
+from loadgen.core.settings import split_commas, whole_numbers
+from loadgen.live.settings import Endpoint
+from loadgen.planning.goals import Goals
+from loadgen.planning.results import read_plan
+from loadgen.planning.sweep import Sweep
+from loadgen.report.files import PAGE
+from loadgen.report.plan.terminal import PlanProgress, print_plan
+from loadgen.report.terminal import print_note, print_warnings
+from loadgen.workload.load import Load
 
 _sweep = partial(Option, rich_help_panel="Sweep")
 _goal = partial(Option, rich_help_panel="Limits, demand and prices")
 
 
+@command(first="--model --card --trace --tasks --agents --users --max-ttft --card-price --out --json")
 def plan(
     vllm_flags: options.VllmFlags = None,
     model: options.Model = None,
@@ -35,9 +42,7 @@ def plan(
     url: Annotated[
         str | None, Option("--url", metavar="URL", help="Measure this running server, in place of a simulation.")
     ] = None,
-    api_key_env: options.ApiKeyEnv = None,
-    headers: options.Headers = None,
-    ca_file: options.CaFile = None,
+    reach: dict[str, Any] = keywords(Endpoint, "Connection", only="api_key_env headers ca_file"),
     workers: Annotated[
         int | None, Option(metavar="N", help="How many simulations run at once.", show_default="one a core")
     ] = None,
@@ -73,8 +78,8 @@ def plan(
     host_memory: Annotated[
         float | None, _sweep(metavar="GIB", help="Also try KV offload, into this much host memory for each server.")
     ] = None,
-    replicas: Replicas = None,
-    routing: Routing = None,
+    replicas: options.Replicas = None,
+    routing: options.Routing = None,
     max_task_time: Annotated[float | None, _goal(metavar="SECONDS", help="A limit on a task's time, at p95.")] = None,
     max_ttft: Annotated[
         float | None, _goal(metavar="SECONDS", help="A limit on the time to a first token, at p95.")
@@ -99,29 +104,14 @@ def plan(
     ] = None,
     kwh_price: Annotated[float | None, _goal(metavar="PRICE", help="What a kWh costs, where you pay for it.")] = None,
     like: options.Like = None,
-    load: "Load" = group(
-        workload_options.load, without="agents natural plain prompt_tokens output_tokens duration max_steps"
-    ),
+    load: Load = group(Load, "Workload", without="agents natural plain prompt_tokens output_tokens duration max_steps"),
     solve_rate: options.SolveRate = None,
 ) -> None:
-    """Find the best `vllm serve` line for a model, a card and a workload, and count the cards needed."""
-    from loadgen import api
-    from loadgen.cli.output import show
-    from loadgen.cli.parsing import parse_headers, parse_whole_numbers, split_commas
-    from loadgen.core.errors import Interrupted
-    from loadgen.live.settings import Endpoint
-    from loadgen.planning.goals import Goals
-    from loadgen.planning.results import read_plan
-    from loadgen.planning.sweep import Sweep
-    from loadgen.report.files import PAGE
-    from loadgen.report.plan.terminal import PlanProgress, print_plan
-    from loadgen.report.terminal import print_note, print_warnings
-
     sweep = Sweep(
-        agents=parse_whole_numbers("--agents", agents),
+        agents=whole_numbers("--agents", agents),
         speculation=[name.lower() for name in split_commas(speculation)],
         kv_dtypes=split_commas(kv_dtypes),
-        tensor_parallel=parse_whole_numbers("--tensor-parallel", tensor_parallel),
+        tensor_parallel=whole_numbers("--tensor-parallel", tensor_parallel),
         acceptance=acceptance or (),
         acceptance_length=acceptance_length,
         ngram_acceptance=ngram_acceptance or (),
@@ -151,7 +141,7 @@ def plan(
                 cards=[name for text in card or () for name in ([text] if Path(text).suffix else split_commas([text]))],
                 profiles=profile or (),
                 like=like,
-                url=url and Endpoint(url, api_key_env=api_key_env, headers=parse_headers(headers), ca_file=ca_file),
+                url=url and Endpoint(url, **reach),
                 vllm_flags=vllm_flags or (),
                 vllm_version=vllm_version,
                 sweep=sweep,

@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from loadgen.cli import options
+from loadgen.cli.command import command
 
 
+@command()
 def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run, a study or a plan.")],
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Save a page that needs no other file.")] = None,
@@ -15,7 +17,6 @@ def report(
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the figures, a row an arm.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show a run, a study or a plan again from its folder, or save it as a page, Markdown or CSV."""
     from loadgen import Plan, Study, write_report
     from loadgen.cli.output import show
     from loadgen.report.plan.terminal import print_plan

@@ -1,15 +1,18 @@
 """`loadgen serve`"""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from loadgen.cli import options, workload_options
+from loadgen.cli import options
+from loadgen.cli.command import command, keywords
+from loadgen.workload.load import Load
 
 if TYPE_CHECKING:
     from loadgen.core.records import RunInfo
 
 
+@command(first="--model --card --port --speed --vllm-version --acceptance-length")
 def serve(
     vllm_flags: options.VllmFlags = None,
     model: options.Model = None,
@@ -23,10 +26,8 @@ def serve(
         str, typer.Option(metavar="ADDRESS", help="Where to listen. The server asks for no key.")
     ] = "127.0.0.1",
     speed: Annotated[float, typer.Option(metavar="X", help="Run X times as fast as the real server would.")] = 1.0,
-    tasks: workload_options.Tasks = "default",
-    seed: workload_options.Seed = 0,
+    suite: dict[str, Any] = keywords(Load, "Workload", only="tasks seed"),
 ) -> None:
-    """Stand in for a vLLM server, without a GPU: the simulator behind its API and /metrics, in real time."""
     from loadgen.report.terminal import print_warnings
     from loadgen.sim.stand_in.serve import serve as run_server
 
@@ -41,14 +42,14 @@ def serve(
         host=host,
         port=port,
         speed=speed,
-        tasks=tasks,
-        seed=seed,
+        **suite,
         on_ready=_announce,
         on_warning=lambda warning: print_warnings([warning]),
     )
 
 
 def _announce(url: str, info: "RunInfo") -> None:
+
     from loadgen.report.terminal import print_warnings, printable
 
     print_warnings(info.warnings)

@@ -1,25 +1,23 @@
 """`loadgen simulate`"""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from loadgen.cli import options, workload_options
-from loadgen.cli.fleet_options import Replicas, Routing
-from loadgen.cli.option_groups import group
-
-if TYPE_CHECKING:
-    from loadgen.workload.load import Load
+from loadgen.cli import options
+from loadgen.cli.command import command, group
+from loadgen.workload.load import Load
 
 
+@command(first="--model --card --agents --trace --tasks --like --vllm-version --acceptance-length --out --json")
 def simulate(
     vllm_flags: options.VllmFlags = None,
     model: options.Model = None,
     card: options.Card = None,
     profile: options.Profile = None,
     vllm_version: options.VllmVersion = None,
-    replicas: Replicas = None,
-    routing: Routing = None,
+    replicas: options.Replicas = None,
+    routing: options.Routing = None,
     acceptance_length: options.AcceptanceLength = None,
     acceptance: options.Acceptance = None,
     seeds: Annotated[
@@ -33,10 +31,9 @@ def simulate(
     out: options.Out = None,
     as_json: options.Json = False,
     like: options.Like = None,
-    load: "Load" = group(workload_options.load, without="natural max_steps"),
+    load: Load = group(Load, "Workload", without="natural max_steps"),
     solve_rate: options.SolveRate = None,
 ) -> None:
-    """Simulate agents on a vLLM server, without a GPU, and report the same figures as `run`."""
     from loadgen.cli.output import show
     from loadgen.report.run.terminal import print_summary
     from loadgen.sim import simulate as simulator

@@ -1,17 +1,28 @@
 """`loadgen study`"""
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from loadgen.api import run_study
 from loadgen.cli import options
-from loadgen.cli.compare import MaxLoss
+from loadgen.cli.command import command, group
+from loadgen.cli.output import show
+from loadgen.core.errors import InputError, Interrupted
+from loadgen.report.files import PAGE
+from loadgen.report.progress import ProgressDisplay
+from loadgen.report.study.terminal import print_dry_run, print_gate, print_study
+from loadgen.report.terminal import print_note
+from loadgen.study.dry_run import dry_run as rehearse
+from loadgen.study.folder import read_study
+from loadgen.study.results import Study
+from loadgen.study.scenario.scenario import Overrides
+from loadgen.study.scenario.shipped import scenario_text
 
-if TYPE_CHECKING:
-    from loadgen.study.results import Study
 
-
+@command(first="--simulate --dry-run --show --model --card --trace --agents --launches --out --json")
 def study(
     scenario: Annotated[
         str,
@@ -34,61 +45,10 @@ def study(
         ),
     ] = None,
     as_json: options.Json = False,
-    model: Annotated[str | None, typer.Option(metavar="M", help="The model to serve or to simulate.")] = None,
-    card: options.Card = None,
-    profile: options.Profile = None,
-    vllm_version: options.VllmVersion = None,
-    agents: Annotated[int | None, typer.Option(metavar="N", help="How many agents work at once.")] = None,
-    limit: Annotated[int | None, typer.Option(metavar="TASKS", help="How many tasks each arm does.")] = None,
-    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Replay your own traffic in each arm.")] = None,
-    natural: Annotated[
-        bool | None,
-        typer.Option(
-            help="Let the model answer a trace at its own length, for real draft acceptance.",
-            show_default="where --trace has text and an arm drafts",
-        ),
-    ] = None,
-    launches: Annotated[
-        int | None, typer.Option(metavar="N", help="Launch each arm N times, for an interval that is not provisional.")
-    ] = None,
-    reverse_controls: Annotated[
-        bool, typer.Option("--reverse-controls", help="Also give each candidate the baseline's KV size.")
-    ] = False,
-    max_loss: MaxLoss = None,
-    replicas: Annotated[int | None, typer.Option(metavar="N", help="Simulate each arm on this many servers.")] = None,
-    routing: Annotated[
-        Literal["sticky", "round-robin", "in-turn", "least-loaded", "cache-aware"] | None,
-        typer.Option(help="How each request finds its replica.", show_default="sticky"),
-    ] = None,
+    overrides: Overrides = group(Overrides),
     metrics_port: options.MetricsPort = None,
     metrics_host: options.MetricsHost = None,
 ) -> None:
-    """Rank several server settings and recommend one, with controls that say why. Options win over the file."""
-    from loadgen.api import run_study
-    from loadgen.cli.output import show
-    from loadgen.core.errors import InputError, Interrupted
-    from loadgen.report.progress import ProgressDisplay
-    from loadgen.report.study.terminal import print_dry_run
-    from loadgen.study.dry_run import dry_run as rehearse
-    from loadgen.study.folder import read_study
-    from loadgen.study.scenario.scenario import Overrides
-    from loadgen.study.scenario.shipped import scenario_text
-
-    overrides = Overrides(
-        model,
-        card,
-        profile,
-        agents,
-        limit,
-        trace,
-        launches,
-        reverse_controls,
-        replicas,
-        routing,
-        max_loss,
-        vllm_version,
-        natural,
-    )
     if show_file and as_json:
         raise InputError("--show prints the scenario's own YAML. Leave out --json.")
     if show_file:
@@ -107,7 +67,7 @@ def study(
                 metrics_port=metrics_port,
                 metrics_host=metrics_host,
                 observer=progress,
-                **overrides._asdict(),
+                **asdict(overrides),
             )
     except Interrupted as interruption:
         if interruption.folder:
@@ -117,11 +77,7 @@ def study(
     raise typer.Exit(result.failed)
 
 
-def _present(result: "Study", as_json: bool) -> None:
-    from loadgen.cli.output import show
-    from loadgen.report.files import PAGE
-    from loadgen.report.study.terminal import print_gate, print_study
-    from loadgen.report.terminal import print_note
+def _present(result: Study, as_json: bool) -> None:
 
     show(result, print_study, as_json=as_json)
     if as_json:

@@ -1,15 +1,17 @@
-"""Where a live run goes and how it asks. Each field is the command-line flag of the same name."""
+"""Where a live run goes and how it asks."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import unquote, urlsplit
 
-from loadgen.core.errors import MAX_SECONDS, InputError, listed, require_range, suggest
+from loadgen.core.errors import MAX_SECONDS, InputError, listed, suggest
+from loadgen.core.files import decode_json
 from loadgen.core.secrets import mask_text
+from loadgen.core.settings import Settings, option
 
 KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 THIS_MACHINE = "localhost"
@@ -22,26 +24,42 @@ _OWN_FIELDS = ("model", "messages", "prompt", "tools", "stream", "stream_options
 _SHORTEST_SECRET = 6  # masking a header value such as "1" would garble every message
 
 
+def _read_headers(texts: list[str]) -> dict[str, str]:
+    pairs = [text.partition(":") for text in texts]
+    if not all(colon for _, colon, _ in pairs):
+        raise InputError("--header takes `Name: value`, with a colon.")
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def _read_extra_body(texts: list[str]) -> dict[str, Any]:
+    where = "--extra-body takes a JSON object in single quotes"
+    return {key: value for text in texts if text for key, value in decode_json(text, dict[str, Any], where).items()}
+
+
 @dataclass(frozen=True)
-class Endpoint:
+class Endpoint(Settings):
     url: str
-    model: str | None = None
-    api_key_env: str | None = None
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    ca_file: Path | None = None
-    proxy: str | None = None
-    metrics_url: str | None = None
-    block_size: int | None = None
-    timeout: float = 1800.0
-    stall_timeout: float = 120.0
+    model: str | None = option(None, "NAME", "The model to ask for.", shown_default="the server's own")
+    api_key_env: str | None = option(
+        None, "NAME", "The variable that holds the key.", shown_default=", ".join(KEY_VARIABLES)
+    )
+    headers: Mapping[str, str] = option(
+        {}, "'NAME: VALUE'", "May be repeated.", flag="--header", read=_read_headers, secret=True
+    )
+    ca_file: Path | None = option(None, "FILE", "The PEM certificates to trust.")
+    proxy: str | None = option(None, "URL", "An HTTP proxy. Those in the environment are not used.")
+    metrics_url: str | None = option(None, "URL", "vLLM's /metrics, if not at --url.")
+    block_size: int | None = option(None, "N", "The KV block size, without metrics.", within=(1, 10**9))
+    timeout: float = option(1800.0, "SECONDS", "The longest that one request may take.", within=(0.001, MAX_SECONDS))
+    stall_timeout: float = option(
+        120.0, "SECONDS", "End the run after this long without any sign of work.", within=(0.001, MAX_SECONDS)
+    )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for flag, url in (("--url", self.url), ("--metrics-url", self.metrics_url), ("--proxy", self.proxy)):
             if url is not None:
                 checked_url(flag, url)
-        require_range("--block-size", self.block_size, 1)
-        require_range("--timeout", self.timeout, 0.001, MAX_SECONDS)
-        require_range("--stall-timeout", self.stall_timeout, 0.001, MAX_SECONDS)
         for name, value in self.headers.items():
             if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
                 raise InputError("--header takes `Name: value` on one line, with no spaces in the name.")
@@ -91,16 +109,21 @@ class Endpoint:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
-    temperature: float = 0.0
-    thinking: bool = False
-    max_tokens: int | None = None
-    strict_tools: bool = False
-    extra_body: Mapping[str, Any] = field(default_factory=dict)
+class Sampling(Settings):
+    temperature: float = option(0.0, "T", "0 is greedy.", within=(0, 100))
+    thinking: bool = option(False, None, "Let the model reason before it acts.")
+    max_tokens: int | None = option(
+        None,
+        "N",
+        "The longest reply that is not forced.",
+        shown_default="1024; 8192 with --thinking; the log's with --natural",
+        within=(1, 10**9),
+    )
+    strict_tools: bool = option(False, None, "Hold calls to the tools' schemas.")
+    extra_body: Mapping[str, Any] = option({}, "JSON", "More fields for every request.", read=_read_extra_body)
 
     def __post_init__(self) -> None:
-        require_range("--temperature", self.temperature, 0, 100)
-        require_range("--max-tokens", self.max_tokens, 1)
+        super().__post_init__()
         if taken := [name for name in _OWN_FIELDS if name in self.extra_body]:
             raise InputError(f"--extra-body may not set {', '.join(taken)}: the measurement depends on it.")
         if not isinstance(self.extra_body.get("chat_template_kwargs", {}), Mapping):
@@ -108,9 +131,13 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Metering:
-    gpus: str | int | Sequence[str | int] = ()
-    dcgm_url: str | Sequence[str] | None = None
+class Metering(Settings):
+    gpus: str | int | Sequence[str | int] = option(
+        (), "0,1", "The server's cards: indices, UUIDs or all.", flag="--gpu", read=tuple
+    )
+    dcgm_url: str | Sequence[str] | None = option(
+        None, "URL", "A DCGM exporter on the server's machine. One for each machine.", read=list
+    )
 
     def __post_init__(self) -> None:
         for url in self.exporters:
@@ -127,13 +154,13 @@ class Metering:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fleet:
-    workers: int = 1
-    ray: str | None = None
-    routing: Routing = "sticky"
+class Fleet(Settings):
+    workers: int = option(1, "N", "Split the agents over this many processes.", within=(1, MAX_WORKERS))
+    ray: str | None = option(None, "ADDRESS", "Start the workers on this Ray cluster.")
+    routing: Routing = option("sticky", None, "Keep each task on one replica, or send each step to the next.")
 
     def __post_init__(self) -> None:
-        require_range("--workers", self.workers, 1, MAX_WORKERS)
+        super().__post_init__()
         if self.routing not in get_args(Routing):
             raise InputError(f"--routing {self.routing!r} is not known. {suggest(self.routing, get_args(Routing))}")
 

@@ -54,7 +54,7 @@ def dry_run(name: Path | str, overrides: Overrides, out: Path | None) -> DryRun:
     warnings += flag_warnings(scenario)
     doubts = {arm.written_for: problem for arm in scenario.arms if (problem := why_not_on(arm.release, scenario, arm))}
     if doubts and not any(arm.stated_version or version_started(scenario, arm) for arm in scenario.arms):
-        overrides = overrides._replace(vllm_version=min(doubts))
+        overrides = replace(overrides, vllm_version=min(doubts))
         warnings.append(f"This is worked out for vLLM {min(doubts)}. {doubts[min(doubts)]}")
     arms, load_s = list(scenario.arms), dict[str, float]()
     with TemporaryDirectory() as scratch:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadgen.core.errors import MAX_SECONDS, InputError, listed, require_range, whole_number
+from loadgen.core.errors import MAX_SECONDS, InputError, listed
+from loadgen.core.settings import Settings, option
 from loadgen.workload.arrivals import HOUR_S, arrivals_before, poisson_arrival_s
 from loadgen.workload.suite.families import DEFAULT_SUITE
 
@@ -13,61 +14,58 @@ MAX_TASKS = 2_000_000
 MAX_DEFAULT_TASKS = 100_000
 MAX_PLAIN_TOKENS = 10_000_000
 
-_RANGES = {
-    "agents": (1, MAX_AGENTS),
-    "rate": (0.001, 10**9),
-    "limit": (1, MAX_TASKS),
-    "duration": (0.001, MAX_SECONDS),
-    "tool_delay": (0, 24 * HOUR_S),
-    "time_scale": (0, 10_000),
-    "max_steps": (1, 100_000),
-    "seed": (-(2**63), 2**63 - 1),
-    "prompt_tokens": (1, MAX_PLAIN_TOKENS),
-    "output_tokens": (1, MAX_PLAIN_TOKENS),
-    "context": (2000, 2_000_000),
-}
-_FRACTIONAL = ("rate", "duration", "tool_delay", "time_scale")
-
 
 @dataclass(frozen=True, kw_only=True)
-class Load:
-    """Each field is the command-line flag of the same name."""
-
-    tasks: str = DEFAULT_SUITE
-    trace: Path | None = None
-    scripted: bool = False
-    plain: bool = False
-    prompt_tokens: int = 64
-    output_tokens: int = 200
-    agents: int | None = None  # None: 4, or where tasks arrive by the clock, enough that none waits for an agent
-    rate: float | None = None
-    limit: int | None = None
-    duration: float | None = None
-    tool_delay: float = 0.0
-    max_steps: int = 20
-    seed: int = 0
-    time_scale: float = 1.0
-    natural: bool = False
-    tokenizer: Path | str | None = None
-    trace_format: str | None = None
-    context: int | None = None
-    mend: str | None = None
+class Load(Settings):
+    tasks: str = option(
+        DEFAULT_SUITE,
+        "SUITE",
+        "Task families, with commas: built-in names, .py files or folders of them. "
+        "Or long tasks without text: coding, support.",
+    )
+    trace: Path | None = option(None, "FILE", "Replay your own traffic: a log, a folder of logs or a run.")
+    scripted: bool = option(
+        False, None, "Send each task's reference conversation, so that all servers do the same work."
+    )
+    plain: bool = option(False, None, "The usual benchmark: short, unrelated prompts.")
+    prompt_tokens: int = option(64, "N", "The length of each --plain prompt.", within=(1, MAX_PLAIN_TOKENS))
+    output_tokens: int = option(200, "N", "The length of each --plain reply.", within=(1, MAX_PLAIN_TOKENS))
+    agents: int | None = option(
+        None, "N", "How many agents work at once.", shown_default="4; with --rate, as needed", within=(1, MAX_AGENTS)
+    )
+    rate: float | None = option(
+        None, "PER_HOUR", "Tasks arrive at random (Poisson), however busy the server is.", within=(0.001, 10**9)
+    )
+    limit: int | None = option(
+        None, "TASKS", "How many tasks.", shown_default="enough for the agents", within=(1, MAX_TASKS)
+    )
+    duration: float | None = option(
+        None, "SECONDS", "Start fresh tasks for this long, then let those under way end.", within=(0.001, MAX_SECONDS)
+    )
+    tool_delay: float = option(0.0, "SECONDS", "Time added between a task's steps.", within=(0, 24 * HOUR_S))
+    max_steps: int = option(20, "N", "A graded task ends unsolved after this many steps.", within=(1, 100_000))
+    seed: int = option(0, "N", "Another seed gives other tasks of the same kinds.", within=(-(2**63), 2**63 - 1))
+    time_scale: float = option(
+        1.0, "FACTOR", "Multiply a trace's waits and arrival times. 0 turns them off.", within=(0, 10_000)
+    )
+    natural: bool = option(False, None, "Let the model answer a trace at its own length, for real draft acceptance.")
+    tokenizer: Path | str | None = option(
+        None, "M", "Count text by a tokenizer.json, its folder or a Hugging Face id.", shown_default="an estimate"
+    )
+    trace_format: str | None = option(
+        None, "NAME", "Such as conversations or requests.", shown_default="told by content"
+    )
+    context: int | None = option(
+        None, "TOKENS", "How long a `coding` task may grow.", shown_default="100,000", within=(2000, 2_000_000)
+    )
+    mend: str | None = option(
+        None, "CAUSE", "Replay a trace as if these causes from `inspect` were mended, or `all` of them."
+    )
 
     def __post_init__(self) -> None:
-        self._settle_types()
-        self._check_combination()
-
-    def _settle_types(self) -> None:
-        for name, (least, most) in _RANGES.items():
-            flag, value = f"--{name.replace('_', '-')}", getattr(self, name)
-            if value is None:
-                continue
-            if name in _FRACTIONAL:
-                require_range(flag, value, least, most)
-                object.__setattr__(self, name, float(value))
-            else:
-                object.__setattr__(self, name, whole_number(flag, value, int(least), int(most)))
+        super().__post_init__()
         object.__setattr__(self, "tasks", ",".join(map(str, listed(self.tasks))))
+        self._check_combination()
 
     def _check_combination(self) -> None:
         if self.rate and not self.limit and self.rate * (self.duration or 0) / HOUR_S > MAX_TASKS:

@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from loadgen.analysis.comparison.compare import check_max_loss
-from loadgen.core.errors import InputError, require_range
+from loadgen.core.errors import InputError
+from loadgen.core.settings import Settings, option
 from loadgen.core.user_files import UserFile, read_user_file
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.flag_table import long_name
 from loadgen.core.vllm.releases.release import Release, choose_release
 from loadgen.core.vllm.server_settings import speculative_config
 from loadgen.live.settings import Endpoint, Metering, Sampling
-from loadgen.sim.fleet.routing import Deployment, SimulatedRouting
+from loadgen.sim.fleet.routing import MAX_REPLICAS, Deployment, SimulatedRouting
 from loadgen.sim.resolve import resolve_hardware
 from loadgen.sim.resolve_names import require_same_model
 from loadgen.study.arm import Arm
@@ -87,28 +88,38 @@ class Scenario:
         }
 
 
-class Overrides(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Overrides(Settings):
     """The command line's settings, which win over the file's."""
 
-    model: str | None = None
-    card: str | None = None
-    profile: Path | str | None = None
-    agents: int | None = None
-    limit: int | None = None
-    trace: Path | str | None = None
-    launches: int | None = None
-    reverse_controls: bool = False
-    replicas: int | None = None
-    routing: SimulatedRouting | None = None
-    max_loss: float | None = None
-    vllm_version: str | None = None
-    natural: bool | None = None
+    model: str | None = option(None, "M", "The model to serve or to simulate.")
+    card: str | None = option(None, "C", "A preset such as rtx-4090 or h100-sxm, or a YAML file.")
+    profile: Path | str | None = option(None, "FILE", "A card's measured costs, from `loadgen calibrate`.")
+    vllm_version: str | None = option(None, "0.36", "The release of vLLM of the arms that name none.")
+    agents: int | None = option(None, "N", "How many agents work at once.")
+    limit: int | None = option(None, "TASKS", "How many tasks each arm does.")
+    trace: Path | str | None = option(None, "FILE", "Replay your own traffic in each arm.")
+    natural: bool | None = option(
+        None,
+        None,
+        "Let the model answer a trace at its own length, for real draft acceptance.",
+        shown_default="where --trace has text and an arm drafts",
+    )
+    launches: int | None = option(
+        None, "N", "Launch each arm N times, for an interval that is not provisional.", within=(1, MAX_LAUNCHES)
+    )
+    reverse_controls: bool = option(False, None, "Also give each candidate the baseline's KV size.")
+    replicas: int | None = option(None, "N", "Simulate each arm on this many servers.", within=(1, MAX_REPLICAS))
+    routing: SimulatedRouting | None = option(None, None, "How each request finds its replica.", shown_default="sticky")
+    max_loss: float | None = option(
+        None, "SHARE", "Exit with 1 if a candidate is slower by more than this: 0.05 is 5%."
+    )
 
 
 def load_scenario(
     name: Path | str,
     simulated: bool,
-    overrides: Overrides = Overrides(),  # noqa: B008
+    overrides: Overrides = Overrides(),
     out: Path | str | None = None,
 ) -> Scenario:
     """Without `out` the folder is the same each time, so that a study that is run again finds its finished arms."""
@@ -168,7 +179,6 @@ def load_scenario(
 
 
 def _overridden(keys: ScenarioFile, overrides: Overrides) -> ScenarioFile:
-    require_range("--launches", overrides.launches, 1, MAX_LAUNCHES)
     choose_release(overrides.vllm_version)
     Deployment(**_without_none(replicas=overrides.replicas, routing=overrides.routing))
     for key, keepers in _arms_with_their_own(keys, overrides).items():
