@@ -15,6 +15,7 @@ import aiohttp
 import msgspec
 from aiohttp.abc import AbstractStreamWriter
 from aiohttp.http import StreamWriter
+from msgspec import ValidationError
 
 from loadgen.core.errors import InputError
 from loadgen.live.http.failure import (
@@ -25,11 +26,13 @@ from loadgen.live.http.failure import (
     RequestFailure,
     http_failure,
     one_line,
+    reply_failure,
 )
 from loadgen.live.http.read_timing import Pulse, ReadTimer
-from loadgen.live.http.stream import ReplyParser
 from loadgen.live.http.take_turns import Turns
 from loadgen.live.settings import Endpoint, checked_url
+from loadgen.workload.apis import chat
+from loadgen.workload.apis.replies import Unreadable
 from loadgen.workload.conversation import Reply
 
 IDLE_SOCKET_S = 1.0  # vLLM drops idle connections after 5 s; retiring ours sooner means never writing to a dead one
@@ -122,7 +125,7 @@ class Client:
                 self._streams.post(url, data=data, headers=self._headers, allow_redirects=False) as response,
             ):
                 exchange.reply = await self._read(response, data, exchange)
-        except (RequestFailure, aiohttp.ClientError, OSError) as error:
+        except (RequestFailure, Unreadable, ValidationError, aiohttp.ClientError, OSError) as error:
             exchange.failure = self._failure(error, f"--timeout {self.endpoint.timeout:g} s")
             exchange.ended_at = perf_counter()
         finally:
@@ -162,23 +165,27 @@ class Client:
         chunked = "chunked" in response.headers.get("Transfer-Encoding", "")
         if body.timer is None:
             raise RequestFailure(BAD_STREAM, "The server replied before it had the request.")
-        parser = ReplyParser()
-        while not parser.done and (data := await response.content.readany()):
+        reader = chat.Reader()
+        while not reader.done and (data := await response.content.readany()):
             exchange.ended_at = body.timer.read_at
-            events = parser.events
-            parser.feed(data)
-            self.pulse.beat |= parser.events > events
-            if parser.chunks and exchange.first_token_at is None:
+            events = reader.events
+            reader.feed(data)
+            self.pulse.beat |= reader.events > events
+            if reader.chunks and exchange.first_token_at is None:
                 exchange.first_token_at = exchange.ended_at
-            if chunked and parser.chunks and not parser.done and not response.content.is_eof():
+            if chunked and reader.chunks and not reader.done and not response.content.is_eof():
                 body.timer.hold()
         self.waited_s += perf_counter() - max(exchange.sent_at, body.timer.read_at)
         await _let_body_end(response)
-        return parser.reply()
+        if failure := reply_failure(reader):
+            raise failure
+        return reader.reply()
 
     def _failure(self, error: Exception, time_limit: str) -> RequestFailure:
         if isinstance(error, RequestFailure):
             failure = error
+        elif isinstance(error, Unreadable | ValidationError):
+            failure = RequestFailure(BAD_STREAM, str(error))
         elif isinstance(error, aiohttp.ClientPayloadError):
             failure = RequestFailure(CUT_STREAM, "The connection closed in the middle of the reply.")
         elif type(error) is TimeoutError:

@@ -2,8 +2,10 @@
 
 import json
 import re
+from typing import Any
 
 from loadgen.core.records import TOO_LONG
+from loadgen.workload.apis.replies import ReplyReader
 
 RATE_LIMITED = "rate_limited"
 CONNECTION = "connection"
@@ -41,10 +43,16 @@ def http_failure(status: int, body: str, retry_after: str = "") -> RequestFailur
     return RequestFailure(kind, f"HTTP {status}: {one_line(message)}", status, retry_after_s)
 
 
-def stream_failure(error: object) -> RequestFailure:
-    """An error that came inside a stream, after its status 200."""
-    message = one_line(_message_of(error))
-    return RequestFailure(TOO_LONG if _OVERFLOW.search(message) else STREAM_ERROR, message)
+def reply_failure(reader: ReplyReader[Any]) -> RequestFailure | None:
+    """Of a reply that has ended, and whose status was 200."""
+    if reader.error:
+        message = one_line(_message_of(reader.error))
+        return RequestFailure(TOO_LONG if _OVERFLOW.search(message) else STREAM_ERROR, message)
+    if reader.finish_reason is None:
+        return RequestFailure(CUT_STREAM, "The stream ended without a finish reason.")
+    if reader.finish_reason in ("abort", "error"):
+        return RequestFailure(STREAM_ERROR, f"The server ended the reply with {reader.finish_reason}.")
+    return None
 
 
 def _message_of(error: object) -> str:

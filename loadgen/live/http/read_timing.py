@@ -11,8 +11,8 @@ from functools import partial
 from time import perf_counter
 from typing import NamedTuple, cast
 
-from loadgen.live.http.stream import DONE
 from loadgen.live.http.take_turns import Turns
+from loadgen.workload.apis.replies import DONE
 
 # A chunked body cannot end with a read that ends like this. Any other read is passed on promptly, so a server that
 # frames its events differently costs more to read, but is read no less correctly.

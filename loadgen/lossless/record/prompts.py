@@ -11,9 +11,10 @@ from msgspec import Meta, Struct
 
 from loadgen.core.errors import InputError
 from loadgen.core.records import Positive
+from loadgen.workload.apis.replies import ChatMessage
 from loadgen.workload.messages import Message
 from loadgen.workload.plain import WORDS
-from loadgen.workload.traces.chat_format import RecordedMessage, Tools, tool_schemas, turn_of
+from loadgen.workload.traces.chat_format import Tools, tool_schemas, turn_of
 from loadgen.workload.traces.records import Record, read_records
 
 OWN_PROMPT_TOKENS = 512
@@ -28,7 +29,7 @@ class Question(Struct, kw_only=True):
 
 class _OwnPrompt(Struct):
     prompt: Annotated[str, Meta(min_length=1)] | None = None
-    messages: Annotated[list[RecordedMessage], Meta(min_length=1)] | None = None
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
     tools: Tools = None
     answer: str | int | float | None = None
     max_tokens: Positive | None = None
@@ -75,7 +76,7 @@ def _own_prompt(record: Record) -> Question:
     own = record.read(_OwnPrompt)
     if (own.prompt is None) == (own.messages is None):
         raise record.fault('give either "prompt" or "messages".')
-    turns = [turn_of(message, record) for message in own.messages or [RecordedMessage("user", own.prompt)]]
+    turns = [turn_of(message, record) for message in own.messages or [ChatMessage("user", own.prompt)]]
     if any(turn.lost_parts for turn in turns):
         raise record.fault("only text can be asked. Remove its images and other parts.")
     if turns[-1].role == "assistant":

@@ -4,9 +4,10 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError
 
 from loadgen.core.errors import suggest
+from loadgen.workload.apis.replies import ChatCall, ChatMessage, texts_in
 from loadgen.workload.messages import Message, ToolCall, assistant_message, call_id
 from loadgen.workload.traces.records import Record, parsed
 
@@ -21,34 +22,6 @@ _NOT_IN_A_PROMPT = ("type", "cache_control")
 Tools = list[dict[str, Any]] | str | None
 
 _dump = json.JSONEncoder(ensure_ascii=False).encode
-
-
-class ContentPart(Struct, gc=False):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
-
-
-class Function(Struct, gc=False):
-    name: str | None = None
-    arguments: Any = None
-
-
-class RecordedCall(Struct, gc=False):
-    function: Function
-    id: str | int | None = None
-
-
-class RecordedMessage(Struct, gc=False):
-    role: str
-    content: Any = None
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    refusal: str | None = None
-    tool_calls: list[RecordedCall] | None = None
-    function_call: Function | None = None  # the form before `tool_calls`
-    tool_call_id: str | int | None = None
 
 
 class Turn(Struct, frozen=True, gc=False, cache_hash=True):
@@ -81,14 +54,17 @@ class Turn(Struct, frozen=True, gc=False, cache_hash=True):
         return assistant_message(self.text, calls) | {"role": self.role} | dict(self.extras)
 
 
-def turn_of(message: RecordedMessage, record: Record) -> Turn:
+def turn_of(message: ChatMessage, record: Record) -> Turn:
     if message.role not in ROLES:
         raise record.fault(
             f"the role {message.role[:40]!r} is not one of OpenAI's. {suggest(message.role[:40], ROLES)}"
         )
-    texts = _texts(message.content, record)
+    try:
+        texts = texts_in(message.content)
+    except (ValidationError, UnicodeError) as error:
+        raise record.fault(f"{error}. Mend or remove that record.") from error
     text = "\n".join(text for text in texts if text is not None)  # as vLLM joins them
-    recorded = message.tool_calls or ([RecordedCall(message.function_call)] if message.function_call else ())
+    recorded = message.tool_calls or ([ChatCall(message.function_call)] if message.function_call else ())
     calls = tuple(
         tool_call(call.id or call_id(0, index), call.function.name, call.function.arguments)
         for index, call in enumerate(recorded)
@@ -109,7 +85,7 @@ def reply_turn(text: str, calls: Iterable[ToolCall] = (), reasoning: str = "") -
 
 
 def result_turn(call: object, content: object, record: Record) -> Turn:
-    return turn_of(RecordedMessage("tool", content, tool_call_id=str(call or "")), record)
+    return turn_of(ChatMessage("tool", content, tool_call_id=str(call or "")), record)
 
 
 def tool_call(call: object, name: str | None, arguments: object) -> ToolCall:
@@ -134,27 +110,6 @@ def tool_schemas(tools: object, record: Record) -> list[Message]:
         in_vllms_order = {key: function[key] for key in ("name", "description", "parameters") if key in function}
         schemas.append({"type": "function", "function": in_vllms_order | function})
     return schemas
-
-
-def _texts(content: object, record: Record) -> list[str | None]:
-    """The text of each part, or None for a part without any."""
-    if content is None or isinstance(content, str):
-        return [content or ""]
-    if not _is_parts(content):  # a tool's result, logged before it was made text
-        return [_dump(content)]
-    parts = [
-        ContentPart(text=part) if isinstance(part, str) else part
-        for part in record.read(list[ContentPart | str], content)
-    ]
-    if foreign := next((part.type for part in parts if part.type in ("tool_use", "tool_result")), None):
-        raise record.fault(f"a {foreign} part is in Anthropic's format. Convert the messages to OpenAI's.")
-    return [part.refusal if part.text is None else part.text for part in parts]
-
-
-def _is_parts(content: object) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, str) or (isinstance(part, dict) and ("type" in part or "text" in part)) for part in content
-    )
 
 
 def _is_object(text: str) -> bool:

@@ -7,10 +7,9 @@ from random import Random
 
 import pytest
 
-from loadgen.live.http import stream
-from loadgen.live.http.failure import RequestFailure
+from loadgen.live.http.failure import RequestFailure, reply_failure
 from loadgen.live.http.read_timing import as_one_chunk
-from loadgen.live.http.stream import ReplyParser
+from loadgen.workload.apis import chat, replies
 from tests.mock_vllm import DONE, event
 
 CUT_SHORT = (Path(__file__).parent / "tool-call-cut-short.sse").read_bytes()  # from vLLM 0.32.0
@@ -40,10 +39,15 @@ FRAMINGS = {
 
 
 def parse(*reads):
-    parser = ReplyParser()
-    for data in reads:
-        parser.feed(data)
-    return parser.reply()
+    reader = chat.Reader()
+    try:
+        for data in reads:
+            reader.feed(data)
+    except replies.Unreadable as error:
+        raise RequestFailure("bad_stream", str(error)) from error
+    if failure := reply_failure(reader):
+        raise failure
+    return reader.reply()
 
 
 def failure_of(*reads):
@@ -104,7 +108,7 @@ def test_what_is_no_reply_fails_by_kind(data, kind):
 
 
 def test_a_line_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr(stream, "MAX_EVENT_BYTES", 100)
+    monkeypatch.setattr(replies, "MAX_EVENT_BYTES", 100)
     assert "longer than 100 bytes" in failure_of(b"data: " + b"x" * 60, b"x" * 60).message
 
 

@@ -1,21 +1,22 @@
 """A request and its response as a `Call`, in whichever dialect they are."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError
 
-from loadgen.workload.traces.calls import Call, CallText
-from loadgen.workload.traces.chat_format import RecordedMessage, Tools, Turn, tool_schemas, turn_of
-from loadgen.workload.traces.dialects import anthropic, chat, responses
-from loadgen.workload.traces.dialects.usage import usage_of
+from loadgen.workload.apis import anthropic, chat, responses
+from loadgen.workload.apis.replies import ChatMessage, ReplyReader, read_as
+from loadgen.workload.traces.calls import Call, CallText, CallUsage
+from loadgen.workload.traces.chat_format import Tools, Turn, tool_schemas, turn_of
 from loadgen.workload.traces.records import Record, found, parsed, unquoted
 
 _RESPONSES_KEYS = ("instructions", "previous_response_id", "tools", "max_output_tokens", "reasoning", "store", "stream")
 
 
 class _RequestBody(Struct):
-    messages: list[RecordedMessage] | None = None
+    messages: list[ChatMessage] | None = None
     system: Any = None
     input: Any = None
     instructions: Any = None
@@ -26,14 +27,21 @@ class _RequestBody(Struct):
 
 def call_of(request: object, response: object, record: Record) -> Call:
     """`response` is a body, a stream's events or its text. Either may be missing."""
-    body = whole_body(response, record)
+    with _blaming(record):
+        call = answered(_read_reply(unquoted(response)), record)
+    call.request = text_of(request, record) if request else None
+    return call
+
+
+def answered(reader: ReplyReader[Any], record: Record) -> Call:
+    """The call that had this reply, as yet without its request."""
+    message = reader.message()
     return Call(
         where=record.where,
-        request=text_of(request, record) if request else None,
-        reply=_reply(body, record),
-        reply_id=body["id"] if "output" in body and isinstance(body.get("id"), str) else None,
-        usage=usage_of(body.get("usage"), record),
-        failed=bool(body.get("error")) or body.get("status") == "failed",
+        reply=turn_of(message, record) if message else None,
+        reply_id=reader.reply_id,
+        usage=CallUsage(*reader.usage.counts()),
+        failed=bool(reader.error),
     )
 
 
@@ -49,7 +57,7 @@ def is_request(body: object, response: object = None) -> bool:
 
 def text_of(request: object, record: Record) -> CallText | None:
     body = record.read(_RequestBody, request)
-    turns = responses.turns(body.input, record) if body.messages is None else list(turns_of(body.messages, record))
+    turns = item_turns(body.input, record) if body.messages is None else turns_of(body.messages, record)
     system = body.system or body.instructions
     salt = found(request, "cache_salt", "extra_body.cache_salt")
     text = CallText(
@@ -57,7 +65,7 @@ def text_of(request: object, record: Record) -> CallText | None:
         tool_schemas(body.tools or body.functions, record),
         salt=None if salt is None else str(salt),
         follows=body.previous_response_id,
-        instructions=turn_of(RecordedMessage("system", system), record) if system else None,
+        instructions=turn_of(ChatMessage("system", system), record) if system else None,
         max_tokens=reply_limit(request),
     )
     return text if turns or text.follows else None
@@ -68,33 +76,52 @@ def reply_limit(request: object) -> int | None:
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
-def turns_of(messages: Iterable[RecordedMessage], record: Record) -> Iterator[Turn]:
-    for message in messages:
-        if anthropic.has_own_blocks(message):
-            yield from anthropic.turns(message, record)
-        else:
-            yield turn_of(message, record)
+def turns_of(messages: Iterable[ChatMessage], record: Record) -> list[Turn]:
+    """Of messages in chat's form or in Anthropic's."""
+    with _blaming(record):
+        return [turn_of(each, record) for message in messages for each in anthropic.as_chat(message)]
 
 
-def whole_body(response: object, record: Record) -> dict[str, Any]:
-    if isinstance(response := unquoted(response), str):
-        lines = (line.removeprefix("data:") for line in response.split("\n") if line.startswith("data:"))
-        response = list(map(parsed, lines))
+def item_turns(items: object, record: Record) -> list[Turn]:
+    """Of the items of a Responses request."""
+    with _blaming(record):
+        return [turn_of(message, record) for message in responses.as_chat(items)]
+
+
+def _read_reply(response: object) -> ReplyReader[Any]:
+    if isinstance(response, str):
+        # By the line, since loggers drop the empty lines between events, and cut a long stream short.
+        response = [parsed(line[len("data:") :]) for line in response.split("\n") if line.startswith("data:")]
     if not isinstance(response, list):
-        return response if isinstance(response, dict) else {}
-    if not (events := [e for event in response if isinstance(e := found(event, "data") or event, dict)]):
-        return {}
-    kind = str(events[0].get("type", ""))
-    dialect = responses if kind.startswith("response.") else anthropic if kind else chat
-    body: dict[str, Any] = dialect.whole(events, record)
-    return body
+        return _read_body(response if isinstance(response, dict) else {})
+    events = [e for event in response if isinstance(e := found(event, "data") or event, dict)]
+    reader = _reader_for(events[0] if events else None)
+    for event in events:
+        reader.read_event(read_as(reader.event_type, event))
+    reader.events = len(events)
+    return reader
 
 
-def _reply(body: dict[str, Any], record: Record) -> Turn | None:
-    if isinstance(body.get("output"), list):
-        return responses.reply(body, record)
-    if body.get("role") == "assistant" and "content" in body and not body.get("tool_calls"):
-        return anthropic.reply(body, record)
-    if body.get("role") == "assistant":
-        return turn_of(record.read(RecordedMessage, body), record)
-    return chat.reply(body, record)
+def _reader_for(first_event: object) -> ReplyReader[Any]:
+    kind = str(found(first_event, "type") or "")
+    return responses.Reader() if kind.startswith("response.") else anthropic.Reader() if kind else chat.Reader()
+
+
+def _read_body(body: dict[str, Any]) -> ReplyReader[Any]:
+    reader: ReplyReader[Any] = chat.Reader()
+    if isinstance(body.get("output"), list) or body.get("status") == "failed":
+        reader = responses.Reader()
+    elif body.get("role") == "assistant" and "content" in body and not body.get("tool_calls"):
+        reader = anthropic.Reader()
+    elif body.get("role") == "assistant":  # a bare message
+        body = body | {"choices": [{"message": body}]}
+    reader.read_body(body)
+    return reader
+
+
+@contextmanager
+def _blaming(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except (ValidationError, UnicodeError) as error:
+        raise record.fault(f"{error}. Mend or remove that record.") from error

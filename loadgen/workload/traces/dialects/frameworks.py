@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from loadgen.workload.apis.replies import ChatMessage
 from loadgen.workload.traces.calls import CallText
-from loadgen.workload.traces.chat_format import RecordedMessage, Turn, reply_turn, result_turn, tool_schemas
-from loadgen.workload.traces.dialects import responses
-from loadgen.workload.traces.dialects.bodies import call_of, reply_limit, turns_of
+from loadgen.workload.traces.chat_format import Turn, reply_turn, result_turn, tool_schemas
+from loadgen.workload.traces.dialects.bodies import call_of, item_turns, reply_limit, turns_of
 from loadgen.workload.traces.records import Record, found, unquoted
 
 _ROLES = {
@@ -62,7 +62,7 @@ def logged_reply(logged: object, record: Record) -> Turn | None:
 def loose_turns(messages: object, record: Record) -> list[Turn]:
     items = record.read(list[dict[str, Any]], messages)
     if any("call_id" in item or item.get("type") == "reasoning" for item in items):
-        return responses.turns(items, record)
+        return item_turns(items, record)
     return [turn for item in items for turn in _turns(item, record)]
 
 
@@ -91,7 +91,7 @@ def _turns(message: dict[str, Any], record: Record) -> Iterator[Turn]:
         "tool_calls": list(map(_chat_call, calls)),
         "tool_call_id": message.get("tool_call_id") or next(iter(answers), None),
     }
-    for turn in turns_of([record.read(RecordedMessage, fields)], record):
+    for turn in turns_of([record.read(ChatMessage, fields)], record):
         yield reply_turn(turn.text, turn.calls, str(reasoning)) if reasoning and turn.role == "assistant" else turn
 
 

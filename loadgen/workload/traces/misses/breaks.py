@@ -6,7 +6,7 @@ from itertools import takewhile, zip_longest
 from operator import eq
 from typing import NamedTuple
 
-from loadgen.workload.traces.dialects.anthropic import BILLING_HEADER
+from loadgen.workload.apis.anthropic import BILLING_HEADER
 from loadgen.workload.traces.misses import causes
 from loadgen.workload.traces.misses.causes import Reason
 from loadgen.workload.traces.tasks.digests import SYSTEM_ROLES, Digest, DigestedCall

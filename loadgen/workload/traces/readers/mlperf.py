@@ -6,8 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from loadgen.workload.apis.replies import ChatMessage
 from loadgen.workload.traces.calls import Call
-from loadgen.workload.traces.chat_format import RecordedMessage, Tools, turn_of
+from loadgen.workload.traces.chat_format import Tools, turn_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.readers.transcript import NO_REPLY, Transcript
 from loadgen.workload.traces.records import Record, Time
@@ -18,7 +19,7 @@ class _Result(Struct):
     content: Any = None
 
 
-class _MessageLine(RecordedMessage, kw_only=True):
+class _MessageLine(ChatMessage, kw_only=True):
     conversation_id: str | int
     turn: int  # counts messages, not steps
     system: Any = None
@@ -34,11 +35,11 @@ def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
     for record in records:
         line = record.read(_MessageLine)
         name = line.conversation_id
-        messages = [RecordedMessage("tool", r.content, tool_call_id=r.tool_call_id) for r in line.tool_results or ()]
+        messages = [ChatMessage("tool", r.content, tool_call_id=r.tool_call_id) for r in line.tool_results or ()]
         messages = messages or [line]
         if name not in transcripts:
             transcripts[name] = Transcript(line.tools, record, notes)
-            messages = [RecordedMessage("system", line.system), *messages] if line.system else messages
+            messages = [ChatMessage("system", line.system), *messages] if line.system else messages
         elif line.turn <= last_turns[name]:
             raise record.fault(f"turn {line.turn} follows turn {last_turns[name]}. Give each once, and in order.")
         last_turns[name] = line.turn

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from loadgen.workload.traces.calls import Call, CallUsage
-from loadgen.workload.traces.dialects.bodies import call_of, is_request, whole_body
+from loadgen.workload.traces.dialects.bodies import call_of, is_request
 from loadgen.workload.traces.dialects.usage import usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, Time, found
@@ -53,7 +53,8 @@ def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
 def logged_call(request: dict[str, Any], record: Record) -> Call:
     fields = record.fields
     answer = {key: fields[key] for key in ("choices", "usage") if key in fields}
-    call = call_of(request, answer | whole_body(found(fields, *_RESPONSES), record), record)
+    response = found(fields, *_RESPONSES) or {}
+    call = call_of(request, answer | response if isinstance(response, dict) else response, record)
     if call.usage == CallUsage():
         call.usage = usage_of(found(fields, "usage", "response.usage"), record)
     if call.request and not call.reply and len(turns := call.request.turns) > 1 and turns[-1].role == "assistant":

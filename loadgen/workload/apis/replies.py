@@ -1,0 +1,228 @@
+"""Reading a reply in any API: from a stream's bytes, from its events, or from a whole body."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from loadgen.workload.conversation import Reply
+from loadgen.workload.messages import ToolCall
+
+E = TypeVar("E")
+T = TypeVar("T")
+Json = dict[str, Any]
+
+DONE = b"[DONE]"
+MAX_EVENT_BYTES = 64 * 2**20
+
+_Tokens = Annotated[int, Meta(ge=0, le=10_000_000)]
+
+
+class Unreadable(ValueError):
+    """The bytes are no stream of this API's events."""
+
+
+class Function(Struct, gc=False):
+    name: str | None = None
+    arguments: Any = None
+
+
+class ChatCall(Struct, gc=False):
+    function: Function
+    id: str | int | None = None
+
+
+class ChatMessage(Struct, gc=False):
+    role: str
+    content: Any = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[ChatCall] | None = None
+    function_call: Function | None = None  # the form before `tool_calls`
+    tool_call_id: str | int | None = None
+
+
+class _Part(Struct, gc=False):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Counts(NamedTuple):
+    prompt_tokens: int | None  # cached ones included
+    output_tokens: int | None  # reasoning included
+    cached_tokens: int | None
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: _Tokens | None = None
+
+
+class Usage(Struct, gc=False):
+    """A reply's token counts, under the names of any API, since gateways mix them."""
+
+    prompt_tokens: _Tokens | None = None
+    completion_tokens: _Tokens | None = None
+    prompt_tokens_details: _Details | None = None
+    prompt_cache_hit_tokens: _Tokens | None = None  # DeepSeek
+    input_tokens: _Tokens | None = None
+    output_tokens: _Tokens | None = None
+    input_tokens_details: _Details | None = None
+    cached_tokens: _Tokens | None = None
+    cached_input_tokens: _Tokens | None = None  # Codex
+    cache_read_input_tokens: _Tokens | None = None
+    cache_creation_input_tokens: _Tokens | None = None
+
+    def counts(self) -> Counts:
+        """Only Anthropic's `input_tokens` leaves out what was read from the cache or written to it."""
+        details = self.prompt_tokens_details or self.input_tokens_details or _Details()
+        prompt_tokens = self.prompt_tokens or self.input_tokens or 0
+        if not (self.prompt_tokens or self.input_tokens_details):
+            prompt_tokens += (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+        cached = (
+            details.cached_tokens,
+            self.cache_read_input_tokens,
+            self.cached_input_tokens,
+            self.cached_tokens,
+            self.prompt_cache_hit_tokens,
+        )
+        output_tokens = self.output_tokens if self.completion_tokens is None else self.completion_tokens
+        if not prompt_tokens:  # loggers write zeros where a stream brought no usage
+            return Counts(None, output_tokens or None, None)
+        return Counts(prompt_tokens, output_tokens, max((n for n in cached if n is not None), default=None))
+
+
+class ReplyReader(ABC, Generic[E]):
+    """Gathers one reply. A value of the wrong type raises `msgspec.ValidationError`."""
+
+    event_type: type[E]
+
+    def __init__(self) -> None:
+        self.events = 0
+        self.chunks = 0  # events that carried output: text, reasoning, part of a tool call, or token ids
+        self.done = False
+        self.error: object = None
+        self.finish_reason: str | None = None  # in chat's words
+        self.reply_id: str | None = None  # by which a later request may go on from this reply
+        self.token_ids: list[int] = []
+        self.usage = Usage()
+        self._unended_line = bytearray()
+        self._data_lines: list[bytes] = []
+        self._decode = msgspec.json.Decoder(self.event_type).decode
+
+    @abstractmethod
+    def read_event(self, event: E) -> None: ...
+
+    @abstractmethod
+    def read_body(self, body: Json) -> None:
+        """A reply that was not streamed."""
+
+    @abstractmethod
+    def message(self) -> ChatMessage | None: ...
+
+    def reply(self) -> Reply:
+        message, counts = self.message() or ChatMessage("assistant"), self.usage.counts()
+        reasoning = {"reasoning": message.reasoning, "reasoning_content": message.reasoning_content}
+        return Reply(
+            text=text_in(message.content),
+            reasoning={key: text for key, text in reasoning.items() if text},
+            calls=[
+                ToolCall(str(call.id or ""), call.function.name or "", as_text(call.function.arguments or ""))
+                for call in message.tool_calls or ()
+            ],
+            token_ids=self.token_ids,
+            finish_reason=self.finish_reason,
+            chunks=self.chunks,
+            prompt_tokens=counts.prompt_tokens,
+            output_tokens=counts.output_tokens,
+            cached_tokens=counts.cached_tokens,
+        )
+
+    def feed(self, data: bytes) -> None:
+        """The next bytes of a server-sent event stream, which may end anywhere. Raises `Unreadable`."""
+        if not self._unended_line and not self._data_lines:
+            data = self._read_plain_events(data)
+        whole, newline, rest = data.rpartition(b"\n")
+        if newline:
+            lines = b"".join((self._unended_line, whole, newline)).splitlines()
+            self._unended_line.clear()
+            self._read_lines(lines)
+        self._unended_line += rest
+        if len(self._unended_line) > MAX_EVENT_BYTES:
+            raise Unreadable(f"A line of the stream is longer than {MAX_EVENT_BYTES:,} bytes.")
+
+    def _read_plain_events(self, data: bytes) -> bytes:
+        """A short cut for events of one `data: ` line each, as nearly all servers send. Returns what it left unread."""
+        *events, rest = data.split(b"\n\ndata: ")
+        if not events or not data.startswith(b"data: ") or b"\r" in data:
+            return data
+        if data.count(b"\n", 0, len(data) - len(rest)) != 2 * len(events):
+            return data
+        events[0] = events[0].removeprefix(b"data: ")
+        self._read_events(events)
+        return b"data: " + rest
+
+    def _read_lines(self, lines: list[bytes]) -> None:
+        data_lines, events = self._data_lines, []
+        for line in lines:
+            if line:
+                if line.startswith(b"data:"):
+                    data_lines.append(line[5:])
+            elif data_lines:
+                events.append(b"\n".join(data_lines))
+                data_lines.clear()
+        self._read_events(events)
+
+    def _read_events(self, events: list[bytes]) -> None:
+        decode, read_event = self._decode, self.read_event
+        for data in events:
+            try:
+                event = decode(data)
+            except (ValueError, RecursionError):
+                self.done |= data.strip() == DONE
+                if data.strip() in (DONE, b""):
+                    continue
+                event = self._decode_broken_text(data)
+            self.events += 1
+            read_event(event)
+
+    def _decode_broken_text(self, data: bytes) -> E:
+        """A token may end in the middle of a character, and some servers send that half as a lone surrogate."""
+        try:
+            return self._decode(json.dumps(json.loads(data), ensure_ascii=False).encode(errors="replace"))
+        except (ValueError, RecursionError) as error:
+            raise Unreadable(f"An event of the stream cannot be read: {error}") from error
+
+
+def read_as(kind: type[T], value: object) -> T:
+    """Loggers may keep a number as text."""
+    return msgspec.convert(value, kind, strict=False)
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def texts_in(content: object) -> list[str | None]:
+    """The text of each part of a message's content, or None for a part without any."""
+    if not _is_parts(content):  # text, or a tool's result that was logged before it was made text
+        return ["" if content is None else as_text(content)]
+    parts = [_Part(text=part) if isinstance(part, str) else part for part in read_as(list[_Part | str], content)]
+    if foreign := next((part.type for part in parts if part.type in ("tool_use", "tool_result")), None):
+        raise msgspec.ValidationError(f"a {foreign} part is in Anthropic's format, among messages in OpenAI's")
+    return [part.refusal if part.text is None else part.text for part in parts]
+
+
+def text_in(content: object) -> str:
+    """The parts, joined as vLLM joins them."""
+    return "\n".join(text for text in texts_in(content) if text is not None)
+
+
+def _is_parts(content: object) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, str) or (isinstance(part, dict) and ("type" in part or "text" in part)) for part in content
+    )
