@@ -2,34 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from markupsafe import Markup
 from matplotlib.patches import Polygon
 
+from loadgen.report.document import Bar, Span
 from loadgen.report.html.canvas import Axis, canvas
 
 _HALF_THICKNESS = 0.29  # of a row
-
-
-class Span(NamedTuple):
-    start: float
-    end: float
-    colour: str
-    text: str = ""  # stands inside the span
-
-
-@dataclass(frozen=True)
-class Bar:
-    label: str
-    spans: Sequence[Span]
-    text: str  # stands after the bar
-    note: str = ""  # follows the text, more quietly
-    minor: bool = False
-
-    @property
-    def end(self) -> float:
-        return max((max(span.start, span.end) for span in self.spans), default=0)
 
 
 @dataclass(frozen=True)
@@ -42,11 +22,6 @@ class Bars:
     def longest_text(self) -> int:
         """In characters, of those that may reach past the axis."""
         return max((len(row.text + row.note) for row in self.rows if row.spans), default=0)
-
-
-def bar(label: str, value: float | None, text: str, colour: str, *, note: str = "", minor: bool = False) -> Bar:
-    """An unknown value has its text and no bar."""
-    return Bar(label, [] if value is None else [Span(0, value, colour)], text, note, minor)
 
 
 def bars(rows: Sequence[Bar], *, high: float | None = None, joints: Sequence[float] = ()) -> Bars:

@@ -47,6 +47,13 @@ def time_axis(length_s: float, *, steps: int = 5) -> Axis:
     return Axis(0, length_s, tuple(Tick(at * stretch, text) for at, text in rounded.ticks if at * stretch <= 1.001))
 
 
+@dataclass(frozen=True)
+class Plot:
+    x: Axis
+    y: Axis
+    svg: Markup
+
+
 @dataclass
 class Canvas:
     axes: Axes

@@ -7,8 +7,9 @@ from msgspec.structs import astuple
 
 from loadgen.analysis.comparison.results import Comparison
 from loadgen.analysis.run.summary import Summary
+from loadgen.report.document import Bar, Span
 from loadgen.report.html import palette
-from loadgen.report.html.bars import Bar, Bars, Span, bar, bars
+from loadgen.report.html.bars import Bars, bars
 from loadgen.report.study.tables import results
 from loadgen.report.units import UNKNOWN, number, percent, signed_percent, whole
 from loadgen.study.results import ArmReport, Study
@@ -30,7 +31,7 @@ def arm_bars(study: Study, value_of: Callable[[str], float | None], *, controls:
         change = signed_percent(value / before - 1) if arm.role == "candidate" and before and value is not None else ""
         if controls or not arm.is_control:
             label = _label(study, arm, summary)
-            rows.append(bar(label, value, number(value), _colour(study, name), note=change, minor=arm.is_control))
+            rows.append(Bar.of(label, value, number(value), _colour(study, name), note=change, minor=arm.is_control))
     return bars(rows) if any(row.spans for row in rows) else None
 
 
@@ -40,14 +41,14 @@ def waterfall(comparison: Comparison, *, baseline: str, candidate: str) -> Bars 
     if old is None or cut is None or new is None or comparison.memory_share is None:
         return None
     rows = [
-        bar(baseline, old, number(old), palette.SLATE),
+        Bar.of(baseline, old, number(old), palette.SLATE),
         _move("less KV cache", old, cut, palette.ORANGE),
-        bar("control", cut, number(cut), palette.PALE_SLATE),
+        Bar.of("control", cut, number(cut), palette.PALE_SLATE),
         _move("other causes", cut, new, palette.RED),
     ]
-    rows.append(bar(candidate, new, number(new), palette.BLUE))
+    rows.append(Bar.of(candidate, new, number(new), palette.BLUE))
     if (roomy := comparison.reverse_control) is not None:
-        rows.append(bar("with the baseline's KV", roomy, number(roomy), palette.PALE_BLUE, minor=True))
+        rows.append(Bar.of("with the baseline's KV", roomy, number(roomy), palette.PALE_BLUE, minor=True))
     return bars(rows, joints=[old, cut, cut, new])
 
 

@@ -1,21 +1,13 @@
 """Plots with two axes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from markupsafe import Markup
 
 from loadgen.report.html.canvas import Axis, Tick, axis_to, canvas
+from loadgen.report.html.canvas import Plot as Plot
 from loadgen.report.units import whole
-
-
-@dataclass(frozen=True)
-class Plot:
-    x: Axis
-    y: Axis
-    svg: Markup
 
 
 class Line(NamedTuple):

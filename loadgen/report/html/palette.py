@@ -9,6 +9,7 @@ YELLOW = "#efd36e"
 ORANGE = "#f0a05a"
 RED = "#dc6458"
 PURPLE = "#8659c4"
+GREY = "#8892a2"
 
 SERIES = (SLATE, BLUE, ORANGE, TEAL, PURPLE, RED, YELLOW, PALE_BLUE)
 REUSE = {"full": TEAL, "one block short": YELLOW, "partial": ORANGE, "none": RED}
