@@ -13,6 +13,7 @@ from typing import TextIO, TypeVar
 import msgspec
 
 from loadgen.core.errors import InputError, LoadgenError
+from loadgen.core.warnings import as_parts, read_warning
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def decode_json(text: str, kind: type[T], where: str) -> T:
     try:
-        return msgspec.json.decode(text, type=kind)
+        return msgspec.json.decode(text, type=kind, dec_hook=read_warning)
     except msgspec.DecodeError as error:
         raise InputError(f"{where}: {_with_line(str(error), text)}.") from error
     except RecursionError as error:
@@ -97,7 +98,7 @@ class JsonLinesFile:
             self._file = path.open("xb", buffering=0)
 
     def add(self, record: object) -> None:
-        unwritten = msgspec.json.encode(record, enc_hook=str) + b"\n"
+        unwritten = msgspec.json.encode(record, enc_hook=as_parts) + b"\n"
         with writing(self._path):
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 from loadgen.core.accuracy import Calibration
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm.releases.versions import is_version, release_name
+from loadgen.core.warnings import Caveat, Parts
 
 FORMAT = 1
 
@@ -171,7 +172,8 @@ class RunInfo(Struct, kw_only=True):
     step_time: dict[str, float] | None = None  # simulated: the share of the steps' time in each kind of work
     solve_rate: SolveRate | None = None
     settings: dict[str, Any] = {}
-    warnings: list[str] = []
+    warnings: list[Caveat] = []
+    warning_parts: list[Parts] = []  # only in the file, where `warnings` holds their text alone
 
 
 class Run(Struct, kw_only=True):

@@ -23,6 +23,7 @@ from loadgen.core.records import (
     TaskRecord,
 )
 from loadgen.core.shape import TaskShape
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.core.workload_file import TaskLine, line_of, shapes_of
 
 T = TypeVar("T")
@@ -65,7 +66,8 @@ class RunWriter:
         self._files[type(record)].add(line_of(record) if isinstance(record, TaskShape) else record)
 
     def save_info(self, info: RunInfo) -> None:
-        write_atomically(self.folder / "run.json", pretty_json(info))
+        stored = msgspec.structs.replace(info, warning_parts=[warning.parts for warning in info.warnings])
+        write_atomically(self.folder / "run.json", pretty_json(stored))
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +115,9 @@ def read_info(folder: Path) -> RunInfo:
     path = folder / "run.json"
     if not path.is_file():
         raise InputError(f"{folder} is not a run folder: {_what_to_give(folder)}")
-    return read_stored(path, RunInfo, FORMAT, "the run.json of a loadgen run")
+    info = read_stored(path, RunInfo, FORMAT, "the run.json of a loadgen run")
+    typed = {(warning := Caveat(*parts)): warning for parts in info.warning_parts}
+    return msgspec.structs.replace(info, warnings=[typed.get(text, text) for text in info.warnings], warning_parts=[])
 
 
 def _what_to_give(path: Path) -> str:
@@ -126,7 +130,7 @@ def _what_to_give(path: Path) -> str:
     return "it has no run.json. Give a folder that `loadgen run` or `loadgen simulate` wrote."
 
 
-def _read_lines(path: Path, kind: type[T], warnings: list[str]) -> Iterator[tuple[str, T]]:
+def _read_lines(path: Path, kind: type[T], warnings: list[Caveat]) -> Iterator[tuple[str, T]]:
     for number, line in numbered_lines(path):
         where = f"{path}, line {number}"
         try:
@@ -134,7 +138,11 @@ def _read_lines(path: Path, kind: type[T], warnings: list[str]) -> Iterator[tupl
         except InputError as error:
             if line.endswith("\n") or isinstance(error.__cause__, msgspec.ValidationError):
                 raise
-            warnings.append(f"The last line of {path.name} was cut short while it was written, and is left out.")
+            warnings.append(
+                Caveat(
+                    Kind.LEFT_OUT, f"The last line of {path.name} was cut short while it was written, and is left out."
+                )
+            )
 
 
 def _step_name(step: StepRecord) -> str:

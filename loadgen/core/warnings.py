@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from enum import StrEnum, auto
 from typing import Self
 
+import msgspec
+
 
 class Kind(StrEnum):
     """The names are stored, so one that was released keeps its meaning."""
@@ -11,7 +13,6 @@ class Kind(StrEnum):
     # How a run went
     PARTIAL = auto()
     FAILED_TASKS = auto()
-    TIMEOUTS = auto()
     TOO_LONG = auto()
     STEP_LIMIT = auto()
     CUT_REPLIES = auto()
@@ -21,9 +22,9 @@ class Kind(StrEnum):
     CLIENT_LIMITS = auto()
     OTHER_TRAFFIC = auto()
     UNFORCED_LENGTHS = auto()
+    FORCED_ACCEPTANCE = auto()
 
     # What it could not measure
-    NOT_GRADED = auto()
     NO_ENERGY = auto()
     NO_METRICS = auto()
     UNKNOWN_FIGURE = auto()
@@ -43,6 +44,7 @@ class Kind(StrEnum):
     ASSUMED = auto()
     ASSUMED_ACCEPTANCE = auto()
     INEXACT_ACCEPTANCE = auto()
+    ACCEPTANCE_FROM_TEXT = auto()
 
     # The input
     LEFT_OUT = auto()
@@ -52,8 +54,13 @@ class Kind(StrEnum):
     NO_INTERVAL = auto()
     NOT_COMPARABLE = auto()
     NO_CONTROL = auto()
+    ACCEPTANCE_DECIDES = auto()
+    OTHER_ANSWERS = auto()
 
     UNKNOWN = auto()  # of a file that holds only the words
+
+
+Parts = tuple[Kind, str, str]
 
 
 class Caveat(str):
@@ -69,12 +76,26 @@ class Caveat(str):
         caveat.kind, caveat.cause, caveat.cure = kind, cause, cure
         return caveat
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Kind, str, str]]:
-        return type(self), (self.kind, self.cause, self.cure)
+    @property
+    def parts(self) -> Parts:
+        return self.kind, self.cause, self.cure
+
+    def __reduce__(self) -> tuple[type[Self], Parts]:
+        return type(self), self.parts
 
     def about(self, subject: str) -> "Caveat":
         """The same warning, said of one among several arms, cards or recordings."""
         return Caveat(self.kind, f"{subject}: {self.cause}", self.cure)
+
+
+def as_parts(warning: Caveat) -> Parts:
+    """msgspec's `enc_hook`, for files that only loadgen reads. Where others do, the hook is `str`."""
+    return warning.parts
+
+
+def read_warning(_: type, stored: object) -> Caveat:
+    """msgspec's `dec_hook`. It takes a warning's parts, or its text."""
+    return Caveat(Kind.UNKNOWN, stored) if isinstance(stored, str) else Caveat(*msgspec.convert(stored, Parts))
 
 
 def of_kind(warnings: Iterable[str], *kinds: Kind) -> list[Caveat]:

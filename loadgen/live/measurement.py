@@ -8,6 +8,7 @@ from loadgen.core.errors import LoadgenError, ServerError
 from loadgen.core.observer import Observer
 from loadgen.core.records import Record, RecordSink, RunInfo, StepRecord
 from loadgen.core.run_folder import RunWriter
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.agent import Target, Team
 from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.replicas import naming
@@ -73,10 +74,12 @@ class Measurement:
         return self.workers.waited_s if self.workers else sum(server.client.waited_s for server in self.servers)
 
 
-def _backlog(tasks: int) -> list[str]:
-    text = (
+def _backlog(tasks: int) -> list[Caveat]:
+    text = Caveat(
+        Kind.OVERLOADED,
         f"When --duration ended, {tasks:,} of the tasks that had arrived had not started. The figures are those of "
-        "the tasks before them. Raise --agents, or let fewer arrive."
+        "the tasks before them.",
+        "Raise --agents, or let fewer arrive.",
     )
     return [text] if tasks else []
 

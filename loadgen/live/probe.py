@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from loadgen.analysis.run.summary import Probe, Summary
-from loadgen.analysis.run.warnings import FEW_TASKS
 from loadgen.core.run_folder import new_folder
+from loadgen.core.warnings import Kind
 from loadgen.workload.load import Load
 
 # Streams, prompt tokens, output tokens and requests a stream. In turn they time a decode, a batch of them, the
@@ -32,5 +32,5 @@ def run_probe(measure: Callable[[Load, Path], Summary], out: Path | None, seed: 
         if runs[name].partial:
             break
     # Calibration replays each run whole, tail included, so few tasks do no harm here.
-    warnings = (text for summary in runs.values() for text in summary.warnings if FEW_TASKS not in text)
+    warnings = (each for summary in runs.values() for each in summary.warnings if each.kind is not Kind.FEW_TASKS)
     return Probe(folder=str(parent), runs=runs, warnings=list(dict.fromkeys(warnings)))

@@ -3,6 +3,7 @@
 from collections import Counter
 from statistics import fmean
 
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.lossless.recording import NAN, Part, Recording
 from loadgen.lossless.results import LosslessRecording, PartFigures
 from loadgen.lossless.symptoms import is_garbage, is_right, loops
@@ -42,20 +43,36 @@ def part_figures(recording: Recording, part: Part) -> PartFigures:
     )
 
 
-def recording_warnings(recording: Recording) -> list[str]:
+def recording_warnings(recording: Recording) -> list[Caveat]:
     info = recording.info
     warnings = list(info.warnings)
     if info.status != "finished":
-        warnings.append(f"The recording is partial. {info.stop_reason or 'It was stopped before its end.'}")
+        warnings.append(
+            Caveat(Kind.PARTIAL, f"The recording is partial. {info.stop_reason or 'It was stopped before its end.'}")
+        )
     failures = [reply.failure for reply in recording.replies.values() if reply.failure]
     for kind, count in Counter(failure.kind for failure in failures).items():
         first = next(failure for failure in failures if failure.kind == kind)
-        warnings.append(f"{count:,} of {len(recording.replies):,} requests failed like this: {first.message}")
+        warnings.append(
+            Caveat(
+                Kind.FAILED_TASKS, f"{count:,} of {len(recording.replies):,} requests failed like this: {first.message}"
+            )
+        )
     unscored = {length: score.failure for length, score in recording.scores.items() if score.failure}
     if nans := [str(length) for length, failure in unscored.items() if failure.kind == NAN]:
-        warnings.append(f"prompt_logprobs held NaN at {', '.join(nans)} tokens.")
+        warnings.append(Caveat(Kind.SERVER_FAULT, f"prompt_logprobs held NaN at {', '.join(nans)} tokens."))
     if others := [failure for failure in unscored.values() if failure.kind != NAN]:
-        warnings.append(f"{len(others)} of {len(recording.scores)} prompt scores are missing: {others[0].message}")
+        warnings.append(
+            Caveat(
+                Kind.UNKNOWN_FIGURE,
+                f"{len(others)} of {len(recording.scores)} prompt scores are missing: {others[0].message}",
+            )
+        )
     if any(part.alone and (part.most_running or 0) > 1 for part in info.parts):
-        warnings.append("Other clients were using the server, so the requests that were sent alone did not run alone.")
+        warnings.append(
+            Caveat(
+                Kind.OTHER_TRAFFIC,
+                "Other clients were using the server, so the requests that were sent alone did not run alone.",
+            )
+        )
     return warnings

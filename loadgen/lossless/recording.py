@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from loadgen.core.errors import InputError
 from loadgen.core.files import JsonLinesFile, decode_json, numbered_lines, pretty_json, read_stored, write_atomically
 from loadgen.core.records import Count, Positive, ServerInfo, Status
+from loadgen.core.warnings import Caveat
 
 T = TypeVar("T")
 
@@ -93,7 +94,7 @@ class RecordingInfo(Struct, kw_only=True):
     limit: Positive
     digest: str  # of everything that is asked: recordings match only if theirs are equal
     parts: list[Part]
-    warnings: list[str] = []
+    warnings: list[Caveat] = []
     id: str | None = None  # random, so that a copy of the folder is known as one
 
 

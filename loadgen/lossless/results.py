@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from loadgen.core.records import Status
 from loadgen.core.result import Result
+from loadgen.core.warnings import Caveat
 from loadgen.lossless.recording import Score
 
 Verdict = Literal["equivalent", "not_equivalent", "inconclusive"]
@@ -35,7 +36,7 @@ class LosslessRecording(Result, kw_only=True):
     version: str | None
     parts: list[PartFigures]
     scores: list[Score]
-    warnings: list[str]
+    warnings: list[Caveat]
 
 
 class Example(Struct, kw_only=True):
@@ -90,4 +91,4 @@ class LosslessComparison(Result, kw_only=True):
     floor_swing: float | None = None
     parts: list[PartComparison] = []
     scores: list[ScoreComparison] = []
-    warnings: list[str] = []
+    warnings: list[Caveat] = []

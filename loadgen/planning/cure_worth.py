@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from loadgen.analysis.run.summary import Summary
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.setup import Setup
 from loadgen.sim.simulate import simulate_setup
 from loadgen.workload.load import Load
@@ -25,7 +26,11 @@ def add_cures(found: Inspection, load: Load, setup: Setup) -> None:
     load = replace(load, agents=agents, limit=tasks, time_scale=0.0 if found.last_arrival_s else 1.0)
     before = _simulated(setup, load)
     if before.too_long:
-        found.warnings.append(f"The simulated rates leave out {before.too_long:,} tasks that outgrow --max-model-len.")
+        found.warnings.append(
+            Caveat(
+                Kind.LEFT_OUT, f"The simulated rates leave out {before.too_long:,} tasks that outgrow --max-model-len."
+            )
+        )
     for cause in [*causes, "all"] if len(causes) > 1 else causes:
         rate = _simulated(setup, replace(load, mend=cause)).tasks_per_hour
         found.cures.append(

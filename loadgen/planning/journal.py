@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from loadgen.core.files import JsonLinesFile, numbered_lines
+from loadgen.core.warnings import read_warning
 from loadgen.planning.points import PointJob, PointResult
 
 _FILES = "simulations-*.jsonl"
@@ -23,7 +24,9 @@ class Journal:
         self._version = version("agent-loadgen")
         self._paths = sorted(folder.glob(_FILES))
         lines = (line for path in self._paths for _, line in numbered_lines(path) if line.endswith("\n"))
-        self._kept = dict(msgspec.json.decode(line, type=tuple[str, PointResult]) for line in lines)
+        self._kept = dict(
+            msgspec.json.decode(line, type=tuple[str, PointResult], dec_hook=read_warning) for line in lines
+        )
         self._paths.append(folder / _FILES.replace("*", str(len(self._paths) + 1)))
         self._file = JsonLinesFile(self._paths[-1])
 

@@ -13,6 +13,7 @@ from loadgen.core.records import SolveRate
 from loadgen.core.run_folder import check_unused, new_folder
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import UNSTATED, choose_release
+from loadgen.core.warnings import Kind, of_kind
 from loadgen.live.fleet.parallel_jobs import open_runner
 from loadgen.live.settings import Endpoint
 from loadgen.planning.advice import Decision
@@ -189,6 +190,6 @@ def _warnings(decisions: Sequence[Decision], supply: TaskSupply, flags: Flags, s
 def _doubts(decision: Decision) -> Iterator[str]:
     """Each row keeps all of its own warnings. These are the ones that bear on the advice."""
     trial = decision.advised
-    yield from (f"{trial.setting.site.name}: {text}" for text in trial.pool.warnings if text.startswith("Extrapolated"))
+    yield from (each.about(trial.setting.site.name) for each in of_kind(trial.pool.warnings, Kind.EXTRAPOLATED))
     yield from trial.setting.server.warnings
     yield from command_warnings(trial.setting.server)

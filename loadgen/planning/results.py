@@ -15,6 +15,7 @@ from loadgen.core.files import read_stored
 from loadgen.core.records import Source
 from loadgen.core.result import Result
 from loadgen.core.vllm.releases.release import UNSTATED
+from loadgen.core.warnings import read_warning
 from loadgen.planning.goals import Goals
 
 FORMAT = 1
@@ -218,7 +219,7 @@ def read_plan(folder: Path | str) -> Plan:
         if content.get("source") != "measured":
             content.setdefault("vllm_version", UNSTATED)
         rows = [row | {"summary": row if row["fits"] else None} for row in content["rows"]]
-        return msgspec.convert(content | {"rows": rows, "folder": str(folder)}, Plan)
+        return msgspec.convert(content | {"rows": rows, "folder": str(folder)}, Plan, dec_hook=read_warning)
     except (msgspec.ValidationError, LookupError, TypeError) as error:
         raise InputError(f"{path} is not {what}: {error}.") from error
 

@@ -18,6 +18,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.release_checks import foreign_flags
 from loadgen.core.vllm.releases.release import Release, choose_release, nearest_release, version_by_labels
 from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.acceptance.rates import DraftRates
 from loadgen.sim.setup import Setup
 from loadgen.sim.sizing.cards import Card, find_card
@@ -131,7 +132,12 @@ class RecordedRun:
         flags, warnings = _overridden(as_it_ran.flags.without(*left_out), overrides), []
         if left_out := [*self._unknown_flags, *left_out]:
             names = ", ".join(name if name.isupper() else f"--{name}" for name in left_out)
-            warnings.append(f"{self.folder} ran with {names}, which {release} does not take. It is simulated without.")
+            warnings.append(
+                Caveat(
+                    Kind.OTHER_RELEASE,
+                    f"{self.folder} ran with {names}, which {release} does not take. It is simulated without.",
+                )
+            )
         blocks, block_bytes = as_it_ran.model.settings.num_gpu_blocks_override, as_it_ran.layout.block_bytes
         keeps_pool = not any(name in stated for name in _POOL_FLAGS)
         if keeps_pool and self._names_another_model(as_it_ran):
@@ -139,8 +145,12 @@ class RecordedRun:
         elif blocks and keeps_pool and draft_server(model, card, flags, release).layout.block_bytes != block_bytes:
             flags = flags.without(*_POOL_FLAGS[:2]).override(f"--kv-cache-memory-bytes {blocks * block_bytes}")
             warnings.append(
-                f"A block has another size than in the run, so the KV cache keeps the memory of its {blocks} blocks, "
-                "not their number. --num-gpu-blocks-override sets the number."
+                Caveat(
+                    Kind.ASSUMED,
+                    f"A block has another size than in the run, so the KV cache keeps the memory of its {blocks} "
+                    "blocks, not their number.",
+                    "--num-gpu-blocks-override sets the number.",
+                )
             )
         setup = Setup(model, hardware, flags, release, self._memory_correction(as_it_ran))
         return replace(setup, warnings=(*self._doubts(as_it_ran, setup.draft()), *warnings))
@@ -203,29 +213,46 @@ class RecordedRun:
             flags = flags.override(f"--max-num-seqs {min(reported.blocks, max(16, self.run.info.agents))}")
         return flags
 
-    def _doubts(self, as_it_ran: Server, server: Server) -> Iterator[str]:
+    def _doubts(self, as_it_ran: Server, server: Server) -> Iterator[Caveat]:
         reported, engine = self.reported, as_it_ran.engine
         if self.version and self.version != server.release.asked_for:
-            yield f"{self.folder} ran on vLLM {self.version}, and is simulated by the rules of {server.release}."
+            yield Caveat(
+                Kind.OTHER_RELEASE,
+                f"{self.folder} ran on vLLM {self.version}, and is simulated by the rules of {server.release}.",
+            )
         if reported.args is None:
             method = as_it_ran.drafter.method
             yield (
-                f"{self.folder} did not record its vLLM flags. Its cache settings come from its metrics, and these are "
-                f"assumed: {f'drafts by {method}, ' if method else ''}{server.engine.token_budget:,} tokens and "
-                f"{server.max_num_seqs} sequences a step, default CUDA graphs. Give the real flags after `--`."
+                Caveat(
+                    Kind.ASSUMED,
+                    f"{self.folder} did not record its vLLM flags. Its cache settings come from its metrics, and these "
+                    f"are assumed: {f'drafts by {method}, ' if method else ''}{server.engine.token_budget:,} tokens "
+                    f"and {server.max_num_seqs} sequences a step, default CUDA graphs.",
+                    "Give the real flags after `--`.",
+                )
             )
         if reported.block_size not in (engine.block_size, None):
             yield (
-                f"{self.folder} had blocks of {reported.block_size} tokens, and this model with its flags has "
-                f"{engine.block_size}. Check --model, and give the flags that are missing after `--`."
+                Caveat(
+                    Kind.ASSUMED,
+                    f"{self.folder} had blocks of {reported.block_size} tokens, and this model with its flags has "
+                    f"{engine.block_size}.",
+                    "Check --model, and give the flags that are missing after `--`.",
+                )
             )
         if uncounted := sum(step.prompt_tokens is None and not step.error for step in self.run.steps):
             yield (
-                f"{uncounted} steps in {self.folder} came without usage, so their tokens are estimated from their "
-                "text. Start vLLM with --enable-force-include-usage, and record again."
+                Caveat(
+                    Kind.ASSUMED,
+                    f"{uncounted} steps in {self.folder} came without usage, so their tokens are estimated from their "
+                    "text.",
+                    "Start vLLM with --enable-force-include-usage, and record again.",
+                )
             )
         if left_out := len(self.run.tasks) - len(self.tasks):
-            yield f"{left_out} of the tasks in {self.folder} did not complete there, and are left out."
+            yield Caveat(
+                Kind.LEFT_OUT, f"{left_out} of the tasks in {self.folder} did not complete there, and are left out."
+            )
 
 
 def open_recorded_run(folder: Path, *, several_engines: bool = False) -> RecordedRun:

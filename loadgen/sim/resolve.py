@@ -8,6 +8,7 @@ from loadgen.core.errors import InputError
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import choose_release
 from loadgen.core.vllm.server_settings import with_config_file
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.logged_memory import with_logged_memory
 from loadgen.sim.recorded_run import RecordedRun, UnknownModelError
 from loadgen.sim.resolve_names import preset_for, require_same_model
@@ -50,7 +51,7 @@ def resolve_hardware(card: Name, profile: Name, like: RecordedRun | None = None)
 
 def resolve_model(
     model: Name, flags: Flags, like: RecordedRun | None, hardware: Sequence[Hardware]
-) -> tuple[ModelConfig, list[str]]:
+) -> tuple[ModelConfig, list[Caveat]]:
     """The model, and what was assumed to find it."""
     flags = with_config_file(flags)
     if model:
@@ -68,14 +69,18 @@ def resolve_model(
         if len(names) != 1:
             raise
     name = names.pop()
-    return load_model(name), [f"The run's model cannot be found, so it is taken to be the profile's, {name}."]
+    return load_model(name), [
+        Caveat(Kind.ASSUMED, f"The run's model cannot be found, so it is taken to be the profile's, {name}.")
+    ]
 
 
-def _pasted_model(name: str) -> tuple[ModelConfig, list[str]]:
+def _pasted_model(name: str) -> tuple[ModelConfig, list[Caveat]]:
     """The line may come from another machine, whose folders are not here, or name a gated checkpoint."""
     try:
         return load_model(name), []
     except InputError as error:
         if preset := preset_for(name):
-            return load_model(preset), [f"The config of {name} cannot be had, so the preset {preset} stands for it."]
+            return load_model(preset), [
+                Caveat(Kind.ASSUMED, f"The config of {name} cannot be had, so the preset {preset} stands for it.")
+            ]
         raise InputError(f"The pasted line's model cannot be read. {str(error).removeprefix('--model ')}") from error

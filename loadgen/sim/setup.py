@@ -6,6 +6,7 @@ from typing import Self
 
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import Release
+from loadgen.core.warnings import Caveat
 from loadgen.sim.sizing.model_config import ModelConfig
 from loadgen.sim.sizing.server import Server, draft_server, size_server
 from loadgen.sim.timing.profile import Hardware
@@ -18,7 +19,7 @@ class Setup:
     flags: Flags
     release: Release
     extra_bytes: float | None = None  # more free memory than estimated, where a measured run showed it
-    warnings: tuple[str, ...] = ()  # what had to be assumed to arrive at it
+    warnings: tuple[Caveat, ...] = ()  # what had to be assumed to arrive at it
 
     def with_flags(self, arguments: str | Sequence[str]) -> Self:
         return replace(self, flags=self.flags.override(arguments))

@@ -11,6 +11,7 @@ from loadgen.analysis.comparison.results import Comparison
 from loadgen.analysis.run.server_counters import acceptance_by_position
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.draft_rates import length_of, rates_for
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.acceptance.break_even import find_break_even
 from loadgen.sim.acceptance.rates import DraftRates, published_for
 from loadgen.sim.fleet.routing import Deployment, SimulatedRouting
@@ -36,7 +37,10 @@ def add_break_even(
         simulation = _simulation(recording, resolve(recording), DraftRates(tuple(rates), "measured"))
         tie = _tie(recording, simulation, 1 + change if adds else 1 / (1 + change), length_of(rates))
     except InputError as error:
-        warning = f"The draft acceptance at which speculation would break even could not be simulated. {error}"
+        warning = Caveat(
+            Kind.UNKNOWN_FIGURE,
+            f"The draft acceptance at which speculation would break even could not be simulated. {error}",
+        )
         return replace(comparison, warnings=[*comparison.warnings, warning])
     drafter, published = simulation.server.drafter, published_for(simulation.server)
     return replace(

@@ -7,6 +7,7 @@ from loadgen.analysis.comparison.compare import check_max_loss, compare_runs, ga
 from loadgen.analysis.comparison.folders import read_launches
 from loadgen.analysis.comparison.launches import median_summary
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.warnings import Kind
 from loadgen.sim.resolve import resolve_hardware, resolve_model, resolve_setup
 from loadgen.study.break_even import add_break_even
 from loadgen.study.results import ArmReport, Role, Study
@@ -54,7 +55,7 @@ def compare_as_study(
         arms={role: median_summary(found) for role, found in launches.items()},
         comparisons={"candidate": comparison},
         details=details,
-        warnings=[warning for warning in comparison.warnings if warning != comparison.why_no_interval],
+        warnings=[warning for warning in comparison.warnings if warning.kind is not Kind.NO_INTERVAL],
     )
 
 

@@ -9,6 +9,7 @@ from loadgen.core.vllm.draft_methods import method_named
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.study.arm import Arm
 from loadgen.study.results import Role
 from loadgen.study.scenario.arms import CONTROL_PREFIXES
@@ -23,7 +24,7 @@ SMALLEST_CUT = 0.01  # two launches of one server can differ by less
 class Controls:
     arms: list[Arm] = field(default_factory=list)  # identical ones stand once
     names: dict[tuple[str, Role], str] = field(default_factory=dict)  # by candidate and role
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Caveat] = field(default_factory=list)
 
     def add(self, candidate: Arm, control: Arm, existing: Sequence[Arm]) -> None:
         twins = (arm for arm in (*existing, *self.arms) if arm.work == control.work)
@@ -43,15 +44,22 @@ def plan_controls(arms: Sequence[Arm], servers: Mapping[str, ServerInfo], *, cut
             continue
         ours, theirs = KvPool.reported_by(servers[baseline.name]), KvPool.reported_by(servers[candidate.name])
         if ours is None or theirs is None:
-            controls.warnings.append(f"{candidate.name} has no control: a server's metrics did not give its KV size.")
+            controls.warnings.append(
+                Caveat(
+                    Kind.NO_CONTROL, f"{candidate.name} has no control: a server's metrics did not give its KV size."
+                )
+            )
             continue
         if ours.has_several_groups and candidate.release != baseline.release:
             continue  # two releases count the tokens of such a cache in different ways
         if ours.has_several_groups and not ours.has_states and _in_flight(baseline) != _in_flight(candidate):
             controls.warnings.append(
-                f"{candidate.name} has no control: vLLM's KV size for a sliding-window model depends on the tokens in "
-                f"flight, and {baseline.name} has other ones. Give both the same --max-num-batched-tokens and "
-                "--no-async-scheduling."
+                Caveat(
+                    Kind.NO_CONTROL,
+                    f"{candidate.name} has no control: vLLM's KV size for a sliding-window model depends on the "
+                    f"tokens in flight, and {baseline.name} has other ones.",
+                    "Give both the same --max-num-batched-tokens and --no-async-scheduling.",
+                )
             )
             continue
         large, small = ours.at_context(theirs.context).tokens, theirs.tokens
@@ -64,8 +72,12 @@ def plan_controls(arms: Sequence[Arm], servers: Mapping[str, ServerInfo], *, cut
         for role, model, pool, tokens in compress(kinds, (cut, reverse)):
             if model.url:
                 controls.warnings.append(
-                    f"{candidate.name} has no {role.replace('_', ' ')}: {model.name} was already up, so it cannot be "
-                    "started again with another KV size. Give it flags in place of its url."
+                    Caveat(
+                        Kind.NO_CONTROL,
+                        f"{candidate.name} has no {role.replace('_', ' ')}: {model.name} was already up, so it cannot "
+                        "be started again with another KV size.",
+                        "Give it flags in place of its url.",
+                    )
                 )
             else:
                 controls.add(candidate, _control(candidate, role, model, pool, theirs.context, tokens), arms)

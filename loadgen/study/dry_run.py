@@ -12,6 +12,7 @@ from loadgen.core.observer import Observer
 from loadgen.core.result import Result
 from loadgen.core.secrets import mask_text
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.study.arm import Arm
 from loadgen.study.controls import BLOCKS_FLAG, SEQUENCES_FLAG
 from loadgen.study.findings import Findings
@@ -42,7 +43,7 @@ class DryRun(Result, kw_only=True):
     folder: str
     arms: dict[str, PlannedArm]
     seconds: float | None
-    warnings: list[str]
+    warnings: list[Caveat]
 
 
 def dry_run(name: Path | str, overrides: Overrides, out: Path | None) -> DryRun:
@@ -50,27 +51,42 @@ def dry_run(name: Path | str, overrides: Overrides, out: Path | None) -> DryRun:
     make_workload(scenario.arms[0].load)
     folder = scenario.folder
     refusals = filter(None, (why_unservable(scenario, arm) for arm in scenario.arms))
-    warnings = [*(f"The study would not start. {refusal}" for refusal in refusals), *scenario.warnings]
+    warnings = [
+        *(Caveat(Kind.MAY_NOT_START, f"The study would not start. {refusal}") for refusal in refusals),
+        *scenario.warnings,
+    ]
     warnings += flag_warnings(scenario)
     doubts = {arm.written_for: problem for arm in scenario.arms if (problem := why_not_on(arm.release, scenario, arm))}
     if doubts and not any(arm.stated_version or version_started(scenario, arm) for arm in scenario.arms):
         overrides = replace(overrides, vllm_version=min(doubts))
-        warnings.append(f"This is worked out for vLLM {min(doubts)}. {doubts[min(doubts)]}")
+        warnings.append(Caveat(Kind.OTHER_RELEASE, f"This is worked out for vLLM {min(doubts)}. {doubts[min(doubts)]}"))
     arms, load_s = list(scenario.arms), dict[str, float]()
     with TemporaryDirectory() as scratch:
         try:
             rehearsal = _rehearse(load_scenario(name, True, overrides, scratch), Path(scratch))
         except InputError as error:
-            warnings.append(f"The time and the controls are unknown, since the study cannot be simulated. {error}")
+            warnings.append(
+                Caveat(
+                    Kind.UNKNOWN_FIGURE,
+                    f"The time and the controls are unknown, since the study cannot be simulated. {error}",
+                )
+            )
         else:
             load_s = {arm: _load_s(rehearsal, arm) for arm, runs in rehearsal.runs.items() if runs}
             arms += [_for_real(control, rehearsal, scenario) for control in rehearsal.controls.arms]
             failures = ((arm, records[0].failure) for arm, records in rehearsal.records.items() if records)
-            warnings += [f"{arm}, by simulation: {failure}" for arm, failure in failures if failure]
+            warnings += [
+                Caveat(Kind.MAY_NOT_START, f"{arm}, by simulation: {failure}") for arm, failure in failures if failure
+            ]
     if len(arms) > len(scenario.arms):
-        warnings.append("The controls are those that the simulator expects. The servers' own KV sizes will decide.")
+        warnings.append(
+            Caveat(
+                Kind.ASSUMED,
+                "The controls are those that the simulator expects. The servers' own KV sizes will decide.",
+            )
+        )
     if scenario.lossless:
-        warnings.append("The time leaves out the lossless recordings.")
+        warnings.append(Caveat(Kind.LEFT_OUT, "The time leaves out the lossless recordings."))
     resume = Resume(scenario, RealBench(scenario, Observer()))
     planned = {arm.name: _planned(arm, scenario, resume, folder, load_s.get(arm.name)) for arm in arms}
     total_s = sum(arm.launches * (arm.seconds or START_AND_STOP_S) for arm in planned.values()) if load_s else None

@@ -19,6 +19,7 @@ from loadgen.core.run_folder import read_run
 from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.server_settings import with_config_file
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.fleet.parallel_jobs import open_runner
 from loadgen.lossless.check.compare import compare_lossless
 from loadgen.lossless.results import LosslessComparison
@@ -31,7 +32,7 @@ from loadgen.study.ranking import ranked
 from loadgen.study.results import ArmReport, Study
 from loadgen.study.scenario.arms import distinct_flags, other_choices
 from loadgen.study.scenario.scenario import Scenario
-from loadgen.study.warnings import in_a_scenarios_words, study_warnings
+from loadgen.study.warnings import study_warnings, with_keys_for_flags
 
 
 @dataclass
@@ -120,15 +121,15 @@ class Findings:
                 streams: _tokens_per_s([plain_folder(folder.parent, streams) for folder in folders])
                 for streams in (self.scenario.plain_loads() if folders else ())
             },
-            failure=None if folders else in_a_scenarios_words(str(failure)),
+            failure=None if folders else with_keys_for_flags(str(failure)),
             interrupted=interrupted,
         )
 
-    def _other_releases(self, details: Mapping[str, ArmReport]) -> Iterator[str]:
+    def _other_releases(self, details: Mapping[str, ArmReport]) -> Iterator[Caveat]:
         pairs = ((arm.stated_version, details[arm.name].vllm_version) for arm in self.scenario.arms)
         for stated, found in () if self.scenario.simulated else dict.fromkeys(pairs):
             if stated and found and stated != found:
-                yield f"The scenario is for vLLM {stated}, and was measured on {found}."
+                yield Caveat(Kind.OTHER_RELEASE, f"The scenario is for vLLM {stated}, and was measured on {found}.")
 
     def _check_answers(self, arm: Arm) -> LosslessComparison | None:
         ours, theirs = (launch_folder(self.folder, name, 1) for name in (str(arm.baseline), arm.name))

@@ -14,6 +14,7 @@ from loadgen.core.files import decode_json, pretty_json, read_stored, read_text,
 from loadgen.core.records import RunInfo
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import UNSTATED
+from loadgen.core.warnings import Caveat
 from loadgen.study.ranking import ranked
 from loadgen.study.results import FORMAT, Study
 
@@ -37,7 +38,7 @@ class LaunchRecord(Struct, kw_only=True):
     command: str | None = None
     failure: str | None = None
     incomplete: bool = False  # it has a result, but a part of it is missing
-    warnings: list[str] = []
+    warnings: list[Caveat] = []
 
 
 def launch_folder(study: Path, arm: str, launch: int) -> Path:

@@ -9,6 +9,7 @@ from loadgen.analysis.comparison.noise import UNSEEN_LAUNCHES
 from loadgen.analysis.comparison.results import Comparison, Difference
 from loadgen.analysis.comparison.same_work import apart
 from loadgen.core.records import Run
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.lossless.results import LosslessComparison
 from loadgen.study.arm import Arm
 from loadgen.study.results import ArmReport
@@ -52,8 +53,12 @@ def judge(
     if drift:
         comparison.memory_share = None
         comparison.warnings.append(
-            f"The host's speed varied: on one stream the baseline made {drift[0]:,.1f} tokens a second and its control "
-            f"{drift[1]:,.1f}. The interval allows for that, and the cause of a loss is left open. Use --launches 3."
+            Caveat(
+                Kind.NOT_STEADY,
+                f"The host's speed varied: on one stream the baseline made {drift[0]:,.1f} tokens a second and its "
+                f"control {drift[1]:,.1f}. The interval allows for that, and the cause of a loss is left open.",
+                "Use --launches 3.",
+            )
         )
     if streams := max(theirs.plain_tokens_per_s, default=None):
         before, after = ours.plain_tokens_per_s[streams], theirs.plain_tokens_per_s[streams]

@@ -15,6 +15,7 @@ from loadgen.core.observer import Observer
 from loadgen.core.records import RunInfo, ServerInfo
 from loadgen.core.secrets import MASK, mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.discovery import discover
 from loadgen.live.launch.launcher import launched
@@ -122,7 +123,7 @@ class RealBench:
                     return corrected
                 self._load(job, endpoint, record)
                 if cause := server.why_it_broke():
-                    record.warnings.append(f"The server died near the end. {cause}")
+                    record.warnings.append(Caveat(Kind.SERVER_FAULT, f"The server died near the end. {cause}"))
             except ServerError as error:
                 cause = server.why_it_broke()
                 raise ServerError(f"The server died under load. {cause}") if cause else error from None
@@ -149,7 +150,7 @@ class RealBench:
                     record.incomplete |= made.status != "finished"
             except ServerError as error:
                 record.incomplete = True
-                record.warnings.append(f"Its answers could not be recorded. {error}")
+                record.warnings.append(Caveat(Kind.UNKNOWN_FIGURE, f"Its answers could not be recorded. {error}"))
 
     def _run(self, arm: Arm, name: str, endpoint: Endpoint, load: Load, folder: Path) -> None:
         scenario, sampling = self._scenario, self._scenario.sampling

@@ -9,6 +9,7 @@ from loadgen.analysis.comparison.results import Comparison, Metric
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.records import Source
 from loadgen.core.result import Result
+from loadgen.core.warnings import Caveat
 from loadgen.lossless.results import LosslessComparison
 
 FORMAT = 1
@@ -74,7 +75,7 @@ class Study(Result, kw_only=True):
     lossless: dict[str, LosslessComparison] = {}  # by candidate
     ranking: list[Rank] = []  # fastest first, and then those that cannot be judged
     recommendation: Recommendation | None = None
-    warnings: list[str] = []
+    warnings: list[Caveat] = []
 
     @property
     def own_arms(self) -> list[str]:

@@ -4,71 +4,71 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from loadgen.analysis.comparison.comparability import acceptance_warning
+from loadgen.core.vllm.releases.flag_table import SPELLINGS
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.study.folder import LaunchRecord
 from loadgen.study.results import Study
+from loadgen.study.scenario.keys import KEYS_BY_FLAG
+from loadgen.study.scenario.scenario import Overrides
 
-# A run's warnings name flags that `loadgen study` does not have.
-_KEYS_FOR_FLAGS = {
-    "--acceptance-length, or --like a run that measured it": "the arm a simulation.acceptance_length",
-    "--acceptance-length": "simulation.acceptance_length",
-    "give --vllm-version": "set vllm_version to",
-    "--max-tokens": "requests.max_tokens",
-    "--duration": "workload.duration",
-    "--dcgm-url": "energy.dcgm_url",
-    "--metrics-url": "connection.metrics_url",
-    "--stall-timeout": "connection.stall_timeout",
-    "--timeout": "connection.timeout",
-}
-_SAID_BY_A_COMPARISON = re.compile("[Dd]raft acceptance (is|was) |(are not|were) graded")
+_SAID_BY_A_COMPARISON = (Kind.ASSUMED_ACCEPTANCE, Kind.ACCEPTANCE_FROM_TEXT, Kind.FORCED_ACCEPTANCE)
+_CURES_IN_A_SCENARIO = {Kind.ASSUMED_ACCEPTANCE: "Give the arm a simulation.acceptance_length."}
+_STILL_FLAGS = {*SPELLINGS, *("--" + name.replace("_", "-") for name in Overrides._fields)}  # vLLM's, and the study's
+_FLAG = re.compile(r"--[a-z][a-z-]*")
 _FIGURE = re.compile(r"\d[\d,.]*")
 
 
 def study_warnings(
-    study: Study, general: Sequence[str], records: Mapping[str, Sequence[LaunchRecord]]
-) -> Iterator[str]:
+    study: Study, general: Sequence[Caveat], records: Mapping[str, Sequence[LaunchRecord]]
+) -> Iterator[Caveat]:
     """One that several arms share stands once, and names them."""
     if study.status == "interrupted":
-        yield "This study was interrupted. Run the same command again: it keeps the finished arms, and goes on."
+        cure = "Run the same command again: it keeps the finished arms, and goes on."
+        yield Caveat(Kind.PARTIAL, "This study was interrupted.", cure)
     yield from general
-    arms_of: dict[str, dict[str, None]] = defaultdict(dict)
-    for name, text in (*_of_launches(study, records), *_of_runs(study), *_of_comparisons(study)):
-        arms_of[in_a_scenarios_words(text)][name] = None
-    for text, names in arms_of.items():
+    arms_of: dict[Caveat, dict[str, None]] = defaultdict(dict)
+    for name, warning in (*_of_launches(study, records), *_of_runs(study), *_of_comparisons(study)):
+        arms_of[for_a_scenario(warning)][name] = None
+    for warning, names in arms_of.items():
         of_all = len(names) > 1 and names.keys() >= study.comparisons.keys()
-        yield text if of_all else f"{', '.join(names)}: {text}"
+        yield warning if of_all else warning.about(", ".join(names))
 
 
-def in_a_scenarios_words(warning: str) -> str:
-    for flags, keys in _KEYS_FOR_FLAGS.items():
-        warning = warning.replace(flags, keys)
-    return warning
+def for_a_scenario(warning: Caveat) -> Caveat:
+    cure = _CURES_IN_A_SCENARIO.get(warning.kind, warning.cure)
+    return Caveat(warning.kind, with_keys_for_flags(warning.cause), with_keys_for_flags(cure))
 
 
-def _of_launches(study: Study, records: Mapping[str, Sequence[LaunchRecord]]) -> Iterator[tuple[str, str]]:
+def with_keys_for_flags(message: str) -> str:
+    """Most flags of `loadgen run` are keys of a scenario, and `loadgen study` does not take them."""
+    return _FLAG.sub(lambda flag: flag[0] if flag[0] in _STILL_FLAGS else KEYS_BY_FLAG.get(flag[0], flag[0]), message)
+
+
+def _of_launches(study: Study, records: Mapping[str, Sequence[LaunchRecord]]) -> Iterator[tuple[str, Caveat]]:
     for name in study.details:
         for record in records[name]:
-            yield from ((name, text) for text in record.warnings)
+            yield from ((name, warning) for warning in record.warnings)
             if record.failure and name in study.arms:
-                yield name, f"A launch failed, and is left out. {record.failure}"
+                yield name, Caveat(Kind.SERVER_FAULT, f"A launch failed, and is left out. {record.failure}")
 
 
-def _of_runs(study: Study) -> Iterator[tuple[str, str]]:
-    """Those that every run has, and those of the runs that the decision rests on. One stands for its likes."""
+def _of_runs(study: Study) -> Iterator[tuple[str, Caveat]]:
+    """Those that every run has, and those of the runs that the decision rests on."""
     runs = {rank.arm: study.arms[rank.arm].warnings for rank in study.ranking}
     decisive = [study.recommendation.arm] if study.recommendation and len(runs) > 2 else list(runs)[:2]
-    first_of_its_kind: dict[str, str] = {}
-    for name, texts in runs.items():
-        for text in texts:
-            matters = name in decisive or all(text in others for others in runs.values())
-            is_repeat = study.comparisons and _SAID_BY_A_COMPARISON.search(text)
-            if matters and not is_repeat and first_of_its_kind.setdefault(_FIGURE.sub("", text), text) == text:
-                yield name, text
+    first: dict[str, Caveat] = {}  # of those that differ only in their figures
+    for name, warnings in runs.items():
+        for warning in warnings:
+            matters = name in decisive or all(warning in others for others in runs.values())
+            is_repeat = study.comparisons and warning.kind in _SAID_BY_A_COMPARISON
+            if matters and not is_repeat and first.setdefault(_FIGURE.sub("", warning), warning) == warning:
+                yield name, warning
 
 
-def _of_comparisons(study: Study) -> Iterator[tuple[str, str]]:
+def _of_comparisons(study: Study) -> Iterator[tuple[str, Caveat]]:
     for name, comparison in study.comparisons.items():
-        basis = comparison.acceptance_basis
-        settled = acceptance_warning(basis) if basis and comparison.acceptance_can_turn is False else None
-        in_the_verdict = comparison.why_no_interval if len(study.own_arms) == 2 else None
-        yield from ((name, text) for text in comparison.warnings if text not in (settled, in_the_verdict))
+        needless = {
+            Kind.ACCEPTANCE_DECIDES: comparison.acceptance_can_turn is False,
+            Kind.NO_INTERVAL: len(study.own_arms) == 2,  # the verdict says why
+        }
+        yield from ((name, warning) for warning in comparison.warnings if not needless.get(warning.kind))

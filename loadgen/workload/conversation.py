@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loadgen.core.shape import StepShape, StepSize, TaskShape
+from loadgen.core.warnings import Caveat
 from loadgen.workload.logged_text import TextSample
 from loadgen.workload.messages import Message, ToolCall
 
@@ -86,7 +87,7 @@ class Workload(Protocol):
         """Whether opening or advancing a task takes long enough to be kept off the event loop."""
 
     @property
-    def warnings(self) -> Sequence[str]:
+    def warnings(self) -> Sequence[Caveat]:
         """What was estimated, assumed or skipped to make these tasks. It belongs in the summary of any run on them."""
 
     def arrival_s(self, number: int) -> float | None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from loadgen.core.shape import StepSize, TaskShape, growing_task
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.workload.conversation import Conversation
 from loadgen.workload.load import Load
 from loadgen.workload.logged_text import TextSample
@@ -107,8 +108,11 @@ class LongShapeWorkload:
         self._kind = LONG_SHAPES[load.tasks]
         self.count = load.task_count(default=self._kind.default_tasks)
         self.warnings = [
-            f"`{load.tasks}` is a made-up workload without text, sized after public traces. {self._kind.assumed} "
-            "--trace takes your own traffic."
+            Caveat(
+                Kind.ASSUMED,
+                f"`{load.tasks}` is a made-up workload without text, sized after public traces. {self._kind.assumed}",
+                "--trace takes your own traffic.",
+            )
         ]
 
     def arrival_s(self, number: int) -> float | None:

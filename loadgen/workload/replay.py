@@ -6,6 +6,7 @@ from hashlib import shake_128
 from msgspec.structs import replace
 
 from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, conversations, shared_tokens
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.workload.conversation import Conversation, Ending, Reply, Request, Subagent
 from loadgen.workload.load import Load
 from loadgen.workload.logged_text import TextSample
@@ -18,7 +19,7 @@ class ReplayWorkload:
     may_block = True
 
     def __init__(
-        self, shapes: Sequence[TaskShape], load: Load, warnings: Sequence[str] = (), text: TextSample | None = None
+        self, shapes: Sequence[TaskShape], load: Load, warnings: Sequence[Caveat] = (), text: TextSample | None = None
     ) -> None:
         self._shapes, self._text = shapes, text
         self._load = load
@@ -26,8 +27,12 @@ class ReplayWorkload:
         self.warnings = [*warnings, *too_few_tasks(len(shapes), load)]
         if not load.rate and load.time_scale and any(shape.arrival_s for shape in shapes[: self.count]):
             self.warnings.append(
-                "No task starts before its recorded time, so tasks an hour cannot exceed the trace's own rate, and "
-                "--agents caps how many run at once. --time-scale 0 measures what the server can do."
+                Caveat(
+                    Kind.CLIENT_LIMITS,
+                    "No task starts before its recorded time, so tasks an hour cannot exceed the trace's own rate, "
+                    "and --agents caps how many run at once.",
+                    "--time-scale 0 measures what the server can do.",
+                )
             )
 
     def arrival_s(self, number: int) -> float | None:
@@ -67,9 +72,12 @@ def paced_arrival_s(number: int, recorded_s: float | None, load: Load) -> float 
     return recorded_s * load.time_scale
 
 
-def too_few_tasks(count: int, load: Load) -> Iterator[str]:
+def too_few_tasks(count: int, load: Load) -> Iterator[Caveat]:
     if load.limit and load.limit > count:
-        yield f"--limit is {load.limit:,} and the trace holds {count:,}. No task is repeated: it would be found cached."
+        yield Caveat(
+            Kind.UNUSED_SETTING,
+            f"--limit is {load.limit:,} and the trace holds {count:,}. No task is repeated: it would be found cached.",
+        )
 
 
 def seeded_tokens(segment: Segment, seed: int) -> list[int]:

@@ -6,19 +6,22 @@ from loadgen.analysis.comparison.interval import estimate_change
 from loadgen.analysis.comparison.launches import ComparedArm
 from loadgen.analysis.comparison.results import Comparison, Difference, Metric
 from loadgen.analysis.comparison.same_work import load_differences
+from loadgen.core.warnings import Caveat, Kind
 
 
 def control_rate(
     control: ComparedArm, metric: Metric, *, set_like: ComparedArm, sized_like: ComparedArm
-) -> tuple[float | None, list[str]]:
+) -> tuple[float | None, list[Caveat]]:
     """A control has one arm's KV size and the other's settings. Any other gives no rate, and a warning."""
     reason = why_unfit(control, sized_like) or _why_other_size(control, sized_like) or _why_unlike(control, set_like)
     if reason:
-        return None, [f"{reason} Until then it is left out, and says nothing about the cause."]
+        return None, [Caveat(Kind.NO_CONTROL, f"{reason} Until then it is left out, and says nothing about the cause.")]
     if (rate := control.rate(metric)) is not None:
         return rate, []
     solve_rate = (set_like.rate(metric) or 0) / (set_like.rate("tasks_per_hour") or 1)
-    assumption = f"The {control.name} was not graded, and is taken to solve the same share as the {set_like.name}."
+    assumption = Caveat(
+        Kind.ASSUMED, f"The {control.name} was not graded, and is taken to solve the same share as the {set_like.name}."
+    )
     return solve_rate * (control.rate("tasks_per_hour") or 0), [assumption]
 
 

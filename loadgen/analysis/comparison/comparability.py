@@ -6,6 +6,7 @@ from loadgen.analysis.comparison.launches import ComparedArm, Launch, is_copy
 from loadgen.analysis.comparison.results import AcceptanceBasis, Difference
 from loadgen.analysis.comparison.same_work import apart, paired_tasks, solved_differently
 from loadgen.analysis.run.warnings import distortions
+from loadgen.core.warnings import Caveat, Kind
 
 MAX_LOST_SHARE = 0.02  # of a run's tasks; a smaller loss widens the interval
 PACED_SHARE = 0.8  # of the offered rate; a server that keeps up falls short of it by its last tasks' time
@@ -70,7 +71,7 @@ def kept_up(launch: Launch) -> bool:
     return (summary.tasks_per_hour or 0) >= PACED_SHARE * summary.offered_per_hour
 
 
-def doubts(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
+def doubts(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[Caveat]:
     """For a comparison that has an interval."""
     yield from solved_differently(baseline, candidate)
     for arm in (baseline, candidate):
@@ -78,21 +79,30 @@ def doubts(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
         yield from _unsteady_cache(arm)
     simulated = (arm.typical.summary for arm in (baseline, candidate) if arm.typical.summary.source == "simulated")
     if not all(summary.calibration and summary.calibration.rate_factors for summary in simulated):
-        yield "A simulated run was stored without its error, so that is assumed. Simulate it again to get its own."
+        yield Caveat(
+            Kind.ASSUMED,
+            "A simulated run was stored without its error, so that is assumed.",
+            "Simulate it again to get its own.",
+        )
     if any(arm.typical.summary.offered_per_hour for arm in (baseline, candidate)):
-        yield (
-            "Tasks arrived on a schedule, which caps tasks an hour, so the servers may differ by more than this shows. "
-            + CLOSED_LOOP
+        yield Caveat(
+            Kind.NOT_COMPARABLE,
+            "Tasks arrived on a schedule, which caps tasks an hour, so the servers may differ by more than this shows.",
+            CLOSED_LOOP,
         )
 
 
-def repeats(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
+def repeats(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[Caveat]:
     for arm in (baseline, candidate):
         if arm.copies:
-            yield f"The {arm.name}'s folder holds copies of one run, which count as one launch."
+            yield Caveat(
+                Kind.NOT_COMPARABLE, f"The {arm.name}'s folder holds copies of one run, which count as one launch."
+            )
     measured = (launch.run for launch in baseline.launches if launch.summary.source == "measured")
     if any(is_copy(run, launch.run) for run in measured for launch in candidate.launches):
-        yield "The same run stands in both the baseline and the candidate. Check the two folders."
+        yield Caveat(
+            Kind.NOT_COMPARABLE, "The same run stands in both the baseline and the candidate.", "Check the two folders."
+        )
 
 
 def acceptance_basis(launch: Launch) -> AcceptanceBasis | None:
@@ -111,10 +121,11 @@ def acceptance_basis(launch: Launch) -> AcceptanceBasis | None:
     return "forced_text" if forced else None
 
 
-def acceptance_warning(basis: AcceptanceBasis) -> str:
-    return (
-        f"The draft acceptance {_ACCEPTANCE_ORIGINS[basis]}, and the speed of speculation depends on it. "
-        "`loadgen run` on graded tasks, with the real model, measures it."
+def acceptance_warning(basis: AcceptanceBasis) -> Caveat:
+    return Caveat(
+        Kind.ACCEPTANCE_DECIDES,
+        f"The draft acceptance {_ACCEPTANCE_ORIGINS[basis]}, and the speed of speculation depends on it.",
+        "`loadgen run` on graded tasks, with the real model, measures it.",
     )
 
 
@@ -128,10 +139,12 @@ def lost_share(launch: Launch, other: Launch) -> float:
     return lost / len(launch.run.tasks)
 
 
-def _lost_tasks(arm: ComparedArm) -> Iterator[str]:
+def _lost_tasks(arm: ComparedArm) -> Iterator[Caveat]:
     worst = max(arm.launches, key=lambda launch: launch.summary.errored + launch.summary.too_long)
     if worst.summary.errored or worst.summary.too_long:
-        yield f"The {arm.name} lost tasks, which took time and are not counted: {_losses(worst)}"
+        yield Caveat(
+            Kind.FAILED_TASKS, f"The {arm.name} lost tasks, which took time and are not counted: {_losses(worst)}"
+        )
 
 
 def _losses(launch: Launch) -> str:
@@ -142,10 +155,14 @@ def _losses(launch: Launch) -> str:
     return f"of {len(launch.run.tasks):,}, {listed}. {cure}"
 
 
-def _unsteady_cache(arm: ComparedArm) -> Iterator[str]:
+def _unsteady_cache(arm: ComparedArm) -> Iterator[Caveat]:
     sizes = sorted(filter(None, (launch.summary.kv_cache_tokens for launch in arm.launches)))
     if sizes and apart(sizes[0], sizes[-1], KV_TOLERANCE):
         yield (
-            f"The {arm.name}'s launches had KV sizes from {sizes[0]:,} to {sizes[-1]:,} tokens, which adds to the "
-            "noise. --kv-cache-memory-bytes gives every launch the same size."
+            Caveat(
+                Kind.NOT_COMPARABLE,
+                f"The {arm.name}'s launches had KV sizes from {sizes[0]:,} to {sizes[-1]:,} tokens, which adds to the "
+                "noise.",
+                "--kv-cache-memory-bytes gives every launch the same size.",
+            )
         )

@@ -13,6 +13,7 @@ from loadgen.analysis.estimate import Estimate, Verdict, simulated_ratio
 from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError
 from loadgen.core.records import Run
+from loadgen.core.warnings import Caveat, Kind
 
 
 def compare_runs(
@@ -61,7 +62,8 @@ def compare_runs(
         acceptance_basis=basis,
         like_for_like=not loads and not any(each.name in ("model", "card", "source") for each in servers),
     )
-    warnings = [*filter(None, [change.why_no_interval]), *comparability.repeats(before, after)]
+    warnings = [Caveat(Kind.NO_INTERVAL, change.why_no_interval)] if change.why_no_interval else []
+    warnings += comparability.repeats(before, after)
     if estimate.interval:
         warnings += [*_metric_doubts(before, after, metric), *comparability.doubts(before, after)]
         warnings += [comparability.acceptance_warning(basis)] if basis else []
@@ -122,8 +124,8 @@ def _metric(baseline: ComparedArm, candidate: ComparedArm) -> Metric:
     return "solved_per_hour" if graded else "tasks_per_hour"
 
 
-def _metric_doubts(baseline: ComparedArm, candidate: ComparedArm, metric: Metric) -> Iterator[str]:
+def _metric_doubts(baseline: ComparedArm, candidate: ComparedArm, metric: Metric) -> Iterator[Caveat]:
     bases = [arm.typical.summary.solved_basis for arm in (baseline, candidate)]
     if metric == "tasks_per_hour" and any(bases):
         cause = "The baseline solved no task" if all(bases) else "Not every run was graded"
-        yield f"{cause}, so finished tasks are compared, whether right or wrong."
+        yield Caveat(Kind.NOT_COMPARABLE, f"{cause}, so finished tasks are compared, whether right or wrong.")

@@ -8,6 +8,7 @@ from loadgen.analysis.estimate import Basis
 from loadgen.analysis.estimate import Verdict as Verdict
 from loadgen.core.records import Source
 from loadgen.core.result import Result
+from loadgen.core.warnings import Caveat
 
 Metric = Literal["solved_per_hour", "tasks_per_hour"]
 AcceptanceBasis = Literal["assumed", "from_text", "synthetic", "forced_text"]
@@ -69,7 +70,7 @@ class Comparison(Result, kw_only=True):
     acceptance_can_turn: bool | None = None  # False: they would tie at no acceptance; None: not simulated
     answers: Literal["equivalent", "not_equivalent", "inconclusive"] | None = None  # from the lossless check
 
-    warnings: list[str] = []
+    warnings: list[Caveat] = []
 
     @property
     def sole_difference(self) -> Difference | None:

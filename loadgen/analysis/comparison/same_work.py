@@ -12,6 +12,7 @@ from loadgen.analysis.comparison.launches import ComparedArm
 from loadgen.analysis.comparison.results import Difference
 from loadgen.core.records import Run, TaskRecord
 from loadgen.core.shape import StepShape, TaskShape, conversations
+from loadgen.core.warnings import Caveat, Kind
 
 WORK_SETTINGS = (
     *("rate", "duration", "tool_delay", "think_time", "time_scale", "max_steps", "natural", "warm_up"),
@@ -115,7 +116,7 @@ def _other_tasks(first: Run, second: Run) -> Iterator[Difference]:
                 yield Difference("load", f"{kind} tokens a task", f"{before[kind]:,.0f}", f"{after[kind]:,.0f}")
 
 
-def solved_differently(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[str]:
+def solved_differently(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[Caveat]:
     if any(launch.summary.solved_basis != "graded" for launch in (*baseline.launches, *candidate.launches)):
         return
     solved = [sum(launch.summary.solved or 0 for launch in arm.launches) for arm in (baseline, candidate)]
@@ -124,10 +125,13 @@ def solved_differently(baseline: ComparedArm, candidate: ComparedArm) -> Iterato
         chance = _unpaired_chance(solved, tasks)
     if chance < SIGNIFICANCE:
         yield (
-            f"The baseline solved {solved[0]:,} of {tasks[0]:,} tasks and the candidate {solved[1]:,} of {tasks[1]:,}, "
-            f"a larger gap than luck explains ({'p < 0.001' if chance < 0.001 else f'p = {chance:.3f}'}). "
-            "So the change is not only in speed. "
-            "`loadgen lossless` checks whether the answers changed."
+            Caveat(
+                Kind.OTHER_ANSWERS,
+                f"The baseline solved {solved[0]:,} of {tasks[0]:,} tasks and the candidate {solved[1]:,} of "
+                f"{tasks[1]:,}, a larger gap than luck explains "
+                f"({'p < 0.001' if chance < 0.001 else f'p = {chance:.3f}'}). So the change is not only in speed.",
+                "`loadgen lossless` checks whether the answers changed.",
+            )
         )
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from loadgen.core.records import ServerInfo
+from loadgen.core.warnings import Caveat, Kind
 
 
 class Cures(NamedTuple):
@@ -42,5 +43,9 @@ def cures_for(server: ServerInfo) -> Cures:
     return others.get(server.owned_by or "", _VLLM)
 
 
-def no_cached_count(server: ServerInfo) -> str:
-    return f"The server does not report cached tokens, so reuse is unknown. {cures_for(server).cached_count}."
+def no_cached_count(server: ServerInfo) -> Caveat:
+    return Caveat(
+        Kind.UNKNOWN_FIGURE,
+        "The server does not report cached tokens, so reuse is unknown.",
+        f"{cures_for(server).cached_count}.",
+    )

@@ -8,6 +8,7 @@ from loadgen.analysis.run.reuse import with_previous
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.records import Run
 from loadgen.core.shape import shared_tokens
+from loadgen.core.warnings import Caveat, Kind
 
 MIN_QUEUED_SAMPLES = 5
 FULL_CACHE = 0.9
@@ -16,7 +17,7 @@ DEFAULT_MAX_NUM_SEQS = 128  # the least that vLLM chooses for any card
 SHORTEST_NOTABLE_PREFIX = 32  # less is only the chat template's opening
 
 
-def queueing(run: Run, summary: Summary) -> Iterator[str]:
+def queueing(run: Run, summary: Summary) -> Iterator[Caveat]:
     """Requests also wait while others are prefilled, as all do at the start. That is no limit on how many run."""
     read = [sample for sample in run.samples if sample.running is not None and sample.waiting is not None]
     queued = [(sample.running, sample.kv_usage or 0) for sample in read if sample.waiting and sample.running]
@@ -30,9 +31,13 @@ def queueing(run: Run, summary: Summary) -> Iterator[str]:
         return
     held = f"The server ran at most {peak:.0f} of {busy:.0f} agents at once, and the rest waited"
     if median(usage * (1 + engines / running) for running, usage in queued) >= FULL_CACHE:
-        yield f"{held}, because its KV cache had no room for another. Give it a larger cache, or less load."
+        yield Caveat(
+            Kind.QUEUEING,
+            f"{held}, because its KV cache had no room for another.",
+            "Give it a larger cache, or less load.",
+        )
     elif sum(running == peak for running, _ in queued) >= SHARE_AT_THE_PEAK * len(queued) and _may_be_capped(run, peak):
-        yield f"{held}, although its KV cache had room. That points to its --max-num-seqs."
+        yield Caveat(Kind.QUEUEING, f"{held}, although its KV cache had room.", "That points to its --max-num-seqs.")
 
 
 def _may_be_capped(run: Run, peak: float) -> bool:
@@ -42,7 +47,7 @@ def _may_be_capped(run: Run, peak: float) -> bool:
     return peak >= (int(caps[-1]) if caps else DEFAULT_MAX_NUM_SEQS)
 
 
-def prefix_under_a_block(run: Run, summary: Summary) -> Iterator[str]:
+def prefix_under_a_block(run: Run, summary: Summary) -> Iterator[Caveat]:
     """Where most of what requests share is too short for the cache to hold."""
     if not (unit := summary.match_unit) or summary.cached_tokens is None or not summary.prompt_tokens:
         return
@@ -58,8 +63,12 @@ def prefix_under_a_block(run: Run, summary: Summary) -> Iterator[str]:
     if summary.rewritten_fraction is not None and unit > SHORTEST_NOTABLE_PREFIX:
         cure = "A larger cache will not help. On a hybrid model, vLLM's --prefix-match-unit matches in smaller units."
     yield (
-        f"{'Little' if summary.cached_tokens else 'Nothing'} was cached, because requests share a prefix of only about "
-        f"{median(short):,.0f} tokens, and this server matches whole blocks of {unit:,}{dropped}. {cure}"
+        Caveat(
+            Kind.LOST_REUSE,
+            f"{'Little' if summary.cached_tokens else 'Nothing'} was cached, because requests share a prefix of only "
+            f"about {median(short):,.0f} tokens, and this server matches whole blocks of {unit:,}{dropped}.",
+            cure,
+        )
     )
 
 

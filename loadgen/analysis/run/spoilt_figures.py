@@ -9,6 +9,7 @@ from loadgen.analysis.run.server_counters import moved
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.records import Run
 from loadgen.core.vllm import counters
+from loadgen.core.warnings import Caveat, Kind
 
 TOLERANCE = 0.01
 MOST_CLIENT_WAIT = 0.1  # of the agents' time
@@ -25,7 +26,7 @@ _FROM_COUNTERS = (
 
 
 class Spoilt(NamedTuple):
-    reason: str
+    reason: Caveat
     figures: tuple[str, ...]  # of the summary
     distorts_speed: bool  # the run then says nothing about how fast the server is
 
@@ -65,19 +66,21 @@ def _unforced_lengths(run: Run, summary: Summary) -> Iterator[Spoilt]:
     ]
     if sum(abs(given - asked) for asked, given in lengths) > TOLERANCE * sum(asked for asked, _ in lengths):
         missed = sum(given != asked for asked, given in lengths)
-        reason = (
+        reason = Caveat(
+            Kind.UNFORCED_LENGTHS,
             f"The server ignored the forced output length on {missed:,} of {len(lengths):,} steps. It did other work "
-            "than these tasks, so tasks an hour, task times and energy a task are unknown. Let ignore_eos and "
-            "max_tokens through the gateway, or load the server directly."
+            "than these tasks, so tasks an hour, task times and energy a task are unknown.",
+            "Let ignore_eos and max_tokens through the gateway, or load the server directly.",
         )
         yield Spoilt(reason, _TASK_RATES + _TASK_ENERGY, distorts_speed=True)
 
 
 def _busy_client(run: Run, summary: Summary) -> Iterator[Spoilt]:
     if (share := run.info.client_wait_fraction or 0) > MOST_CLIENT_WAIT:
-        reason = (
-            f"Agents spent {share:.0%} of their time waiting for the client, so the server's own rates are unknown. "
-            "Split the agents over more processes with --workers, each with a core of its own."
+        reason = Caveat(
+            Kind.CLIENT_LIMITS,
+            f"Agents spent {share:.0%} of their time waiting for the client, so the server's own rates are unknown.",
+            "Split the agents over more processes with --workers, each with a core of its own.",
         )
         yield Spoilt(reason, (*_TASK_RATES, *_TASK_ENERGY, "output_tokens_per_s"), distorts_speed=True)
 
@@ -86,9 +89,11 @@ def _late_client(run: Run, summary: Summary) -> Iterator[Spoilt]:
     lag_s = run.info.median_loop_lag_s or 0
     ttfts_s = [step.ttft_s for step in run.steps if step.ttft_s is not None] if lag_s > MOST_USUAL_LAG_S else []
     if ttfts_s and lag_s > median(ttfts_s) / 10:
-        reason = (
+        reason = Caveat(
+            Kind.CLIENT_LIMITS,
             f"The client usually saw a token {lag_s * 1000:.0f} ms late, so the times to the first token and between "
-            "tokens are unknown. Split the agents over processes with --workers, or give loadgen a core of its own."
+            "tokens are unknown.",
+            "Split the agents over processes with --workers, or give loadgen a core of its own.",
         )
         yield Spoilt(reason, _TOKEN_TIMES, distorts_speed=True)
 
@@ -96,19 +101,22 @@ def _late_client(run: Run, summary: Summary) -> Iterator[Spoilt]:
 def _other_traffic(run: Run, summary: Summary) -> Iterator[Spoilt]:
     if has_other_traffic(run, summary):
         shared = "" if summary.captured else " The rates are what was left for our agents."
-        reason = (
+        reason = Caveat(
+            Kind.OTHER_TRAFFIC,
             "The server's counters show other traffic that was not ours, so our own energy, preemptions and draft "
-            f"acceptance are unknown.{shared} Measure a server that nobody else uses."
+            f"acceptance are unknown.{shared}",
+            "Measure a server that nobody else uses.",
         )
         yield Spoilt(reason, (*_FROM_COUNTERS, *_TASK_ENERGY, "joules", "mean_watts"), distorts_speed=True)
 
 
 def _partial_counters(run: Run, summary: Summary) -> Iterator[Spoilt]:
     if min(_token_gaps(run, summary)) < -TOLERANCE:
-        reason = (
+        reason = Caveat(
+            Kind.NO_METRICS,
             "The server's counters show less work than our replies, so its metrics cover only part of this run, and "
-            "the figures from them are unknown. Point --metrics-url at the server behind --url, or give each replica "
-            "as a --url."
+            "the figures from them are unknown.",
+            "Point --metrics-url at the server behind --url, or give each replica as a --url.",
         )
         counted_energy = (*_TASK_ENERGY, "joules", "mean_watts") if run.info.source == "simulated" else ()
         yield Spoilt(reason, (*_FROM_COUNTERS, *_GAUGES, *counted_energy, "kv_cache_tokens"), distorts_speed=False)

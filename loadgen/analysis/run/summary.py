@@ -8,6 +8,7 @@ from loadgen.analysis.run.reuse import Reuse
 from loadgen.core.accuracy import Calibration
 from loadgen.core.records import MemoryUse, Source
 from loadgen.core.result import Result
+from loadgen.core.warnings import Caveat
 
 Status = Literal["finished", "interrupted", "failed", "incomplete"]
 
@@ -125,7 +126,7 @@ class Summary(Result, kw_only=True):
     energy_source: str | None
 
     loop_lag_s: float | None
-    warnings: list[str] = []
+    warnings: list[Caveat] = []
 
     def main_figures(self) -> dict[str, object]:
         """For a table that has a row for each run."""
@@ -136,4 +137,4 @@ class Summary(Result, kw_only=True):
 class Probe(Result, kw_only=True):
     folder: str
     runs: dict[str, Summary]
-    warnings: list[str]
+    warnings: list[Caveat]

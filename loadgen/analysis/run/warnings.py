@@ -11,14 +11,14 @@ from loadgen.analysis.run.spoilt_figures import MOST_CLIENT_WAIT, TOLERANCE, oth
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.records import Run
 from loadgen.core.vllm import counters
+from loadgen.core.warnings import Caveat, Kind
 
 MIN_TASKS_PER_AGENT = 5
-FEW_TASKS = "under five tasks an agent"
 NOTICEABLE_LAG_S = 0.02
 UNFINISHED_TASKS_LISTED = 10
 
 
-def warnings_for(run: Run, summary: Summary) -> list[str]:
+def warnings_for(run: Run, summary: Summary) -> list[Caveat]:
     failures = [text for check in (_partial, _lost_tasks) for text in check(run, summary)]
     withheld = [spoilt.reason for spoilt in spoilt_figures(run, summary)]
     pacing = () if summary.captured else (_overload, _capped) if is_open_loop(run) else (_few_tasks,)
@@ -28,12 +28,12 @@ def warnings_for(run: Run, summary: Summary) -> list[str]:
     return list(dict.fromkeys([*failures, *withheld, *run.info.warnings, *notes]))
 
 
-def distortions(run: Run, summary: Summary) -> list[str]:
+def distortions(run: Run, summary: Summary) -> list[Caveat]:
     """The reasons for which a run says nothing about how fast its server is."""
     return [spoilt.reason for spoilt in spoilt_figures(run, summary) if spoilt.distorts_speed]
 
 
-def _partial(run: Run, summary: Summary) -> Iterator[str]:
+def _partial(run: Run, summary: Summary) -> Iterator[Caveat]:
     if not summary.partial:
         return
     causes = {"interrupted": "It was interrupted.", "incomplete": "It was killed, or is still going."}
@@ -42,144 +42,197 @@ def _partial(run: Run, summary: Summary) -> Iterator[str]:
         more = " and more" if len(unfinished) > UNFINISHED_TASKS_LISTED else ""
         listed = ", ".join(unfinished[:UNFINISHED_TASKS_LISTED])
         text += f" Unfinished tasks ({listed}{more}) are not counted, though the time that they took is."
-    yield text
+    yield Caveat(Kind.PARTIAL, text)
 
 
-def _lost_tasks(run: Run, summary: Summary) -> Iterator[str]:
+def _lost_tasks(run: Run, summary: Summary) -> Iterator[Caveat]:
     if summary.captured:
         yield from failed_requests(run)
         return
     for kind, count in summary.errors.items():
         example = next(step.error for step in run.steps if step.failed and (step.error_kind or "other") == kind)
         flag = "--rate" if run.info.settings.get("rate") else "--agents"
-        cure = {"rate_limited": f" Lower {flag}, or raise the gateway's limit.", "timeout": " Raise --timeout."}
-        yield f'{_tasks(count)} ended in an error of kind {kind}, such as "{example}".{cure.get(kind, "")}'
+        cure = {"rate_limited": f"Lower {flag}, or raise the gateway's limit.", "timeout": "Raise --timeout."}
+        cause = f'{_tasks(count)} ended in an error of kind {kind}, such as "{example}".'
+        yield Caveat(Kind.FAILED_TASKS, cause, cure.get(kind, ""))
     if summary.too_long:
         yield (
-            f"{_tasks(summary.too_long)} grew too long for the server's context, and did not complete. "
-            f"{cures_for(run.info.server).longer_context}."
+            Caveat(
+                Kind.TOO_LONG,
+                f"{_tasks(summary.too_long)} grew too long for the server's context, and did not complete.",
+                f"{cures_for(run.info.server).longer_context}.",
+            )
         )
     if at_limit := summary.endings.get("step_limit"):
-        yield f"{_tasks(at_limit)} reached the step limit unsolved. --max-steps raises it."
+        yield Caveat(Kind.STEP_LIMIT, f"{_tasks(at_limit)} reached the step limit unsolved.", "--max-steps raises it.")
     if cut := summary.endings.get("output_limit"):
-        yield f"{_tasks(cut)} ended on a reply that the output limit cut short. --max-tokens raises it."
+        yield Caveat(
+            Kind.CUT_REPLIES,
+            f"{_tasks(cut)} ended on a reply that the output limit cut short.",
+            "--max-tokens raises it.",
+        )
 
 
-def _few_tasks(run: Run, summary: Summary) -> Iterator[str]:
+def _few_tasks(run: Run, summary: Summary) -> Iterator[Caveat]:
     if summary.tasks and len(run.tasks) < MIN_TASKS_PER_AGENT * summary.agents:
         cure = f"Use --limit {MIN_TASKS_PER_AGENT * summary.agents} or more, or --duration."
         if run.info.settings.get("trace"):
             cure = "Replay more tasks, or lower --agents."
         yield (
-            f"{_tasks(len(run.tasks))} for {summary.agents:,} agent{'s' * (summary.agents != 1)} is {FEW_TASKS}, so "
-            f"the rates are those of this batch, with its start and its tail. A steady load may reach more. {cure}"
+            Caveat(
+                Kind.FEW_TASKS,
+                f"{_tasks(len(run.tasks))} for {summary.agents:,} agent{'s' * (summary.agents != 1)} is under five "
+                "tasks an agent, so the rates are those of this batch, with its start and its tail. A steady load "
+                "may reach more.",
+                cure,
+            )
         )
 
 
-def _overload(run: Run, summary: Summary) -> Iterator[str]:
+def _overload(run: Run, summary: Summary) -> Iterator[Caveat]:
     if summary.overloaded:
         slower = "Lower --rate" if run.info.settings.get("rate") else "Raise --time-scale"
         yield (
-            "Overloaded: tasks arrived faster than they ended, and the backlog kept growing. Task times and their "
-            f"percentiles then depend on the run's length, and a longer run gives worse ones. {slower}."
+            Caveat(
+                Kind.OVERLOADED,
+                "Overloaded: tasks arrived faster than they ended, and the backlog kept growing. Task times and their "
+                "percentiles then depend on the run's length, and a longer run gives worse ones.",
+                f"{slower}.",
+            )
         )
     elif summary.overloaded is None and summary.tasks and not summary.partial:
         yield (
-            f"{_tasks(len(run.tasks))} cannot show whether the server keeps up with these arrivals, so task times "
-            "may still be growing. Run for longer, with --limit or --duration."
+            Caveat(
+                Kind.NOT_STEADY,
+                f"{_tasks(len(run.tasks))} cannot show whether the server keeps up with these arrivals, so task times "
+                "may still be growing.",
+                "Run for longer, with --limit or --duration.",
+            )
         )
 
 
-def _capped(run: Run, summary: Summary) -> Iterator[str]:
+def _capped(run: Run, summary: Summary) -> Iterator[Caveat]:
     if summary.tasks_under_way and summary.tasks_under_way.peak > summary.agents:
         yield (
-            f"Up to {summary.tasks_under_way.peak:,.0f} tasks were under way and --agents allows {summary.agents:,}, "
-            "so some waited in the client, not at the server. That wait is part of their task time. Raise --agents, "
-            "unless your own service has such a cap."
+            Caveat(
+                Kind.CLIENT_LIMITS,
+                f"Up to {summary.tasks_under_way.peak:,.0f} tasks were under way and --agents allows "
+                f"{summary.agents:,}, so some waited in the client, not at the server. That wait is part of their "
+                "task time.",
+                "Raise --agents, unless your own service has such a cap.",
+            )
         )
 
 
-def _forced_text(run: Run, summary: Summary) -> Iterator[str]:
+def _forced_text(run: Run, summary: Summary) -> Iterator[Caveat]:
     synthetic = any("synthetic" in argument for argument in run.info.server.args or ())
     drafted = summary.source == "measured" and summary.acceptance_rate is not None
-    if summary.workload == "scripted":
-        yield "Scripted replies are not graded."
     if drafted and synthetic:
-        yield "Draft acceptance was set by the server's synthetic rates, not by its model."
+        yield Caveat(
+            Kind.FORCED_ACCEPTANCE, "Draft acceptance was set by the server's synthetic rates, not by its model."
+        )
     elif drafted and summary.workload in ("scripted", "trace"):
-        yield "Draft acceptance was measured on replies of a forced length. On the model's own replies it will differ."
+        yield Caveat(
+            Kind.FORCED_ACCEPTANCE,
+            "Draft acceptance was measured on replies of a forced length. On the model's own replies it will differ.",
+        )
 
 
-def _cut_replies(run: Run, summary: Summary) -> Iterator[str]:
+def _cut_replies(run: Run, summary: Summary) -> Iterator[Caveat]:
     cut = [step for step in run.steps if step.finish_reason == "length" and not step.failed]
     if cut and summary.workload == "natural":
         whose = "--max-tokens" if run.info.settings.get("max_tokens") else "their limit"
         yield (
-            f"{len(cut):,} of {len(run.steps):,} replies were cut at {whose}, after at most "
-            f"{max(step.output_tokens or 0 for step in cut):,} tokens. A higher --max-tokens lets them end."
+            Caveat(
+                Kind.CUT_REPLIES,
+                f"{len(cut):,} of {len(run.steps):,} replies were cut at {whose}, after at most "
+                f"{max(step.output_tokens or 0 for step in cut):,} tokens.",
+                "A higher --max-tokens lets them end.",
+            )
         )
 
 
-def _slight_traffic(run: Run, summary: Summary) -> Iterator[str]:
+def _slight_traffic(run: Run, summary: Summary) -> Iterator[Caveat]:
     if not summary.other_traffic and (requests := others_requests(run, summary)):
         yield (
-            f"The server also had traffic that was not ours ({requests:,.0f} of its requests), but that was under "
-            f"{TOLERANCE:.0%} of its work."
+            Caveat(
+                Kind.OTHER_TRAFFIC,
+                f"The server also had traffic that was not ours ({requests:,.0f} of its requests), but that was under "
+                f"{TOLERANCE:.0%} of its work.",
+            )
         )
 
 
-def _hit_rate_gap(run: Run, summary: Summary) -> Iterator[str]:
+def _hit_rate_gap(run: Run, summary: Summary) -> Iterator[Caveat]:
     hit_rate, cached_fraction = summary.prefix_cache_hit_rate, summary.cached_fraction
     if hit_rate is None or cached_fraction is None or summary.source != "measured" or summary.partial or summary.errors:
         return
     elsewhere = (moved(run.info, counters.EXTERNAL_HITS) or 0) / (summary.prompt_tokens or 1)
     if abs(hit_rate + elsewhere - cached_fraction) > TOLERANCE:
         yield (
-            f"The server's prefix-cache hit rate ({hit_rate:.0%}) differs from the cached fraction in its replies "
-            f"({cached_fraction:.0%}), because it counts some lookups again. Trust the cached fraction."
+            Caveat(
+                Kind.UNKNOWN_FIGURE,
+                f"The server's prefix-cache hit rate ({hit_rate:.0%}) differs from the cached fraction in its replies "
+                f"({cached_fraction:.0%}), because it counts some lookups again.",
+                "Trust the cached fraction.",
+            )
         )
 
 
-def _client_delays(run: Run, summary: Summary) -> Iterator[str]:
+def _client_delays(run: Run, summary: Summary) -> Iterator[Caveat]:
     """Those too small to spoil a figure, each with the most that it can have cost."""
     cure = "Split the agents over processes with --workers, or give loadgen a core of its own."
     lag_s = summary.loop_lag_s or 0
     if lag_s > NOTICEABLE_LAG_S and summary.ttft_s and lag_s > summary.ttft_s.p50 / 10:
-        yield f"The client's event loop lagged by {lag_s * 1000:.0f} ms at p99, which the p99 times may include. {cure}"
+        yield Caveat(
+            Kind.CLIENT_LIMITS,
+            f"The client's event loop lagged by {lag_s * 1000:.0f} ms at p99, which the p99 times may include.",
+            cure,
+        )
     if 0 < (share := run.info.client_wait_fraction or 0) <= MOST_CLIENT_WAIT:
-        yield f"Agents spent {share:.0%} of their time waiting for the client, so rates may be that much low. {cure}"
+        yield Caveat(
+            Kind.CLIENT_LIMITS,
+            f"Agents spent {share:.0%} of their time waiting for the client, so rates may be that much low.",
+            cure,
+        )
 
 
-def _unknown_figures(run: Run, summary: Summary) -> Iterator[str]:
+def _unknown_figures(run: Run, summary: Summary) -> Iterator[Caveat]:
     if not summary.steps:
         return
-    if summary.solved is None and summary.tasks and summary.workload not in ("scripted", "plain", "captured"):
-        yield "No model's answers were graded, so `solved` is unknown. `loadgen run` on the task suite measures it."
     if summary.prompt_tokens is None or summary.output_tokens is None:
-        stripped = "Replies came without usage, so token counts are unknown. Let stream_options through the gateway."
+        stripped = Caveat(
+            Kind.UNKNOWN_FIGURE,
+            "Replies came without usage, so token counts are unknown.",
+            "Let stream_options through the gateway.",
+        )
         yield missing_usage(run) if summary.captured else stripped
     elif summary.cached_tokens is None:
         yield _why_no_cached_count(run)
     if summary.block_size is None and summary.workload != "plain":
         cure = "Start the replicas with the same flags." if _blocks_differ(run) else "Give --block-size."
-        yield f"The KV block size is unknown, and so is reuse. {cure}"
+        yield Caveat(Kind.UNKNOWN_FIGURE, "The KV block size is unknown, and so is reuse.", cure)
     if all(step.ttft_s is None for step in run.steps):
         why = "No reply was streamed" if summary.captured else "No reply held any text"
-        yield f"{why}, so the time to the first token is unknown."
+        yield Caveat(Kind.UNKNOWN_FIGURE, f"{why}, so the time to the first token is unknown.")
     if run.info.status == "running":
-        yield "The server's counters and the energy are read at a run's end, so here they are unknown."
+        yield Caveat(
+            Kind.UNKNOWN_FIGURE,
+            "The server's counters and the energy are read at a run's end, so here they are unknown.",
+        )
     elif run.info.joules is None:
         why = run.info.why_no_energy or "Run on the server's machine, or give --dcgm-url."
-        yield f"Energy was not measured. {why}"
+        yield Caveat(Kind.NO_ENERGY, "Energy was not measured.", why)
 
 
-def _why_no_cached_count(run: Run) -> str:
+def _why_no_cached_count(run: Run) -> Caveat:
     if not (wrong := [step for step in run.steps if step.overcounted]):
         return no_cached_count(run.info.server)
-    return (
+    return Caveat(
+        Kind.UNKNOWN_FIGURE,
         f"{len(wrong):,} of the replies claimed more cached tokens than their prompts had, such as "
-        f"{wrong[0].cached_tokens:,} of {wrong[0].prompt_tokens:,}, so reuse is unknown. If a gateway rewrites the "
-        "usage, load the server directly."
+        f"{wrong[0].cached_tokens:,} of {wrong[0].prompt_tokens:,}, so reuse is unknown.",
+        "If a gateway rewrites the usage, load the server directly.",
     )
 
 

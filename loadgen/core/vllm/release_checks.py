@@ -12,11 +12,14 @@ _SPLIT_GRAPH_KEY = re.compile(r"(max_)?(prefill|decode)_cudagraph_capture_")
 _SAME_AS_KEY = {"spec-method": "speculative-config.method"}  # some parsers leave its choices to the config
 
 
-def foreign_flags(flags: Flags, release: Release) -> Iterator[tuple[str, str]]:
-    """Each such flag, dotted key or variable, with a sentence. One that no release takes is not among them."""
+def foreign_flags(flags: Flags, release: Release, way: str = "give --vllm-version") -> Iterator[tuple[str, str]]:
+    """Each such flag, dotted key or variable, with a sentence. One that no release takes is not among them.
+
+    `way` is how the reader chooses another release.
+    """
     for name, subject, is_taken in _settings(flags):
         if not is_taken(release) and any(map(is_taken, RELEASES.values())):
-            yield name, _sentence(subject, is_taken, release)
+            yield name, _sentence(subject, is_taken, release, way)
 
 
 def _choices_of(name: str, release: Release) -> tuple[str, ...]:
@@ -56,7 +59,7 @@ def _setting(name: str, subject: str, value: object) -> tuple[str, str, Callable
     return name, subject, lambda release: release.takes(name) and value in (_choices_of(name, release) or [value])
 
 
-def _sentence(subject: str, is_taken: Callable[[Release], bool], release: Release) -> str:
+def _sentence(subject: str, is_taken: Callable[[Release], bool], release: Release, way: str) -> str:
     releases = list(RELEASES.values())
     earlier, later = releases[: releases.index(release)], releases[releases.index(release) :]
     if first := next(filter(is_taken, later), None):
@@ -64,4 +67,4 @@ def _sentence(subject: str, is_taken: Callable[[Release], bool], release: Releas
     else:
         cure, *_ = having = [*filter(is_taken, earlier)]
         history = f"went in {releases[releases.index(having[-1]) + 1].version}"
-    return f"{release} does not take {subject}, which {history}. Leave it out, or give --vllm-version {cure.version}."
+    return f"{release} does not take {subject}, which {history}. Leave it out, or {way} {cure.version}."

@@ -23,6 +23,7 @@ from loadgen.core.records import RunInfo
 from loadgen.core.run_folder import check_unused, new_folder
 from loadgen.core.secrets import mask_arguments
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.capture.feed import Feed, Job, RecorderProcess
 from loadgen.live.capture.proxy import Proxy
 from loadgen.live.fleet.replicas import name_of
@@ -72,7 +73,7 @@ def capture(
             run_to_end(_forward(endpoint, bound, recorder.line, lambda: on_ready(url, folder), observer))
     summary, found = read_summary(folder), Diagnosis.saved_in(folder) or Diagnosis()
     if recorder.failure and not any(recorder.failure in warning for warning in summary.warnings):
-        summary.warnings.insert(0, f"Recording ended early. {recorder.failure}")
+        summary.warnings.insert(0, Caveat(Kind.PARTIAL, f"Recording ended early. {recorder.failure}"))
     return Capture(
         **asdict(summary),
         recorded_cached_fraction=found.recorded_cached_fraction,
@@ -121,8 +122,11 @@ async def _discover(endpoint: Endpoint) -> Discovery:
             found = await discover(client)
     found.server.model = None
     found.warnings.append(
-        "The server's model list could not be read, so its context length is not recorded. If it wants a key, set "
-        "VLLM_API_KEY."
+        Caveat(
+            Kind.UNKNOWN_FIGURE,
+            "The server's model list could not be read, so its context length is not recorded.",
+            "If it wants a key, set VLLM_API_KEY.",
+        )
     )
     return found
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from loadgen.core.errors import InputError, ServerError
 from loadgen.core.records import ServerInfo, known_sum
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.discovery import Discovery
 from loadgen.live.settings import Endpoint, place_of
 
@@ -41,7 +42,7 @@ def require_alike(endpoints: Sequence[Endpoint], found: Sequence[Discovery]) -> 
             )
 
 
-def as_one_server(endpoints: Sequence[Endpoint], servers: Sequence[ServerInfo]) -> tuple[ServerInfo, list[str]]:
+def as_one_server(endpoints: Sequence[Endpoint], servers: Sequence[ServerInfo]) -> tuple[ServerInfo, list[Caveat]]:
     """The replicas' sums, and warnings about how they differ."""
     by_page = {place_of(endpoint.metrics_page): server for endpoint, server in zip(endpoints, servers, strict=True)}
     counted = by_page.values()  # a metrics page that replicas share already holds them all
@@ -59,7 +60,11 @@ def as_one_server(endpoints: Sequence[Endpoint], servers: Sequence[ServerInfo]) 
     )
     settings: dict[str, set[Any]] = {"block size": block_sizes, "context length": contexts, "version": versions}
     differing = " and ".join(name for name, values in settings.items() if len(values - {None}) > 1)
-    warning = f"The replicas differ in {differing}, so the totals blend unlike servers. Read each replica's own row."
+    warning = Caveat(
+        Kind.NOT_COMPARABLE,
+        f"The replicas differ in {differing}, so the totals blend unlike servers.",
+        "Read each replica's own row.",
+    )
     return whole, [warning] if differing else []
 
 

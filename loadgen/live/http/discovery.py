@@ -12,6 +12,7 @@ from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError, ServerError, suggest
 from loadgen.core.records import Positive, ServerInfo
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.failure import RequestFailure
 from loadgen.live.settings import KEY_VARIABLES, Endpoint
@@ -54,7 +55,7 @@ class Discovery:
     stand_in: StandInInfo | None
     listed_models: list[str]
     weights: str | None = None  # the path or the hub name that the model was loaded from
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Caveat] = field(default_factory=list)
 
 
 async def discover(client: Client) -> Discovery:
@@ -71,14 +72,25 @@ async def discover(client: Client) -> Discovery:
             _derive_kv_size(found)
     else:
         found.warnings.append(
-            f"No vLLM metrics at {endpoint.mask(endpoint.metrics_page)}, so KV size, preemptions and draft "
-            f"acceptance are unknown. {cures_for(server).metrics}."
+            Caveat(
+                Kind.NO_METRICS,
+                f"No vLLM metrics at {endpoint.mask(endpoint.metrics_page)}, so KV size, preemptions and draft "
+                "acceptance are unknown.",
+                f"{cures_for(server).metrics}.",
+            )
         )
     if server.block_size and endpoint.block_size not in (None, server.block_size):
-        found.warnings.append(f"The server's block size is {server.block_size}, so --block-size is not used.")
+        found.warnings.append(
+            Caveat(Kind.UNUSED_SETTING, f"The server's block size is {server.block_size}, so --block-size is not used.")
+        )
     server.block_size = server.block_size or endpoint.block_size
     if stand_in and stand_in.speed != 1:
-        found.warnings.append(f"The stand-in server runs at {stand_in.speed:g} times real time, and so do these rates.")
+        found.warnings.append(
+            Caveat(
+                Kind.NOT_MODELLED,
+                f"The stand-in server runs at {stand_in.speed:g} times real time, and so do these rates.",
+            )
+        )
     return found
 
 
@@ -86,8 +98,12 @@ def _derive_kv_size(found: Discovery) -> None:
     found.server.kv_cache_tokens = derived_kv_tokens(found.server, found.weights)
     if found.server.kv_cache_tokens is None:
         found.warnings.append(
-            "The KV size is unknown. This vLLM does not export it, and this model's layers may not all share a block, "
-            "so its blocks do not settle it. vLLM 0.24 and later export it."
+            Caveat(
+                Kind.UNKNOWN_FIGURE,
+                "The KV size is unknown. This vLLM does not export it, and this model's layers may not all share a "
+                "block, so its blocks do not settle it.",
+                "vLLM 0.24 and later export it.",
+            )
         )
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from loadgen.core.errors import ServerError
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.launch.server_log import ServerLog, secrets_within_reach
 from loadgen.live.telemetry.nvml import used_gpu_memory
 
@@ -55,7 +56,7 @@ class ServerCommands:
 
 
 @contextmanager
-def launched(launch: ServerCommands, log_file: Path, warn: Callable[[str], None]) -> Iterator["LaunchedServer"]:
+def launched(launch: ServerCommands, log_file: Path, warn: Callable[[Caveat], None]) -> Iterator["LaunchedServer"]:
     """A healthy server, which is gone afterwards. One that will not start raises `ServerError` with the cause."""
     launch.require_free_port()
     server = LaunchedServer(launch, log_file)
@@ -123,7 +124,7 @@ class LaunchedServer:
         ending = "was killed, perhaps because the host ran out of memory" if killed else f"ended with status {status}"
         return f"It {ending}. From its log: {self._log.cause()}"
 
-    def stop(self) -> list[str]:
+    def stop(self) -> list[Caveat]:
         """Returns a warning for whatever did not come back in time."""
         launch = self._launch
         memory_in_use = used_gpu_memory()
@@ -135,17 +136,32 @@ class LaunchedServer:
         finally:  # a second Ctrl-C only cuts the waiting short
             self._signal(signal.SIGKILL)
         if not _wait(lambda: not self._living(), KILL_WAIT_S):
-            warnings.append(f"Processes {sorted(process.pid for process in self._living())} survived SIGKILL.")
+            warnings.append(
+                Caveat(
+                    Kind.SERVER_FAULT,
+                    f"Processes {sorted(process.pid for process in self._living())} survived SIGKILL.",
+                )
+            )
         self._guard.kill()
         self._guard.communicate()
         self._process.poll()
         self._log.finish()
         if not _wait(lambda: not launch.port_is_taken(), launch.stop_timeout):
-            warnings.append(f"{launch.url} still answers after the server was stopped. Give server.stop a command.")
+            warnings.append(
+                Caveat(
+                    Kind.SERVER_FAULT,
+                    f"{launch.url} still answers after the server was stopped.",
+                    "Give server.stop a command.",
+                )
+            )
         if not _wait(lambda: self._memory_is_back(memory_in_use), launch.stop_timeout):
             warnings.append(
-                f"The GPU's memory did not come back within {launch.stop_timeout:g} s, so the next server may have a "
-                "smaller KV cache. Look for a process that holds it in nvidia-smi."
+                Caveat(
+                    Kind.SERVER_FAULT,
+                    f"The GPU's memory did not come back within {launch.stop_timeout:g} s, so the next server may "
+                    "have a smaller KV cache.",
+                    "Look for a process that holds it in nvidia-smi.",
+                )
             )
         return warnings
 

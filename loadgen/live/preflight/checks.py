@@ -8,6 +8,7 @@ from loadgen.analysis.run.cures import cures_for, no_cached_count
 from loadgen.core.errors import InputError, ServerError, suggest
 from loadgen.core.records import TOO_LONG
 from loadgen.core.shape import Segment
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import Dialect, new_salt
 from loadgen.live.http.discovery import Discovery, explain
@@ -33,7 +34,7 @@ class Preflight:
     """Its requests carry their own cache salt, so that they warm nothing for the run."""
 
     def __init__(self, client: Client, found: Discovery, workload: Workload, sampling: Sampling) -> None:
-        self.warnings: list[str] = []
+        self.warnings: list[Caveat] = []
         self._client = client
         self._found = found
         self._workload = workload
@@ -55,8 +56,11 @@ class Preflight:
             self.warnings.append(lost_reuse)
         if self._talk.dialect.salt_in_prompt:
             self.warnings.append(
-                "The server may not honour cache_salt, so a tag opens each prompt to keep the cache cold. Only what "
-                "its chat template puts before the first message can still be warm from an earlier run."
+                Caveat(
+                    Kind.LOST_REUSE,
+                    "The server may not honour cache_salt, so a tag opens each prompt to keep the cache cold. Only "
+                    "what its chat template puts before the first message can still be warm from an earlier run.",
+                )
             )
         if self._found.is_vllm and not self._found.stand_in:
             self.warnings += await template_warnings(self._client, self._talk.dialect, self._workload)
@@ -70,20 +74,34 @@ class Preflight:
         if exchange.failure and exchange.failure.kind != TOO_LONG:
             raise self._explain(exchange.failure)
         for name in sorted(self._talk.dialect.refused & _COST_OF_REFUSAL.keys()):
-            self.warnings.append(f"The server refuses the field {name}, so {_COST_OF_REFUSAL[name]}.")
+            self.warnings.append(
+                Caveat(Kind.UNUSED_SETTING, f"The server refuses the field {name}, so {_COST_OF_REFUSAL[name]}.")
+            )
         if failure := exchange.failure:
-            self.warnings.append(f"The first task does not fit ({failure.message}). {self._cures.longer_context}.")
+            self.warnings.append(
+                Caveat(
+                    Kind.TOO_LONG, f"The first task does not fit ({failure.message}).", f"{self._cures.longer_context}."
+                )
+            )
         if (reply := exchange.reply) is None:
             return None
         if not await self._talk.keep_tools_in_prompt(request, reply):
             self.warnings.append(
-                "The server leaves the tools out of the prompt, so its prompts are shorter than with a model that "
-                "calls tools. Give it a chat template that shows tools, and turn on its tool calling."
+                Caveat(
+                    Kind.SERVER_FAULT,
+                    "The server leaves the tools out of the prompt, so its prompts are shorter than with a model "
+                    "that calls tools.",
+                    "Give it a chat template that shows tools, and turn on its tool calling.",
+                )
             )
         if request.token_ids and not reply.token_ids:
             self.warnings.append(
-                "The server returns no token ids, so where a prompt should hold the model's last reply it holds other "
-                "tokens, which the server computes anew. Let return_token_ids through the gateway."
+                Caveat(
+                    Kind.LOST_REUSE,
+                    "The server returns no token ids, so where a prompt should hold the model's last reply it holds "
+                    "other tokens, which the server computes anew.",
+                    "Let return_token_ids through the gateway.",
+                )
             )
         return reply
 
@@ -124,14 +142,20 @@ class Preflight:
             raise ServerError(f"The server's context of {context:,} tokens is too short for this workload. {cure}")
         if too_long:
             self.warnings.append(
-                f"The server's context of {context:,} tokens is too short for about {too_long / len(needs):.0%} of "
-                f"this workload. {cure}"
+                Caveat(
+                    Kind.TOO_LONG,
+                    f"The server's context of {context:,} tokens is too short for about {too_long / len(needs):.0%} "
+                    "of this workload.",
+                    cure,
+                )
             )
 
-    async def _check_cache(self, *, as_token_ids: bool) -> str | None:
+    async def _check_cache(self, *, as_token_ids: bool) -> Caveat | None:
         """See that the run starts cold. Gives the reason if the run will show no reuse."""
         if self._found.server.cache_config.get("enable_prefix_caching") == "False":
-            return f"Prefix caching is off, so no step reuses anything. {self._cures.prefix_caching}."
+            return Caveat(
+                Kind.LOST_REUSE, "Prefix caching is off, so no step reuses anything.", f"{self._cures.prefix_caching}."
+            )
         reported = False
         for length in self._cache_probe_lengths():
             request = Request(messages=[{"role": "user", "content": filler(Random(), length)}])
@@ -146,9 +170,11 @@ class Preflight:
                     self._talk.dialect = replace(self._talk.dialect, salt_in_prompt=True)
                 return None
         if reported:
-            return (
-                "A repeated prompt was not served from the cache, so either replicas share this URL or prefix caching "
-                f"is off. {self._cures.prefix_caching}."
+            return Caveat(
+                Kind.LOST_REUSE,
+                "A repeated prompt was not served from the cache, so either replicas share this URL or prefix "
+                "caching is off.",
+                f"{self._cures.prefix_caching}.",
             )
         if not self._found.is_vllm:  # nothing shows whether it honours the salt
             self._talk.dialect = replace(self._talk.dialect, salt_in_prompt=True)

@@ -6,6 +6,7 @@ from itertools import islice, pairwise
 import msgspec
 from msgspec import Struct
 
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import Dialect
 from loadgen.live.http.failure import RequestFailure
@@ -24,7 +25,7 @@ class _TokenIds(Struct):
     tokens: list[int]
 
 
-async def template_warnings(client: Client, dialect: Dialect, workload: Workload) -> list[str]:
+async def template_warnings(client: Client, dialect: Dialect, workload: Workload) -> list[Caveat]:
     """Nothing where the server has no /tokenize."""
     try:
         for earlier, later in islice(_telling_pairs(workload, dialect.sampling.thinking), PAIRS_TRIED):
@@ -33,15 +34,29 @@ async def template_warnings(client: Client, dialect: Dialect, workload: Workload
             kept = _common(prompt, await _tokenize(client, dialect, later))
             if kept < turns - MERGED_TOKENS:
                 return [
-                    f"The server's chat template rewrites earlier turns: a step that only adds messages keeps {kept:,} "
-                    f"of the {turns:,} tokens before it. The rest cannot come from the cache, whatever the settings. "
-                    "Start vLLM with a --chat-template that only appends."
+                    Caveat(
+                        Kind.LOST_REUSE,
+                        "The server's chat template rewrites earlier turns: a step that only adds messages keeps "
+                        f"{kept:,} of the {turns:,} tokens before it. The rest cannot come from the cache, whatever "
+                        "the settings.",
+                        "Start vLLM with a --chat-template that only appends.",
+                    )
                 ]
     except RequestFailure as failure:
         if failure.status not in (404, 405):
-            return [f"The chat template could not be checked for rewriting earlier turns ({failure.message})."]
+            return [
+                Caveat(
+                    Kind.UNKNOWN_FIGURE,
+                    f"The chat template could not be checked for rewriting earlier turns ({failure.message}).",
+                )
+            ]
     except msgspec.DecodeError:
-        return ["The chat template could not be checked for rewriting earlier turns: /tokenize gave no tokens."]
+        return [
+            Caveat(
+                Kind.UNKNOWN_FIGURE,
+                "The chat template could not be checked for rewriting earlier turns: /tokenize gave no tokens.",
+            )
+        ]
     return []
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from loadgen.core.records import RecordSink, RunInfo, Sample, known_sum
 from loadgen.core.vllm import counters
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.agent import Clock
 from loadgen.live.concurrency import together
 from loadgen.live.http.client import Client
@@ -98,15 +99,21 @@ class Monitor:
         unknown = "so preemptions, hit rate and draft acceptance are unknown"
         if last is None:
             cause = "The server no longer answered" if info.status == "failed" else "The metrics could not be read"
-            info.warnings.append(f"{cause} when the run ended, {unknown}.")
+            info.warnings.append(Caveat(Kind.NO_METRICS, f"{cause} when the run ended, {unknown}."))
             return
         window.add(last)
         if window.was_reset:
-            info.warnings.append(f"A counter was reset during the run, as by a restart, {unknown}. Run again.")
+            info.warnings.append(
+                Caveat(
+                    Kind.NO_METRICS, f"A counter was reset during the run, as by a restart, {unknown}.", "Run again."
+                )
+            )
             return
         info.counters, info.missing_counters = window.moved(), window.missing()
         if missing := " or ".join(info.missing_counters):
-            info.warnings.append(f"The server exports no {missing}, so the figures from that are unknown.")
+            info.warnings.append(
+                Caveat(Kind.NO_METRICS, f"The server exports no {missing}, so the figures from that are unknown.")
+            )
         if info.source == "simulated" and (joules := window.moved_total(SIMULATED_JOULES)):
             info.joules, info.energy_source = joules, "simulated"
 

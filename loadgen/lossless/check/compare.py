@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.lossless.check.evidence import Evidence
 from loadgen.lossless.check.findings import reply_findings
 from loadgen.lossless.check.pairs import (
@@ -161,10 +162,15 @@ def _other_model(baseline: Recording, candidate: Recording) -> bool:
     return baseline.info.server.model != candidate.info.server.model
 
 
-def _warnings(baseline: Recording, candidate: Recording, floor: Recording | None) -> Iterator[str]:
+def _warnings(baseline: Recording, candidate: Recording, floor: Recording | None) -> Iterator[Caveat]:
     for role, recording in (("Baseline", baseline), ("Candidate", candidate), ("Floor", floor)):
-        yield from (f"{role}: {warning}" for warning in (recording_warnings(recording) if recording else ()))
+        yield from (warning.about(role) for warning in (recording_warnings(recording) if recording else ()))
     if _other_model(baseline, candidate):
-        yield f"The candidate serves {candidate.info.server.model}, and the baseline {baseline.info.server.model}."
+        yield Caveat(
+            Kind.NOT_COMPARABLE,
+            f"The candidate serves {candidate.info.server.model}, and the baseline {baseline.info.server.model}.",
+        )
     if any(part.draft_tokens for part in baseline.info.parts):
-        yield "The baseline speculates too, so a fault that both servers share would not show."
+        yield Caveat(
+            Kind.NOT_COMPARABLE, "The baseline speculates too, so a fault that both servers share would not show."
+        )

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.records import Count
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import new_salt
 from loadgen.live.http.discovery import Discovery, explain
@@ -88,7 +89,7 @@ class Asker:
         self._extensions = set(_EXTENSIONS)
         self._top_logprobs = list(TOP_LOGPROBS)
 
-    async def negotiate(self) -> list[str]:
+    async def negotiate(self) -> list[Caveat]:
         """Drop what the server refuses, and return what its replies lack. Raises `ServerError`."""
         while True:
             try:
@@ -212,12 +213,16 @@ def _finite(entry: _Logprob) -> float:
     return round(entry.logprob, 4)
 
 
-def _lacking(reply: RecordedReply) -> list[str]:
+def _lacking(reply: RecordedReply) -> list[Caveat]:
     if not any(token.top for token in reply.tokens):
         return [
-            "The server gives no top logprobs, so a near-tie cannot be told from a fault: any changed reply will "
-            "leave a comparison inconclusive. Start vLLM with --max-logprobs 10 or more."
+            Caveat(
+                Kind.UNKNOWN_FIGURE,
+                "The server gives no top logprobs, so a near-tie cannot be told from a fault: any changed reply will "
+                "leave a comparison inconclusive.",
+                "Start vLLM with --max-logprobs 10 or more.",
+            )
         ]
     if reply.tokens[0].id is None:
-        return ["The server gives no token ids, so tokens are compared by their text."]
+        return [Caveat(Kind.UNKNOWN_FIGURE, "The server gives no token ids, so tokens are compared by their text.")]
     return []

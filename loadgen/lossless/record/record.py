@@ -13,6 +13,7 @@ from loadgen.core.observer import Observer
 from loadgen.core.records import TOO_LONG, TaskRecord
 from loadgen.core.run_folder import check_unused, new_folder
 from loadgen.core.vllm import counters
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.concurrency import accompanied, together
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import new_salt
@@ -175,7 +176,11 @@ class Recorder:
         try:
             token_ids = await self._asker.tokenize(scored_text())
         except RequestFailure as failure:
-            self._info.warnings.append(f"Prompt scores were not recorded: they need /tokenize ({failure.message}).")
+            self._info.warnings.append(
+                Caveat(
+                    Kind.UNKNOWN_FIGURE, f"Prompt scores were not recorded: they need /tokenize ({failure.message})."
+                )
+            )
             return
         room = min(len(token_ids) + 1, self._info.server.max_model_len or len(token_ids) + 1)
         for length in (length for length in self._script.score_lengths if length < room):

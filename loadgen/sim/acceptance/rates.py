@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from loadgen.core.accuracy import RatesBasis
 from loadgen.core.vllm.draft_rates import extend_rates, length_of, rates_for
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.acceptance.published import Lengths, published_lengths
 from loadgen.sim.sizing.server import Server
 
@@ -47,25 +48,42 @@ def likely_lengths(server: Server, drafts: DraftRates) -> tuple[float, float] | 
     return None
 
 
-def acceptance_warnings(server: Server, known: DraftRates | None) -> Iterator[str]:
+def acceptance_warnings(server: Server, known: DraftRates | None) -> Iterator[Caveat]:
     if (drafts := rates_of(server, known)) is None:
         return
     length = f"{length_of(drafts.rates):.2f} tokens a step"
     if drafts.basis == "assumed":
         lowest, _, highest = published_for(server)
         yield (
-            f"Draft acceptance is assumed: {length}, where published figures run from {lowest:.1f} to {highest:.1f}. "
-            "Give --acceptance-length, or --like a run that measured it."
+            Caveat(
+                Kind.ASSUMED_ACCEPTANCE,
+                f"Draft acceptance is assumed: {length}, where published figures run from {lowest:.1f} to "
+                f"{highest:.1f}.",
+                "Give --acceptance-length, or --like a run that measured it.",
+            )
         )
     elif drafts.basis == "from_text":
-        yield f"Draft acceptance is worked out from the workload's text: {length}. Your model's own replies may differ."
+        yield Caveat(
+            Kind.ACCEPTANCE_FROM_TEXT,
+            f"Draft acceptance is worked out from the workload's text: {length}. Your model's own replies may differ.",
+        )
     elif known and len(known.rates) < len(drafts.rates):
         rates = ",".join(f"{rate:.2g}" for rate in drafts.rates)
         yield (
-            f"Draft acceptance, known to depth {len(known.rates)}, is extended to {rates}, or {length}. "
-            "--acceptance-length sets it."
+            Caveat(
+                Kind.INEXACT_ACCEPTANCE,
+                f"Draft acceptance, known to depth {len(known.rates)}, is extended to {rates}, or {length}.",
+                "--acceptance-length sets it.",
+            )
         )
     elif known and known.basis == "logged" and len(known.rates) > len(drafts.rates):
-        yield f"The log is of {len(known.rates)} drafts. Its first {len(drafts.rates)} are taken, which yield {length}."
+        yield Caveat(
+            Kind.INEXACT_ACCEPTANCE,
+            f"The log is of {len(known.rates)} drafts. Its first {len(drafts.rates)} are taken, which yield {length}.",
+        )
     if drafts.steps and drafts.steps < FEW_STEPS:
-        yield f"The log's acceptance rests on only {drafts.steps:,} steps. Paste more of its SpecDecoding lines."
+        yield Caveat(
+            Kind.INEXACT_ACCEPTANCE,
+            f"The log's acceptance rests on only {drafts.steps:,} steps.",
+            "Paste more of its SpecDecoding lines.",
+        )

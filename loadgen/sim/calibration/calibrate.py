@@ -9,6 +9,7 @@ from loadgen.analysis.run.warnings import distortions
 from loadgen.core.errors import InputError
 from loadgen.core.files import pretty_json, write_atomically
 from loadgen.core.vllm.releases.release import choose_release
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.calibration.cases import Case, FrozenCase
 from loadgen.sim.calibration.fit import SEEDS, correct
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
@@ -131,18 +132,29 @@ def _run_fits(recordings: Sequence[RecordedRun], frozen: Sequence[FrozenCase], t
         yield RunFit(run=name, tasks_per_hour=rate, error=error, energy_error=energy_error)
 
 
-def _warnings(recordings: Sequence[RecordedRun], cases: Sequence[Case], fits: Sequence[RunFit]) -> Iterator[str]:
+def _warnings(recordings: Sequence[RecordedRun], cases: Sequence[Case], fits: Sequence[RunFit]) -> Iterator[Caveat]:
     if poor := [fit.run for fit in fits if abs(fit.error) > POOR_FIT]:
         yield (
-            f"The fit misses {', '.join(poor)} by more than {POOR_FIT:.0%}, and results with this profile get a range "
-            "at least that wide. Check that the runs were all on one host, with nothing else on the GPU."
+            Caveat(
+                Kind.POOR_FIT,
+                f"The fit misses {', '.join(poor)} by more than {POOR_FIT:.0%}, and results with this profile get a "
+                "range at least that wide.",
+                "Check that the runs were all on one host, with nothing else on the GPU.",
+            )
         )
     if not any(recording.run.info.joules for recording in recordings):
-        yield "The runs hold no energy, so the card's power stays uncorrected. To measure it, run on the server's host."
+        yield Caveat(
+            Kind.NO_ENERGY,
+            "The runs hold no energy, so the card's power stays uncorrected.",
+            "To measure it, run on the server's host.",
+        )
     if unflagged := sum(recording.run.info.server.args is None for recording in recordings):
         yield (
-            f"{unflagged} of the runs did not record their vLLM flags. Where none follow `--`, the fit takes vLLM's "
-            "defaults for batch limits and CUDA graphs, and MTP for drafts if the model has it."
+            Caveat(
+                Kind.ASSUMED,
+                f"{unflagged} of the runs did not record their vLLM flags. Where none follow `--`, the fit takes "
+                "vLLM's defaults for batch limits and CUDA graphs, and MTP for drafts if the model has it.",
+            )
         )
     yield from cases[0].simulation.server.release.caveats
     yield from flag_warnings(cases[0].simulation.server.flags)

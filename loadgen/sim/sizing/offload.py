@@ -7,6 +7,7 @@ from typing import Any
 
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.engine.config import EngineConfig, HostTier
 from loadgen.sim.engine.groups import FullGroup, ceil_div
 
@@ -45,9 +46,12 @@ def with_connector_limits(flags: Flags) -> Flags:
     return flags.override(["--disable-hybrid-kv-cache-manager"])
 
 
-def offload_warnings(flags: Flags) -> Iterator[str]:
+def offload_warnings(flags: Flags) -> Iterator[Caveat]:
     if _connector(flags) not in (None, _NATIVE):
-        yield "LMCache is an approximation: it is simulated as vLLM's own offload, with LMCache's size and chunks."
+        yield Caveat(
+            Kind.NOT_MODELLED,
+            "LMCache is an approximation: it is simulated as vLLM's own offload, with LMCache's size and chunks.",
+        )
 
 
 def host_tier(

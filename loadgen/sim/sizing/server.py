@@ -11,6 +11,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.core.vllm.releases.release import Release
 from loadgen.core.vllm.server_settings import FIT_TO_MEMORY, read_settings, with_config_file
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.sizing.attention_kernel import AttentionKernel, choose_kernel
 from loadgen.sim.sizing.budget import Overhead, is_extensible, utilization
@@ -61,7 +62,7 @@ class Server:
     free_bytes: float  # for the KV cache, whatever the flags then give to it
     capture_blocks: int  # that the pool has while graphs are captured, before warm-up trims an extensible one
     extra_bytes: float | None = None  # by which a measured server had more free than estimated
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Caveat, ...] = ()
 
     @property
     def release(self) -> Release:
@@ -168,8 +169,13 @@ def size_server(
             raise WouldNotStartError(f"vLLM would not start on {card.name}: {fault} {cure}", fitting_context(server))
         server = replace(least, overhead_bytes=least.overhead_bytes - lacking, extra_bytes=None)
         doubts.append(
-            f"vLLM will probably not start on {card.name}: {fault} The estimate may be off by the {lacking / GIB:.2f} "
-            f"GiB that are missing, so these figures are for the least cache with which it would. {cure}"
+            Caveat(
+                Kind.MAY_NOT_START,
+                f"vLLM will probably not start on {card.name}: {fault} The estimate may be off by the "
+                f"{lacking / GIB:.2f} GiB that are missing, so these figures are for the least cache with which it "
+                "would.",
+                cure,
+            )
         )
     warnings = *doubts, *flag_warnings(server.flags), *offload_warnings(server.flags), *_assumptions(server)
     return replace(server, warnings=warnings)
@@ -242,37 +248,51 @@ def _batch_limits(model: Model, card: Card, context: int) -> tuple[int, int]:
     return settings.max_num_seqs or min(seqs, tokens), tokens
 
 
-def _assumptions(server: Server) -> Iterator[str]:
+def _assumptions(server: Server) -> Iterator[Caveat]:
     model, pool_gib = server.model, server.pool_bytes / GIB
     unclaimed_gib = server.card.memory_gib * (1 - server.utilization)
     if server.pool_is_stated and pool_gib > server.free_bytes / GIB + unclaimed_gib:
-        yield f"A KV cache of {pool_gib:.1f} GiB leaves less than the estimated overhead: vLLM may run out of memory."
-    if not server.pool_is_stated and server.extra_bytes is None:
-        yield (
-            f"The KV cache's {pool_gib:.1f} GiB on {server.card.name} is an estimate. To make it exact, paste vLLM's "
-            "start-up log after `--`, in place of the flags."
+        yield Caveat(
+            Kind.MAY_NOT_START,
+            f"A KV cache of {pool_gib:.1f} GiB leaves less than the estimated overhead: vLLM may run out of memory.",
         )
-        if server.card.unified and server.utilization > _UNIFIED_UTILIZATION:
-            outcome = "the cache is smaller" if server.sized_after_warm_up else "vLLM may not start"
-            yield (
+    is_estimated = not server.pool_is_stated and server.extra_bytes is None
+    if is_estimated and server.card.unified and server.utilization > _UNIFIED_UTILIZATION:
+        outcome = "the cache is smaller" if server.sized_after_warm_up else "vLLM may not start"
+        yield (
+            Caveat(
+                Kind.MAY_NOT_START,
                 f"The host shares the memory of {server.card.name}, and is taken to run nothing else. If it does, "
-                f"{outcome}. --gpu-memory-utilization {_UNIFIED_UTILIZATION} leaves it room."
+                f"{outcome}.",
+                f"--gpu-memory-utilization {_UNIFIED_UTILIZATION} leaves it room.",
             )
+        )
     if model.settings.cache_aware_admission_window and not server.engine.prefix_caching:
-        yield "--cache-aware-admission-window does nothing without prefix caching."
+        yield Caveat(Kind.UNUSED_SETTING, "--cache-aware-admission-window does nothing without prefix caching.")
     microbatch = "pp-microbatch-min-tokens"
     if model.parallelism.pipeline > 1 and model.release.takes(microbatch) and server.flags.text(microbatch) != "0":
-        yield f"{model.release} cuts prefills to fill a pipeline's stages. It is simulated as with --{microbatch} 0."
+        yield Caveat(
+            Kind.NOT_MODELLED,
+            f"{model.release} cuts prefills to fill a pipeline's stages. It is simulated as with --{microbatch} 0.",
+        )
     method = server.drafter.kind
     if shape := server.drafter.weights.assumed:
         yield (
-            f"The {method.label} head's config was not found, so its shape is assumed: {shape}. Give "
-            "--speculative-config its folder or Hugging Face id as model."
+            Caveat(
+                Kind.ASSUMED,
+                f"The {method.label} head's config was not found, so its shape is assumed: {shape}.",
+                "Give --speculative-config its folder or Hugging Face id as model.",
+            )
         )
     if not method.fills_up:
         yield (
-            f"In {model.release}, {method.label} verifies only the drafts that it finds. It is simulated with all "
-            f"{server.drafter.tokens} in every step, which understates its gain in large batches."
+            Caveat(
+                Kind.NOT_MODELLED,
+                f"In {model.release}, {method.label} verifies only the drafts that it finds. It is simulated with all "
+                f"{server.drafter.tokens} in every step, which understates its gain in large batches.",
+            )
         )
     if family_of(model.keys.model_type) is None:
-        yield f"The model type {model.keys.model_type or '(none)'} is not known, and is sized as Llama is."
+        yield Caveat(
+            Kind.ASSUMED, f"The model type {model.keys.model_type or '(none)'} is not known, and is sized as Llama is."
+        )

@@ -8,6 +8,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.release_checks import foreign_flags
 from loadgen.core.vllm.releases.release import Release
 from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.sizing.cache_layout import groups_drafter_apart
 from loadgen.sim.sizing.drafter import Drafter
 from loadgen.sim.sizing.memory import pipeline_stages
@@ -109,7 +110,7 @@ def refuse_for_model(model: Model, drafter: Drafter, flags: Flags) -> None:
         _refuse(f"--{name} with --use-replayssm")
 
 
-def flag_warnings(flags: Flags) -> Iterator[str]:
+def flag_warnings(flags: Flags) -> Iterator[Caveat]:
     named = [
         f"--{name}"
         for name in _KERNEL_FLAGS.split()
@@ -117,7 +118,10 @@ def flag_warnings(flags: Flags) -> Iterator[str]:
     ]
     named += [name for name in flags.environment if any(part in name for part in _KERNEL_VARIABLES.split())]
     if named:
-        yield f"Step times are those of vLLM's default kernels on one machine, whatever is set by {', '.join(named)}."
+        yield Caveat(
+            Kind.NOT_MODELLED,
+            f"Step times are those of vLLM's default kernels on one machine, whatever is set by {', '.join(named)}.",
+        )
 
 
 def _refuse(setting: str) -> NoReturn:

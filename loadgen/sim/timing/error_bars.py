@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from math import exp, expm1, hypot, log, log1p
 
 from loadgen.core.accuracy import Calibration, Drafts, Status
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.sizing.server import Server
 from loadgen.sim.timing.defaults import NVLINK_GB_S, fitted
 from loadgen.sim.timing.profile import Coverage, Hardware, ModelIdentity, Profile
@@ -21,7 +22,7 @@ def judge(
     coverage: Coverage,
     step_time: Mapping[str, float] | None,
     drafts: Drafts | None = None,
-) -> tuple[Calibration, list[str]]:
+) -> tuple[Calibration, list[Caveat]]:
     """A run's calibration, and the warnings that go with it."""
     status: Status = "data_sheet"
     width, ratio_width = default_widths(server, step_time or {})
@@ -36,8 +37,11 @@ def judge(
         if beyond:
             status, width, ratio_width = "extrapolated", max(width, own_width), max(ratio_width, own_width)
             warnings.append(
-                f"The profile never saw {', or '.join(beyond)}, so the range is no narrower than without one. "
-                "To narrow it, give `loadgen calibrate` runs like this one."
+                Caveat(
+                    Kind.EXTRAPOLATED,
+                    f"The profile never saw {', or '.join(beyond)}, so the range is no narrower than without one.",
+                    "To narrow it, give `loadgen calibrate` runs like this one.",
+                )
             )
         else:
             status = "fitted" if profile.basis == "published" else "calibrated"

@@ -13,6 +13,7 @@ from loadgen.core.files import read_stored
 from loadgen.core.records import Count, Run
 from loadgen.core.result import Result
 from loadgen.core.vllm.releases.release import UNSTATED
+from loadgen.core.warnings import Caveat
 from loadgen.sim.sizing.cards import CARDS, Card
 from loadgen.sim.sizing.model import Model
 from loadgen.sim.sizing.server import Server
@@ -114,7 +115,7 @@ class Profile(Result, kw_only=True):
     energy_fitted: bool = False
     error: float | None = None  # the worst held-out error in tasks an hour, or the worst miss of a published figure
     runs: list[RunFit] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Caveat] = field(default_factory=list)
 
 
 class Hardware(Struct, frozen=True):

@@ -8,6 +8,7 @@ from sysconfig import get_path
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.pasted import named_version
 from loadgen.core.vllm.releases.release import installed_version, nearest_release
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.study.arm import Arm
 from loadgen.study.scenario.release_checks import why_not_on
@@ -42,7 +43,7 @@ def version_started(scenario: Scenario, arm: Arm) -> str | None:
     return named_version(commands.keys.start) or (installed_version() if is_ours else None)
 
 
-def flag_warnings(scenario: Scenario) -> list[str]:
+def flag_warnings(scenario: Scenario) -> list[Caveat]:
     return list(dict.fromkeys(text for arm in scenario.arms if not arm.url for text in _doubts(scenario, arm)))
 
 
@@ -88,12 +89,19 @@ def _problems(scenario: Scenario, arm: Arm) -> Iterator[str]:
         )
 
 
-def _doubts(scenario: Scenario, arm: Arm) -> Iterator[str]:
+def _doubts(scenario: Scenario, arm: Arm) -> Iterator[Caveat]:
     for name in () if why_misspelt(scenario, arm) else _unvouched(scenario, arm).values:
         if not (arm.release.takes(name) or arm.release.stands_for):
-            yield f"--{name} is not a flag of {arm.release}. It is passed on, in case your version has it."
+            yield Caveat(
+                Kind.MAY_NOT_START,
+                f"--{name} is not a flag of {arm.release}. It is passed on, in case your version has it.",
+            )
     if _lacks(scenario, arm, "enable-prompt-tokens-details") and not arm.load.plain:
-        yield "Without --enable-prompt-tokens-details, prefix reuse will be unknown. Add it to `flags`."
+        yield Caveat(
+            Kind.UNKNOWN_FIGURE,
+            "Without --enable-prompt-tokens-details, prefix reuse will be unknown.",
+            "Add it to `flags`.",
+        )
 
 
 def _unvouched(scenario: Scenario, arm: Arm) -> Flags:

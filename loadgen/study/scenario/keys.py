@@ -50,6 +50,11 @@ RequestKeys = _keys_of("RequestKeys", Sampling)
 ConnectionKeys = _keys_of("ConnectionKeys", Endpoint, without="url")
 EnergyKeys = _keys_of("EnergyKeys", Metering, card=(str | None, None))
 
+_SECTIONS = {"workload": WorkloadKeys, "requests": RequestKeys, "connection": ConnectionKeys, "energy": EnergyKeys}
+KEYS_BY_FLAG = {
+    "--" + key.replace("_", "-"): f"{name}.{key}" for name, section in _SECTIONS.items() for key in section.model_fields
+} | {"--acceptance-length": "simulation.acceptance_length"}
+
 
 class ServerKeys(UserFile):
     start: str = "vllm serve {model} --host 127.0.0.1 --port {port} {flags}"

@@ -30,8 +30,9 @@ def why_not_on_server(version: str | None, scenario: Scenario, arm: Arm) -> str 
 
 def _problems(release: Release, scenario: Scenario, arm: Arm) -> Iterator[str]:
     flags = arm.flags or Flags()
-    for _, sentence in () if release.stands_for else foreign_flags(flags.without(*scenario.other_flags), release):
-        yield sentence.replace("give --vllm-version", "set vllm_version to")
+    if not release.stands_for:
+        foreign = foreign_flags(flags.without(*scenario.other_flags), release, "set vllm_version to")
+        yield from (sentence for _, sentence in foreign)
     written_for = nearest_release(arm.written_for)
     if flags.text(_BLOCKS) and not arm.most_kv_tokens and written_for != release:
         before, now = (_block_size(scenario, flags, each) for each in (written_for, release))

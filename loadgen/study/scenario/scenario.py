@@ -13,6 +13,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.flag_table import long_name
 from loadgen.core.vllm.releases.release import Release, choose_release
 from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.settings import Endpoint, Metering, Sampling
 from loadgen.sim.fleet.routing import MAX_REPLICAS, Deployment, SimulatedRouting
 from loadgen.sim.resolve import resolve_hardware
@@ -48,7 +49,7 @@ class Scenario:
     warm_up: bool
     card_to_record: str | None
     max_loss: float | None
-    warnings: Sequence[str]
+    warnings: Sequence[Caveat]
 
     @property
     def other_flags(self) -> list[str]:
@@ -273,27 +274,40 @@ def _port(flags: Flags) -> int:
     return int(port)
 
 
-def _warnings(keys: ScenarioFile, simulated: bool, overrides: Overrides) -> Iterator[str]:
+def _warnings(keys: ScenarioFile, simulated: bool, overrides: Overrides) -> Iterator[Caveat]:
     for key, keepers in _arms_with_their_own(keys, overrides).items():
         if keepers:
-            yield f"--{key} does not change the arms that set their own: {', '.join(keepers)}."
+            yield Caveat(
+                Kind.UNUSED_SETTING, f"--{key} does not change the arms that set their own: {', '.join(keepers)}."
+            )
     if simulated and keys.simulation.trace and overrides.limit and not overrides.trace:
         yield (
-            f"--limit keeps the first {overrides.limit:,} tasks of {keys.simulation.trace}. If those are not typical "
-            "of it, the verdicts differ from the whole workload's."
+            Caveat(
+                Kind.LEFT_OUT,
+                f"--limit keeps the first {overrides.limit:,} tasks of {keys.simulation.trace}. If those are not typical "
+                "of it, the verdicts differ from the whole workload's.",
+            )
         )
     if simulated and keys.lossless:
-        yield "A simulation has no answers, so the lossless check was not made. It needs real servers."
+        yield Caveat(
+            Kind.UNUSED_SETTING,
+            "A simulation has no answers, so the lossless check was not made.",
+            "It needs real servers.",
+        )
 
 
-def _lone_shares(arms: Sequence[Arm]) -> Iterator[str]:
+def _lone_shares(arms: Sequence[Arm]) -> Iterator[Caveat]:
     for arm in arms:
         if not (arm.flags and arm.acceptance and len(arm.acceptance.rates) == 1):
             continue
         if (speculative_config(arm.flags) or {}).get("num_speculative_tokens", 1) not in (1, None):
             yield (
-                f"{arm.name}: its one acceptance is taken as the chance of the first draft, which vLLM's average rate "
-                "is not. For the figures in vLLM's log, set simulation.acceptance_length."
+                Caveat(
+                    Kind.ASSUMED,
+                    f"{arm.name}: its one acceptance is taken as the chance of the first draft, which vLLM's average rate "
+                    "is not.",
+                    "For the figures in vLLM's log, set simulation.acceptance_length.",
+                )
             )
 
 

@@ -16,6 +16,7 @@ from loadgen.core.result import Result
 from loadgen.core.run_folder import read_info
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm.releases.release import choose_release
+from loadgen.core.warnings import Caveat
 from loadgen.core.workload_file import line_of
 from loadgen.workload.load import MAX_AGENTS, Load
 from loadgen.workload.long_shapes import LONG_SHAPES
@@ -65,7 +66,7 @@ class Inspection(Result, kw_only=True):
     cures: list[Cure] = []
     kv_tokens: list[KvNeed]
     saved: str | None
-    warnings: list[str]
+    warnings: list[Caveat]
 
 
 def inspect_trace(

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from loadgen.core.warnings import Caveat, Kind
+
 
 class Notes:
     def __init__(self) -> None:
@@ -14,8 +16,8 @@ class Notes:
             self._counts[text] += times
             self._first_places.setdefault(text, where)
 
-    def warnings(self) -> list[str]:
-        return [text.replace("{}", self._tally(text)) for text in self._counts]
+    def warnings(self) -> list[Caveat]:
+        return [Caveat(Kind.MENDED_INPUT, text.replace("{}", self._tally(text))) for text in self._counts]
 
     def _tally(self, text: str) -> str:
         count, where = self._counts[text], self._first_places[text]

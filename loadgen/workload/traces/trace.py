@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from loadgen.core.errors import InputError
 from loadgen.core.run_folder import OPEN_TASKS, read_run
 from loadgen.core.shape import TaskShape
+from loadgen.core.warnings import Caveat
 from loadgen.workload.load import Load
 from loadgen.workload.logged_text import TextSample, TextStep
 from loadgen.workload.tokens import token_counter
@@ -123,13 +124,13 @@ class Trace:
 
 class ShapeTrace(NamedTuple):
     tasks: list[TaskShape]
-    warnings: list[str]
+    warnings: list[Caveat]
     text: TextSample
 
 
 class TextTrace(NamedTuple):
     tasks: list[tuple[TaskShape, Dialogue]]
-    warnings: list[str]
+    warnings: list[Caveat]
     text: TextSample
 
 
