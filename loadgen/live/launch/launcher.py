@@ -175,7 +175,7 @@ class LaunchedServer:
         finally:
             connection.close()
 
-    def _run_stop_command(self) -> Iterator[str]:
+    def _run_stop_command(self) -> Iterator[Caveat]:
         launch = self._launch
         if launch.stop is None:
             return
@@ -191,10 +191,14 @@ class LaunchedServer:
                 start_new_session=True,  # so that Ctrl-C does not reach it
             ).returncode
         except subprocess.TimeoutExpired:
-            yield f"server.stop did not end within {launch.stop_timeout:g} s. Raise server.stop_timeout."
+            yield Caveat(
+                Kind.SERVER_FAULT,
+                f"server.stop did not end within {launch.stop_timeout:g} s.",
+                "Raise server.stop_timeout.",
+            )
         else:
             if status and launch.port_is_taken():
-                yield f"server.stop ended with status {status}."
+                yield Caveat(Kind.SERVER_FAULT, f"server.stop ended with status {status}.")
 
     def _living(self) -> set[psutil.Process]:
         """The process group, and every descendant that was ever seen, since one may leave the group."""

@@ -284,8 +284,8 @@ def _warnings(keys: ScenarioFile, simulated: bool, overrides: Overrides) -> Iter
         yield (
             Caveat(
                 Kind.LEFT_OUT,
-                f"--limit keeps the first {overrides.limit:,} tasks of {keys.simulation.trace}. If those are not typical "
-                "of it, the verdicts differ from the whole workload's.",
+                f"--limit keeps the first {overrides.limit:,} tasks of {keys.simulation.trace}. If those are not "
+                "typical of it, the verdicts differ from the whole workload's.",
             )
         )
     if simulated and keys.lossless:
@@ -304,8 +304,8 @@ def _lone_shares(arms: Sequence[Arm]) -> Iterator[Caveat]:
             yield (
                 Caveat(
                     Kind.ASSUMED,
-                    f"{arm.name}: its one acceptance is taken as the chance of the first draft, which vLLM's average rate "
-                    "is not.",
+                    f"{arm.name}: its one acceptance is taken as the chance of the first draft, which vLLM's average "
+                    "rate is not.",
                     "For the figures in vLLM's log, set simulation.acceptance_length.",
                 )
             )
