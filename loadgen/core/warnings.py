@@ -93,8 +93,10 @@ def as_parts(warning: Caveat) -> Parts:
     return warning.parts
 
 
-def read_warning(_: type, stored: object) -> Caveat:
+def read_warning(wanted: type, stored: object) -> object:
     """msgspec's `dec_hook`. It takes a warning's parts, or its text."""
+    if wanted is not Caveat:
+        return stored
     return Caveat(Kind.UNKNOWN, stored) if isinstance(stored, str) else Caveat(*msgspec.convert(stored, Parts))
 
 

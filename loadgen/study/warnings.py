@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 
 from loadgen.core.vllm.releases.flag_table import SPELLINGS
 from loadgen.core.warnings import Caveat, Kind
@@ -13,7 +14,8 @@ from loadgen.study.scenario.scenario import Overrides
 
 _SAID_BY_A_COMPARISON = (Kind.ASSUMED_ACCEPTANCE, Kind.ACCEPTANCE_FROM_TEXT, Kind.FORCED_ACCEPTANCE)
 _CURES_IN_A_SCENARIO = {Kind.ASSUMED_ACCEPTANCE: "Give the arm a simulation.acceptance_length."}
-_STILL_FLAGS = {*SPELLINGS, *("--" + name.replace("_", "-") for name in Overrides._fields)}  # vLLM's, and the study's
+# Those of vLLM, and those that `loadgen study` has too.
+_STILL_FLAGS = {*SPELLINGS, *("--" + field.name.replace("_", "-") for field in fields(Overrides))}
 _FLAG = re.compile(r"--[a-z][a-z-]*")
 _FIGURE = re.compile(r"\d[\d,.]*")
 

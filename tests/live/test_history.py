@@ -104,7 +104,7 @@ def test_scripted_work_is_the_same_whatever_the_model_says(measure, server):
     work = [(body["messages"], body["max_tokens"], body["ignore_eos"]) for body in server.steps]
     assert work[:2] == work[2:]
     assert summary.solved is summary.solved_per_hour is None
-    assert "Scripted replies are not graded" in " ".join(summary.warnings)
+    assert (summary.workload, summary.solved_basis) == ("scripted", None)
 
 
 def test_the_tool_delay_stands_between_steps_and_in_no_steps_latency(measure):
