@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from loadgen.core.bracket import Bracket
 from loadgen.core.errors import InputError
+
+_CERTAIN = 2**30  # a chance is sought in so many parts
 
 
 def check_rates(rates: Sequence[float], where: str) -> None:
@@ -29,8 +32,9 @@ def length_of(rates: Sequence[float]) -> float:
 
 def rates_for(length: float, drafts: int) -> tuple[float, ...]:
     """The rates that yield this length where every draft passes as often as the one before it."""
-    places, low, high = range(1, drafts + 1), 0.0, 1.0
-    for _ in range(30):
-        chance = (low + high) / 2
-        low, high = (chance, high) if length_of([chance**place for place in places]) < length else (low, chance)
-    return tuple(round(low**place, 4) for place in places)
+
+    def rates(parts: int) -> list[float]:
+        return [(parts / _CERTAIN) ** place for place in range(1, drafts + 1)]
+
+    chance = Bracket(1, _CERTAIN - 1).find(lambda parts: length_of(rates(parts)) < length)
+    return tuple(round(rate, 4) for rate in rates(chance or 0))

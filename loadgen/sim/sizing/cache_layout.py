@@ -1,12 +1,12 @@
 """How vLLM deals a model's layers into cache groups, and what one block of the pool then takes."""
 
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, lcm
 from typing import NamedTuple
 
+from loadgen.core.bracket import Bracket
 from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.sim.engine.groups import CacheGroup, ChunkedGroup, DraftWindowGroup, FullGroup, StateGroup, WindowGroup
 from loadgen.sim.sizing.attention_backend import kernel_block_size
@@ -41,7 +41,7 @@ class CacheLayout:
 
     def longest_context(self, blocks: int) -> int:
         """One block of the pool is the null block, which no request gets."""
-        return bisect_right(range(1, _LONGEST_CONTEXT), blocks - 1, key=self.blocks_for)
+        return Bracket(1, _LONGEST_CONTEXT - 1).find(lambda context: self.blocks_for(context) < blocks) or 0
 
 
 class _Page(NamedTuple):

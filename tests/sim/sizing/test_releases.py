@@ -108,7 +108,7 @@ def test_only_a_high_utilization_pays_the_margin():
 def test_a_correction_moves_an_extensible_cache_by_as_much():
     plain, corrected = start("llama-3.1-8b"), start("llama-3.1-8b", extra_bytes=GIB)
     assert corrected.free_bytes - plain.free_bytes == pytest.approx(GIB)
-    assert "start-up log" in plain.warnings[0]
+    assert plain.info().memory.kv_cache_basis == "estimated"
     assert corrected.warnings == ()
 
 
