@@ -1,11 +1,13 @@
 """The one place where files become text, text becomes JSON, and results reach the disk."""
 
 import errno
-import gzip
+import lzma
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from io import TextIOWrapper
 from pathlib import Path
 from typing import TextIO, TypeVar
@@ -19,18 +21,36 @@ T = TypeVar("T")
 
 MAX_RECORD_CHARS = 64 * 2**20
 
-_GZIP_MAGIC = b"\x1f\x8b"
+_UNPACKERS = {
+    "gzip": "gzip",
+    "bzip2": "bz2",
+    "xz": "lzma",
+    "zstd": "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd",
+}
+_PACKAGING = {  # how each kind of file begins
+    "gzip": rb"\x1f\x8b",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ",
+    "zstd": rb"\x28\xb5\x2f\xfd|[P-_]\x2a\x4d\x18",
+    "compressed with LZ4": rb"\x04\x22\x4d\x18",
+    "a zip archive or an Excel workbook": rb"PK\x03\x04",
+    "a 7z archive": rb"7z\xbc\xaf",
+    "a tar archive": rb".{257}ustar(\x00|  \x00)",
+    "a Parquet file": rb"PAR1",
+    "an Arrow file": rb"ARROW1\x00|\xff{4}",
+    "an SQLite database": rb"SQLite format 3\x00",
+}
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8 text, gzipped or not. Whatever stops the reading becomes an `InputError`."""
+    """Open UTF-8 text, compressed or not. Whatever stops the reading becomes an `InputError`."""
     try:
         with _decoded(path, errors="strict") as file:
             yield file
     except UnicodeDecodeError as error:
         raise InputError(f"{_first_fault(path)} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
@@ -115,15 +135,26 @@ def pretty_json(value: object) -> bytes:
 @contextmanager
 def _decoded(path: Path, errors: str) -> Iterator[TextIO]:
     with path.open("rb") as raw:
-        unpacked = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP_MAGIC) else raw
-        with TextIOWrapper(unpacked, encoding="utf-8-sig", errors=errors) as file:
-            yield file
+        module = _UNPACKERS.get(_packaging(raw.peek()) or "")
+        unpacker = import_module(module) if module else None
+        try:
+            with unpacker.open(raw) if unpacker else raw as unpacked:
+                if kind := _packaging(unpacked.peek(512)):
+                    raise InputError(f"{path} is {kind}, and no text. Unpack it, or export its records as JSON Lines.")
+                with TextIOWrapper(unpacked, encoding="utf-8-sig", errors=errors) as file:
+                    yield file
+        except getattr(unpacker, "ZstdError", ()) as error:
+            raise OSError(str(error)) from error
+
+
+def _packaging(start: bytes) -> str | None:
+    return next((kind for kind, magic in _PACKAGING.items() if re.match(magic, start, re.DOTALL)), None)
 
 
 def _first_fault(path: Path) -> str:
     """Where a file stops being UTF-8. A pipe cannot be read again."""
     if path.is_file():
-        with suppress(OSError, EOFError, zlib.error), _decoded(path, errors="surrogateescape") as file:
+        with suppress(OSError, EOFError, zlib.error, lzma.LZMAError), _decoded(path, errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS), ""), 1):
                 if re.search("[\udc80-\udcff]", line):
                     return f"{path}, line {number}"

@@ -56,9 +56,7 @@ class Turn(Struct, frozen=True, gc=False, cache_hash=True):
 
 def turn_of(message: ChatMessage, record: Record) -> Turn:
     if message.role not in ROLES:
-        raise record.fault(
-            f"the role {message.role[:40]!r} is not one of OpenAI's. {suggest(message.role[:40], ROLES)}"
-        )
+        raise record.fault(f"a message's role is not one of OpenAI's. {suggest(message.role[:40], ROLES)}")
     try:
         texts = texts_in(message.content)
     except (ValidationError, UnicodeError) as error:

@@ -8,18 +8,16 @@ from loadgen.workload.traces.calls import Call
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.readers import (
     atif,
-    bailian,
+    block_hashes,
     claude_code,
     codex,
     conversations,
-    kv_cache_tester,
     langfuse,
     litellm,
     lmcache,
     message_list,
     mini_swe_agent,
     mlperf,
-    mooncake,
     openhands,
     otel,
     request_log,
@@ -57,7 +55,7 @@ class Format(NamedTuple):
     tells: Telling  # whether a record is one of its own
     reader: Batches | Arrivals | Shapes
     family: str | None = None  # of its tasks; by default the format's name
-    scattered: tuple[str, ...] = ()  # how its files' names end, where its writer leaves them in folders among others
+    whole_records: bool = True  # none is a part of a longer story, so an equal one in another file is a copy
 
 
 def _by_record(read: CallReader) -> Batches:
@@ -72,32 +70,30 @@ def _has(*keys: str) -> Telling:
     return lambda fields: all(key in fields for key in keys)
 
 
-_JSON = (".json", ".jsonl")
-
 # The first that tells a record is taken, so each stands before those that are less particular.
 FORMATS = {
-    "claude-code": Format(claude_code.tells, _as_a_whole(claude_code.read), scattered=(".jsonl",)),
-    "codex": Format(codex.tells, _as_a_whole(codex.read), scattered=(".jsonl",)),
-    "litellm-spend": Format(litellm.tells_spend, _as_a_whole(litellm.read), scattered=(*_JSON, ".csv")),
-    "litellm-standard": Format(litellm.tells_standard, _as_a_whole(litellm.read), scattered=_JSON),
-    "openhands": Format(openhands.tells_completion, _as_a_whole(openhands.read_completions), scattered=_JSON),
-    "mini-swe-agent": Format(mini_swe_agent.tells, _by_record(mini_swe_agent.read), scattered=_JSON),
-    "swe-agent": Format(swe_agent.tells, _by_record(swe_agent.read), scattered=(*_JSON, ".traj")),
-    "atif": Format(atif.tells, _as_a_whole(atif.read), scattered=_JSON),
+    "claude-code": Format(claude_code.tells, _as_a_whole(claude_code.read), whole_records=False),
+    "codex": Format(codex.tells, _as_a_whole(codex.read), whole_records=False),
+    "litellm-spend": Format(litellm.tells_spend, _as_a_whole(litellm.read)),
+    "litellm-standard": Format(litellm.tells_standard, _as_a_whole(litellm.read)),
+    "openhands": Format(openhands.tells_completion, _as_a_whole(openhands.read_completions)),
+    "mini-swe-agent": Format(mini_swe_agent.tells, _by_record(mini_swe_agent.read)),
+    "swe-agent": Format(swe_agent.tells, _by_record(swe_agent.read)),
+    "atif": Format(atif.tells, _as_a_whole(atif.read)),
     "lmcache": Format(lmcache.tells, _as_a_whole(lmcache.read)),
     "langfuse": Format(langfuse.tells, _as_a_whole(langfuse.read)),
     "requests": Format(lambda fields: bool(request_log.request_in(fields)), _as_a_whole(request_log.read)),
     "conversations": Format(_has("messages"), _by_record(conversations.read)),
     "tau-bench": Format(_has("traj"), _by_record(conversations.read_tau_bench)),
-    "mlperf": Format(_has("conversation_id", "role"), _as_a_whole(mlperf.read)),
-    "bailian": Format(_has("parent_chat_id", "hash_ids"), _as_a_whole(bailian.read, keeps_arrivals=True)),
-    "mooncake": Format(_has("input_length", "hash_ids"), Shapes(mooncake.read)),
-    "kv-cache-tester": Format(_has("requests"), Batches(kv_cache_tester.read), "agent"),
-    "workload": Format(_has("family", "steps"), Shapes(workload_lines.read)),
+    "mlperf": Format(_has("conversation_id", "role"), _as_a_whole(mlperf.read), whole_records=False),
+    "bailian": Format(_has("parent_chat_id", "hash_ids"), _as_a_whole(block_hashes.read_bailian, keeps_arrivals=True)),
+    "mooncake": Format(_has("input_length", "hash_ids"), Shapes(block_hashes.read_mooncake)),
+    "kv-cache-tester": Format(_has("requests"), Batches(block_hashes.read_kv_cache_tester), "agent"),
+    "workload": Format(_has("family", "steps"), Shapes(workload_lines.read), whole_records=False),
     "otlp": Format(otel.tells, _as_a_whole(otel.read)),
-    "openhands-events": Format(openhands.tells_events, Batches(openhands.read_events)),
+    "openhands-events": Format(openhands.tells_events, Batches(openhands.read_events), whole_records=False),
     "sharegpt": Format(sharegpt.tells, _by_record(sharegpt.read)),
-    "message-list": Format(message_list.tells, Batches(message_list.read)),
+    "message-list": Format(message_list.tells, Batches(message_list.read), whole_records=False),
     "azure": Format(_has("ContextTokens", "GeneratedTokens"), Arrivals(tables.read_azure)),
     "burstgpt": Format(_has("Request tokens", "Response tokens"), Arrivals(tables.read_burstgpt)),
 }

@@ -1,23 +1,33 @@
 """From a file or a folder to its format and its records."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from io import StringIO
-from itertools import chain, islice
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, islice
+from math import inf
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.files import open_text
-from loadgen.workload.traces.csv_rows import header_in, read_rows
-from loadgen.workload.traces.formats import FORMATS, Format, format_of
+from loadgen.workload.traces.formats import FORMATS, format_of
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.recognise import SAMPLE_RECORDS, recognise
+from loadgen.workload.traces.readers.request_log import request_in
 from loadgen.workload.traces.records import Record, records_in
+from loadgen.workload.traces.table_rows import csv_rows, header_in, is_parquet, parquet_rows
 
 START_CHARS = 2**14
+SAMPLE_RECORDS = 1000
+SAMPLE_CHARS = 4 * 2**20
+REMEMBERED_RECORDS = 500_000
 
-_JSON = (".json", ".jsonl", ".ndjson")
-_SUFFIXES = (*_JSON, ".traj", ".csv")
+_LOG_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|traj|csv|tsv|parquet|log)(?![a-z])", re.IGNORECASE)
+_REQUEST_KEYS = {"model", "stream", "temperature", "max_tokens", "max_completion_tokens", "tool_choice", "timestamp"}
+_IN_DOUBT = "Each record was read as a whole conversation, though {why}. If each is one request, give {flag}."
+_NOT_READ = "Files of the folder that hold no calls in its format {} were skipped."
+_COPIES = "Records that an earlier file holds too {} were counted once."
 _COLUMNS_NEEDED = (
     "Azure's are TIMESTAMP, ContextTokens and GeneratedTokens. "
     "BurstGPT's are Timestamp, Request tokens and Response tokens."
@@ -25,81 +35,93 @@ _COLUMNS_NEEDED = (
 
 
 def open_log(path: Path, name: str | None, notes: Notes) -> tuple[str, Iterator[Record]]:
-    """A run folder stands for its workload, and any other folder for its files, in the order of their names."""
+    """A run folder stands for its workload, and any other folder for the logs in it, at any depth."""
     if name is not None and name not in FORMATS:
         raise InputError(f"--trace-format {name} is unknown. {suggest(name, FORMATS)}")
     if (path / "run.json").exists():
         path /= "workload.jsonl"
-    if path.is_dir():
-        return _open_folder(path, name, notes)
-    name, records = _recognised([path], name, notes)
-    if name == "claude-code":
-        records = chain(records, _records_of(_files(path.with_suffix("") / "subagents", (".jsonl",))))
+    files = _logs_in(path, name, notes) if path.is_dir() else [path]
+    each, told = list(map(_records_of, files)), name is None
+    if name is None:
+        sample = list(_sample(each[0]))
+        name, each[0] = _format_of(sample, files[0]), chain(iter(sample), each[0])
+    if name == "claude-code" and not path.is_dir():
+        each += map(_records_of, sorted((path.with_suffix("") / "subagents").rglob("*.jsonl*")))
+    records = _without_copies(each, notes) if FORMATS[name].whole_records and len(each) > 1 else chain(*each)
+    if told and name == "requests":
+        sample = list(_sample(records))
+        return _chat_format(sample, notes), chain(iter(sample), records)
     return name, records
 
 
-def _open_folder(folder: Path, name: str | None, notes: Notes) -> tuple[str, Iterator[Record]]:
-    if not (files := _files(folder, _SUFFIXES)):
-        raise InputError(f"{folder} holds no {', '.join(_SUFFIXES)} file. Name the trace itself.")
-    on_top = [file for file in files if file.parent == folder and _ends(file, _JSON)]
-    try:
-        name, records = _recognised(on_top or files, name, notes)
-    except InputError:
-        if (name := next(filter(None, map(_scattered_format, files)), None)) is None:
-            raise
-    if not (known := FORMATS[name]).scattered:
-        return name, records
-    return name, chain.from_iterable(_if_own(file, known, notes) for file in files if _ends(file, known.scattered))
+def _logs_in(folder: Path, wanted: str | None, notes: Notes) -> list[Path]:
+    """Each file is told by its content. One that cannot be read stops the reading if it is named like the logs."""
+    files = sorted(_files_in(folder), key=_oldest_first)
+    by_format = defaultdict[str, list[Path]](list)
+    broken: dict[Path, InputError] = {}
+    empty = set()
+    for file in files:
+        try:
+            sample = _sample(_records_of(file))
+            if (first := next(sample, None)) is None:
+                empty.add(file)
+            elif name := next(filter(None, (_told(record, wanted) for record in chain([first], sample))), None):
+                by_format[name].append(file)
+        except InputError as error:
+            broken[file] = error
+    if len(by_format) > 1:
+        examples = " and ".join(f"{name} (such as {logs[0]})" for name, logs in by_format.items())
+        raise InputError(
+            f"{folder} holds logs in several formats, which may record the same calls: {examples}. "
+            "Choose one with --trace-format."
+        )
+    named = [file for file in files if _suffix(file) and file not in empty]
+    if not (logs := next(iter(by_format.values()), named)):
+        raise InputError(f"{folder} holds no JSON, CSV or Parquet file with a record in it. Name the trace itself.")
+    suffixes = set(map(_suffix, logs))
+    for file in sorted(set(named).difference(logs)):
+        if file in broken and _suffix(file) in suffixes:
+            raise broken[file]
+        notes.add(_NOT_READ, str(file))
+    return logs
 
 
-def _recognised(files: list[Path], name: str | None, notes: Notes) -> tuple[str, Iterator[Record]]:
-    records = _records_of(files)
-    if name is None:
-        name, records = recognise(records, notes)
-    if name is None:
-        raise InputError(f"{files[0]} holds no tasks: it is empty.")
-    return name, records
+def _files_in(folder: Path) -> Iterator[Path]:
+    visible = (file for file in folder.rglob("*") if not any(p.startswith(".") for p in file.relative_to(folder).parts))
+    return filter(Path.is_file, visible)
 
 
-def _scattered_format(file: Path) -> str | None:
-    with suppress(InputError):
-        if (name := _recognised([file], None, Notes())[0]) and FORMATS[name].scattered:
-            return name
-    return None
+def _suffix(file: Path) -> str:
+    """Whatever rotation and compression have added after it."""
+    return suffix[1].lower() if (suffix := _LOG_SUFFIX.search(file.name)) else ""
 
 
-def _if_own(file: Path, known: Format, notes: Notes) -> Iterator[Record]:
-    records, start = _records_of([file]), []
-    for record in islice(records, SAMPLE_RECORDS):
-        start.append(record)
-        if known.tells(record.fields):
-            return chain(start, records)
-    notes.add("Files of the folder that hold no calls in its format {} were skipped.", str(file))
-    return iter(())
+def _oldest_first(file: Path) -> tuple[list[str], float]:
+    """Numbers in names count up, but those of rotation count down: log.2.gz, log.1, log."""
+    stem, *rest = _LOG_SUFFIX.split(file.name, maxsplit=1)
+    added = "".join(re.findall(r"[0-9]", "".join(rest)))
+    age = 0 if not added else -int(added) if len(added) < 4 else int(added)
+    return [re.sub(r"[0-9]+", lambda n: n[0].zfill(20), part) for part in (*file.parent.parts, stem)], age or inf
 
 
-def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """At any depth, but for what is hidden."""
-    named = (file for file in folder.rglob("*") if _ends(file, suffixes) and not file.is_dir())
-    return sorted(file for file in named if not any(part.startswith(".") for part in file.relative_to(folder).parts))
+def _told(record: Record, wanted: str | None) -> str | None:
+    return format_of(record.fields) if wanted is None else wanted if FORMATS[wanted].tells(record.fields) else None
 
 
-def _ends(file: Path, suffixes: tuple[str, ...]) -> bool:
-    return file.name.lower().removesuffix(".gz").endswith(suffixes)
-
-
-def _records_of(files: Iterable[Path]) -> Iterator[Record]:
-    for path in files:
-        with open_text(path) as file:
-            start = file.read(START_CHARS)
-            is_json = start.lstrip()[:1] in ("{", "[")
-            if not is_json and (header := header_in(start, lambda fields: bool(format_of(fields)))):
-                yield from read_rows(chain(StringIO(start + file.readline()), file), header, path)
-            elif not is_json and _ends(path, (".csv",)) and start.strip():
-                raise InputError(f"{path}: no line at its top names the columns of a trace. {_COLUMNS_NEEDED}")
-            else:
-                for record in records_in(file, path, start):
-                    yield from _unwrapped(record) if "data" in record.fields else (record,)
+def _records_of(path: Path) -> Iterator[Record]:
+    if is_parquet(path):
+        yield from parquet_rows(path)
+        return
+    with open_text(path) as file:
+        start = file.read(START_CHARS)
+        is_json = start.lstrip()[:1] in ("{", "[")
+        if not is_json and (header := header_in(start, lambda fields: bool(format_of(fields)))):
+            yield from csv_rows(file, start, header, path)
+        elif not is_json and _suffix(path) == "csv" and start.strip():
+            raise InputError(f"{path}: no line at its top names the columns of a trace. {_COLUMNS_NEEDED}")
+        else:
+            for record in records_in(file, path, start):
+                yield from _unwrapped(record) if "data" in record.fields else (record,)
 
 
 def _unwrapped(record: Record) -> Iterable[Record]:
@@ -110,3 +132,77 @@ def _unwrapped(record: Record) -> Iterable[Record]:
     return [
         Record(row, f"{record.where}, entry {place}", record.chars // len(rows)) for place, row in enumerate(rows, 1)
     ]
+
+
+def _without_copies(files: Sequence[Iterator[Record]], notes: Notes) -> Iterator[Record]:
+    """Exports overlap, and a log may lie beside its compressed copy."""
+    holders: dict[int, int] = {}
+    for number, records in enumerate(files):
+        for record in records:
+            if holders.setdefault(_content(record), number) == number:
+                yield record
+            else:
+                notes.add(_COPIES, record.where)
+            if len(holders) > REMEMBERED_RECORDS:
+                holders = dict(islice(holders.items(), REMEMBERED_RECORDS // 2, None))
+
+
+def _content(record: Record) -> int:
+    try:
+        return hash(msgspec.json.encode(record.fields, order="deterministic"))
+    except UnicodeError:  # half an emoji
+        return hash(repr(record.fields))
+
+
+def _sample(records: Iterator[Record]) -> Iterator[Record]:
+    chars = 0
+    for count, record in enumerate(islice(records, SAMPLE_RECORDS), 1):
+        yield record
+        if (chars := chars + record.chars) > SAMPLE_CHARS and count > 1:
+            break
+
+
+def _format_of(sample: Sequence[Record], file: Path) -> str:
+    if not sample:
+        raise InputError(f"{file} holds no tasks: it is empty.")
+    if name := next(filter(None, (format_of(record.fields) for record in sample)), None):
+        return name
+    raise sample[0].fault(
+        "this is no trace that loadgen knows. A logged request or a conversation needs `messages`. "
+        f"The formats are: {', '.join(sorted(FORMATS))}."
+    )
+
+
+def _chat_format(sample: Sequence[Record], notes: Notes) -> str:
+    """Both kinds hold `messages`. A conversation mostly ends on a reply; a request does not, and is extended."""
+    chats = [record.fields for record in sample if request_in(record.fields)]
+    if any("messages" not in chat or isinstance(chat.get("response"), dict) for chat in chats):
+        return "requests"
+    histories = [chat["messages"] for chat in chats if isinstance(chat["messages"], list) and chat["messages"]]
+    ending_on_reply = sum(_is_reply(messages[-1]) for messages in histories)
+    with_past_replies = sum(any(map(_is_reply, messages[:-1])) for messages in histories)
+    extending = _count_extending(histories)
+    why = None
+    if 2 * ending_on_reply >= len(histories):
+        why = "most extend an earlier one" if 2 * extending > with_past_replies else None
+    elif extending or any(_REQUEST_KEYS & chat.keys() for chat in chats) or not (with_past_replies or ending_on_reply):
+        return "requests"
+    elif not ending_on_reply:
+        why = "none ends on a reply"
+    if why:
+        notes.add(_IN_DOUBT.format(why=why, flag="--trace-format requests"))
+    return "conversations"
+
+
+def _is_reply(message: object) -> bool:
+    return isinstance(message, dict) and message.get("role") == "assistant"
+
+
+def _count_extending(histories: Sequence[list[Any]]) -> int:
+    seen: set[int] = set()
+    extending = 0
+    for messages in histories:
+        *prefixes, whole = accumulate(messages, lambda before, message: hash((before, repr(message))), initial=0)
+        extending += not seen.isdisjoint(prefixes)
+        seen.add(whole)
+    return extending

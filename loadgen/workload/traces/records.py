@@ -28,6 +28,7 @@ Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Time = Annotated[float, Meta(ge=0, le=MAX_TIME)]
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # joined files keep their byte-order marks
+_QUOTED_VALUE = re.compile(r""" (['"]).*\1""")  # in an error, which must show none of the log's text
 _LONGEST_ATOM = len(r"\ud83d\ude00")
 _decode = json.JSONDecoder().raw_decode
 _decode_line = msgspec.json.Decoder(dict[str, Any]).decode
@@ -44,7 +45,7 @@ class Record(NamedTuple):
         try:
             return msgspec.convert(self.fields if value is None else value, kind, strict=False)
         except (msgspec.ValidationError, UnicodeError) as error:
-            raise self.fault(f"{error}. Mend or remove that record.") from error
+            raise self.fault(f"{_QUOTED_VALUE.sub('', str(error))}. Mend or remove that record.") from error
 
     def seconds(self, stamp: object, name: str = "timestamp") -> float | None:
         """A number of seconds, a Unix time in any unit, or ISO 8601, which without a zone is taken for UTC."""
@@ -58,9 +59,7 @@ class Record(NamedTuple):
         try:
             moment = datetime.fromisoformat(str(stamp).strip().removesuffix(" UTC"))
         except ValueError as error:
-            raise self.fault(
-                f"`{name}` must be a number of seconds, or a time like 2026-01-31T12:00:00.5Z, not {stamp!r:.40}."
-            ) from error
+            raise self.fault(f"`{name}` must be a number of seconds, or a time like 2026-01-31T12:00:00.5Z.") from error
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
     def name(self, *paths: str) -> str | None:
@@ -88,110 +87,69 @@ def lists_in(records: Iterable[Record]) -> Iterator[Iterator[Record]]:
 
 
 def records_in(file: TextIO, path: Path, start: str = "") -> Iterator[Record]:
-    """`start` was read from the file already."""
-    cursor = _Cursor(file, path, start)
-    item, first = None, True  # `item` counts the records of an array, which may all stand on one line
-    while char := cursor.next_char():
-        if item is None and char == "{":
-            for record in cursor.whole_lines(first):
-                first = False
-                yield record
-            if not (char := cursor.next_char()):
-                break
-        if char == ("[" if item is None else "]"):
-            item, first = 0 if item is None else None, True
-            cursor.move(1)
+    """`start` was read from the file already. Only the text near the current record is in memory."""
+    text, at, line, first, name = start, 0, 1, True, str(path)
+    item: int | None = None  # counts the records of an array, which may all stand on one line
+    while True:
+        gap = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
+        at, line = gap, line + text.count("\n", at, gap)
+        if at == len(text):
+            at = 0
+            if text := file.read(CHUNK_CHARS):
+                continue
+            break
+        if text[at] == ("[" if item is None else "]"):
+            item, first, at = 0 if item is None else None, True, at + 1
             continue
         item = None if item is None else item + 1
-        yield cursor.record(cursor.where if item is None else f"{cursor.where}, item {item}", first)
-        first = False
-    if item is not None:
-        raise InputError(f"{cursor.where}: the file ends inside an array, so it was cut short. Copy it again.")
-
-
-class _Cursor:
-    """A place in a file, with only the text near it in memory."""
-
-    def __init__(self, file: TextIO, path: Path, start: str) -> None:
-        self._file = file
-        self._path = path
-        self._text = start
-        self._at = 0
-        self._line = 1
-        self._slow_line = 0
-
-    @property
-    def where(self) -> str:
-        return f"{self._path}, line {self._line}"
-
-    def move(self, chars: int) -> None:
-        self._line += self._text.count("\n", self._at, self._at + chars)
-        self._at += chars
-
-    def next_char(self) -> str:
-        """The first character of whatever comes next, or nothing at the end of the file."""
-        while gap := _BETWEEN_RECORDS.match(self._text, self._at):
-            self.move(gap.end() - self._at)
-            if self._at < len(self._text) or not self._read_more():
-                break
-        return self._text[self._at : self._at + 1]
-
-    def whole_lines(self, first: bool) -> Iterator[Record]:
-        """The quick way, for as long as each line is one plain record. Whatever else comes is left to `record`."""
-        text, path = self._text, str(self._path)
-        while self._line > self._slow_line and (end := text.find("\n", self._at)) >= 0:
-            line = text[self._at : end]
-            try:
-                fields = _decode_line(line)
-            except (ValueError, RecursionError):
-                break
-            if len(line) > MAX_RECORD_CHARS or (
-                line.count("{") + line.count("[") > MAX_DEPTH and _deeper_than(MAX_DEPTH, fields)
-            ):
-                break
-            record = Record(fields, f"{path}, line {self._line}", len(line), first)
-            self._at, self._line, first = end + 1, self._line + 1, False
-            yield record
-        self._slow_line = self._line
-
-    def record(self, where: str, first: bool) -> Record:
-        if self._text[self._at] != "{":
-            raise InputError(f"{where}: a record must be a JSON object, in braces. Save the file as JSON Lines.")
-        fields, chars = self._parse(where)
-        if chars > MAX_RECORD_CHARS:
-            raise _too_long(where)
-        if _deeper_than(MAX_DEPTH, fields):
+        where = f"{name}, line {line}" if item is None else f"{name}, line {line}, item {item}"
+        # What is held of a long record doubles, so that parsing it again and again takes linear time.
+        while not (whole := (item is None and _whole_line(text, at)) or _object_at(text, at, line, where)):
+            held = len(text) - at
+            if not (more := file.read(max(CHUNK_CHARS, min(held, MAX_RECORD_CHARS - held)))):
+                raise InputError(f"{where}: the record is cut short or is not JSON. Mend or remove it.")
+            text, at = text[at:] + more, 0
+        fields, end = whole
+        if end - at > MAX_RECORD_CHARS:
+            raise too_long(where)
+        if text.count("{", at, end) + text.count("[", at, end) > MAX_DEPTH and _deeper_than(MAX_DEPTH, fields):
             raise _too_deep(where)
-        self.move(chars)
-        return Record(fields, where, chars, first)
+        yield Record(fields, where, end - at, first)
+        at, line, first = end, line + text.count("\n", at, end), False
+    if item is not None:
+        raise InputError(f"{name}, line {line}: the file ends inside an array, so it was cut short. Copy it again.")
 
-    def _parse(self, where: str) -> tuple[dict[str, Any], int]:
-        while True:
-            try:
-                fields, end = _decode(self._text, self._at)
-                return fields, end - self._at
-            except json.JSONDecodeError as error:
-                ran_out = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_ATOM
-                if ran_out and len(self._text) - self._at > MAX_RECORD_CHARS:
-                    raise _too_long(where) from error
-                if not (ran_out and self._read_more()):
-                    raise self._not_json(where, error) from error
-            except RecursionError as error:
-                raise _too_deep(where) from error
-            except ValueError as error:
-                raise InputError(f"{where}: a number has too many digits. Mend or remove that record.") from error
 
-    def _read_more(self) -> bool:
-        """Doubles what is held of a long record, so that parsing it again and again takes linear time."""
-        held = len(self._text) - self._at
-        if more := self._file.read(max(CHUNK_CHARS, min(held, MAX_RECORD_CHARS - held))):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+def _whole_line(text: str, at: int) -> tuple[dict[str, Any], int] | None:
+    """The quick way, for a record that has a line to itself."""
+    if text[at - 1 : at] not in ("\n", "") or (end := text.find("\n", at)) < 0:
+        return None
+    try:
+        return _decode_line(text[at:end]), end
+    except (ValueError, RecursionError):
+        return None
 
-    def _not_json(self, where: str, error: json.JSONDecodeError) -> InputError:
-        line = self._line + self._text.count("\n", self._at, error.pos)
-        cause = f"{error.msg.removesuffix(' at').removesuffix(' starting')} on line {line}"
-        return InputError(f"{where}: the record is cut short or is not JSON ({cause}). Mend or remove it.")
+
+def _object_at(text: str, at: int, line: int, where: str) -> tuple[dict[str, Any], int] | None:
+    """The object and its end, or None if the text ends first.
+
+    Streaming parsers such as ijson refuse what Python's loggers write: NaN, hashes of 64 bits and half an emoji.
+    """
+    if text[at] != "{":
+        raise InputError(f"{where}: a record must be a JSON object, in braces. Save the file as JSON Lines.")
+    try:
+        return _decode(text, at)
+    except json.JSONDecodeError as error:
+        if not (error.msg.startswith("Unterminated") or error.pos >= len(text) - _LONGEST_ATOM):
+            cause, line = error.msg.removesuffix(" at"), line + text.count("\n", at, error.pos)
+            raise InputError(f"{where}: the record is not JSON ({cause} on line {line}). Mend or remove it.") from error
+        if len(text) - at > MAX_RECORD_CHARS:
+            raise too_long(where) from error
+        return None
+    except RecursionError as error:
+        raise _too_deep(where) from error
+    except ValueError as error:
+        raise InputError(f"{where}: a number has too many digits. Mend or remove that record.") from error
 
 
 def parsed(text: str) -> object:
@@ -233,7 +191,7 @@ def _deeper_than(limit: int, value: object) -> bool:
     return True
 
 
-def _too_long(where: str) -> InputError:
+def too_long(where: str) -> InputError:
     return InputError(f"{where}: one record may hold at most {MAX_RECORD_CHARS:,} characters. Split or remove it.")
 
 

@@ -69,7 +69,7 @@ def test_each_record_knows_its_line_across_reads(tmp_path, monkeypatch):
     ("content", "message"),
     [
         (b'{}\n{"a": "cut', "line 2: the record is cut short"),
-        (b'{}\n{"a": 1\n{}\n', "line 2: .* on line 3"),
+        (b'{}\n{"a": 1\n{"b": "the next one"}\n', "line 2: .* on line 3"),
         (b"[{},\n{}", "line 2: the file ends inside an array"),
         (b"{}\nINFO started\n", "line 2: a record must be a JSON object"),
         (b"[[{}]]", "item 1: a record must be a JSON object"),
