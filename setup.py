@@ -8,8 +8,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SIM = Path("loadgen/sim")
-# mypyc makes no class that msgspec defines, and none that can be referred to weakly.
-LEFT_AS_PYTHON = ("__init__.py", "batch.py", "text_line.py")
+LEFT_AS_PYTHON = ("__init__.py", "batch.py")  # mypyc makes no class that msgspec defines
 COMPILED = [
     *(path for path in sorted(SIM.glob("engine/**/*.py")) if path.name not in LEFT_AS_PYTHON),
     SIM / "fleet/agents.py",

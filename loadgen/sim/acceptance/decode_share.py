@@ -4,7 +4,7 @@ from loadgen.analysis.run.server_counters import moved
 from loadgen.core.records import Run
 from loadgen.core.vllm import counters
 from loadgen.sim.engine.batch import Batch
-from loadgen.sim.timing.cost import Demand, StepCost, step_seconds
+from loadgen.sim.timing.cost import StepCost, StepTimes, step_seconds
 
 
 class PrefillTimingCost(StepCost):
@@ -13,12 +13,12 @@ class PrefillTimingCost(StepCost):
     prefill_s = 0.0
     decodes_beside_prefills = 0
 
-    def demand(self, batch: Batch) -> Demand[float]:
-        demand = super().demand(batch)
+    def times(self, batch: Batch) -> StepTimes[float]:
+        times = super().times(batch)
         if batch.prefill_requests:
-            self.prefill_s += step_seconds(demand, 0.0)[1]
+            self.prefill_s += step_seconds(times, 0.0)[1]
             self.decodes_beside_prefills += batch.decode_requests
-        return demand
+        return times
 
     def decode_share(self, run: Run, engines: int) -> float:
         """By how many percent tasks an hour rise for each percent more tokens a step. Call `step_time` first.

@@ -19,11 +19,11 @@ from loadgen.core.shape import TaskShape
 from loadgen.sim.engine.batch import EMPTY, Batch, Cost, Price
 from loadgen.sim.engine.request import EngineRequest
 from loadgen.sim.simulation import Simulation
-from loadgen.sim.timing.cost import Demand, StepCost, Tariff, power_share, step_seconds
+from loadgen.sim.timing.cost import StepCost, StepTimes, UnitCosts, power_share, step_seconds
 from loadgen.sim.timing.frontend import Frontend, request_seconds
 from loadgen.sim.timing.profile import Coverage
 from loadgen.sim.timing.terms import Terms
-from loadgen.sim.timing.work import Fixed, Work
+from loadgen.sim.timing.work import FixedWork, Work
 
 Floats = NDArray[np.float64]
 
@@ -63,10 +63,10 @@ class _Recorder(StepCost):
         late_s, rest_s, watts = super().price(batch, backlog_s)
         self.holds_until = 0  # every step is recorded
         launched_s = self.busy_s[-1] + late_s
-        self.read_s = launched_s + rest_s * self.workshop.fixed.synchronous
+        self.read_s = launched_s + rest_s * self.work_counter.fixed.synchronous
         if batch != EMPTY:
             self.batches.append(batch)
-            self.follows.append(self._running and not self.workshop.fixed.synchronous)
+            self.follows.append(self._running and not self.work_counter.fixed.synchronous)
             self.busy_s.append(launched_s + rest_s)
         self._running = batch != EMPTY
         return late_s, rest_s, watts
@@ -89,7 +89,7 @@ class FrozenSteps:
 
     simulated: Timing  # under the terms that it was recorded with
     seeds: int
-    fixed: Fixed
+    fixed: FixedWork
     work: Work[Floats]  # of each stretch's middle step
     follows: NDArray[np.bool_]  # whether each stretch is planned while the last one runs
     edges: Floats  # how many steps lie before each stretch, and after the last
@@ -119,12 +119,12 @@ class FrozenSteps:
         exposed = min(1.0, idle_s / frontend_s.sum())
 
         stretches = [list(batches) for _, batches in groupby(recorder.batches, key=_likeness)]
-        middles = [astuple(recorder.workshop.work(batches[len(batches) // 2])) for batches in stretches]
+        middles = [astuple(recorder.work_counter.work(batches[len(batches) // 2])) for batches in stretches]
         edges = np.cumsum([0, *map(len, stretches)])
         return cls(
             simulated=Timing.of(steps, wall_s / seeds, joules / seeds),
             seeds=seeds,
-            fixed=recorder.workshop.fixed,
+            fixed=recorder.work_counter.fixed,
             work=Work(*np.array(middles, float).T.copy()),
             follows=np.array(recorder.follows)[edges[:-1]],
             edges=edges.astype(float),
@@ -139,13 +139,13 @@ class FrozenSteps:
         )
 
     def timing(self, terms: Terms) -> Timing:
-        demand, steps = Tariff(self.fixed, terms).demand(self.work), np.diff(self.edges)
-        stretch_s = self._stretch_seconds(demand, steps)
+        times, steps = UnitCosts(self.fixed, terms).times(self.work), np.diff(self.edges)
+        stretch_s = self._stretch_seconds(times, steps)
         busy_s = np.concatenate([[0], stretch_s.cumsum()])
         arrival_s, first_token_s, end_s = np.interp(self.marks, self.edges, busy_s)
         frontend_s = request_seconds(self.prompt_tokens, terms) + self.streams * terms.chunk_s
         idle_s = self.idle_s + self.exposed * frontend_s.sum()
-        energy = stretch_s @ power_share(demand, terms, stretch_s / steps) + idle_s * terms.idle_power
+        energy = stretch_s @ power_share(times, terms, stretch_s / steps) + idle_s * terms.idle_power
         return Timing(
             wall_s=float(busy_s[-1] + idle_s) / self.seeds,
             joules=float(energy) * self.limit_watts / self.seeds,
@@ -154,12 +154,12 @@ class FrozenSteps:
             token_s=_per_token(end_s - first_token_s, self.later_tokens),
         )
 
-    def _stretch_seconds(self, demand: Demand[Floats], steps: Floats) -> Floats:
+    def _stretch_seconds(self, times: StepTimes[Floats], steps: Floats) -> Floats:
         """A stretch's first step finds the backlog that the last stretch left, and its others that of their like."""
         left_s = own_left_s = np.zeros_like(steps)
         for _ in range(BACKLOG_MEMORY):
-            late_s, first_s = step_seconds(demand, np.append(0, left_s[:-1]) * self.follows)
-            later_late_s, later_s = step_seconds(demand, own_left_s * (not self.fixed.synchronous))
+            late_s, first_s = step_seconds(times, np.append(0, left_s[:-1]) * self.follows)
+            later_late_s, later_s = step_seconds(times, own_left_s * (not self.fixed.synchronous))
             own_left_s = later_s - later_late_s
             left_s = np.where(steps > 1, own_left_s, first_s - late_s)
         seconds: Floats = first_s + (steps - 1) * later_s

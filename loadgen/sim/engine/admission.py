@@ -5,11 +5,10 @@ from enum import Enum, auto
 from itertools import count, islice, takewhile
 from typing import NamedTuple
 
-from loadgen.sim.engine.cache.kind import Table
-from loadgen.sim.engine.cache.kv_cache import KVCache
-from loadgen.sim.engine.offload.connector import Connector
-from loadgen.sim.engine.request import EngineRequest, Work
-from loadgen.sim.engine.state_checkpoints import chunk_end
+from loadgen.sim.engine.cache.kv_cache import KVCacheManager
+from loadgen.sim.engine.offload.connector import OffloadingConnector
+from loadgen.sim.engine.request import BlockTable, EngineRequest, Scheduled
+from loadgen.sim.engine.state_checkpoints import block_aligned_split
 
 
 class _NotNow(Enum):
@@ -28,7 +27,11 @@ class Shortage(NamedTuple):
 
 class Admission:
     def __init__(
-        self, cache: KVCache, host: Connector | None, running: list[EngineRequest], waiting: deque[EngineRequest]
+        self,
+        cache: KVCacheManager,
+        host: OffloadingConnector | None,
+        running: list[EngineRequest],
+        waiting: deque[EngineRequest],
     ) -> None:
         self.config = config = cache.config
         self.shortage: Shortage | None = None
@@ -36,7 +39,7 @@ class Admission:
         self._waiting = waiting  # those that hold blocks for a load come first
         self._passed: list[EngineRequest] = []
         self._trusts_least = config.reserve_full_prompt and not host  # with a host, ended requests hold blocks too
-        self._seats = count(1)
+        self._admission_numbers = count(1)
         self._loads_in_step = 0
         self._watermark = int(config.watermark * config.blocks)
 
@@ -52,7 +55,7 @@ class Admission:
             return []
         first = self._loading()
         window = islice(self._waiting, first, first + self.config.cache_aware_window)
-        places = [place for place, request in enumerate(window, first) if not request.preemptions]
+        places = [place for place, request in enumerate(window, first) if not request.num_preemptions]
         return places if len(places) > 1 else []
 
     def moves_by_hits(self) -> list[tuple[int, EngineRequest]]:
@@ -66,7 +69,7 @@ class Admission:
         """Whether it is known without a lookup that nobody gets in."""
         if not self._waiting or budget <= 0 or len(self._running) >= self.config.max_num_seqs:
             return True
-        if self._waiting[0].in_flight:
+        if self._waiting[0].num_in_flight_tokens:
             return False
         if self._trusts_least and self._cache.least_blocks(self._waiting[0]) > self._cache.pool.free:
             self.shortage = None
@@ -81,9 +84,9 @@ class Admission:
     def _changes(self, request: EngineRequest) -> int:
         return self._cache.changes + request.content.changes() + (self._host.changes if self._host else 0)
 
-    def admit(self, budget: int, longest_chunk: int, decodes: int | None, defers_prefills: bool) -> list[Work]:
+    def admit(self, budget: int, longest_chunk: int, decodes: int | None, defers_prefills: bool) -> list[Scheduled]:
         """`decodes` is how many requests the step holds already, or None if one of them is in its prefill."""
-        plan: list[Work] = []
+        plan: list[Scheduled] = []
         self._loads_in_step = 0
         if self.config.cache_aware_window and not defers_prefills:
             for place, request in self.moves_by_hits():
@@ -98,7 +101,7 @@ class Admission:
             if work is _NotNow.LETS_OTHERS_PASS:
                 self._passed.append(request)
                 continue
-            request.seat = next(self._seats)
+            request.admission_number = next(self._admission_numbers)
             self._running.append(request)
             plan.append(work)
             budget -= work[1] + self.config.draft_slots
@@ -110,55 +113,63 @@ class Admission:
 
     def _try(
         self, request: EngineRequest, budget: int, longest_chunk: int, decodes: int | None, defers_prefills: bool
-    ) -> Work | _NotNow:
+    ) -> Scheduled | _NotNow:
         config, cache = self.config, self._cache
-        if request.in_flight or not (found := self._find(request)):
+        if request.num_in_flight_tokens or not (found := self._find(request)):
             return _NotNow.LETS_OTHERS_PASS
         tables, hit, start = found
-        if self._has_enough_loads() if hit < start else defers_prefills and start < request.tokens - 1:
+        if self._has_enough_loads() if hit < start else defers_prefills and start < request.num_tokens - 1:
             return _NotNow.BLOCKS_THE_QUEUE
         spare = self._watermark if self._running else 0
         # The blocks for all of its tokens must be free. They are not reserved, and its future output is ignored:
         # this is why preemption happens at all.
-        needed = spare + cache.needs(tables, start, request.tokens, 0, whole_prompt=True)
+        needed = spare + cache.blocks_to_allocate(tables, start, request.num_tokens, 0, whole_prompt=True)
         if config.reserve_full_prompt and needed > cache.pool.free:
             self.shortage = Shortage(request, needed, self._changes(request), None)
             return _NotNow.BLOCKS_THE_QUEUE
 
         if hit < start:
-            tokens, drafts, needed = 0, 0, spare + cache.needs(tables, start, start, 0) + self._reserved_blocks()
+            tokens, drafts, needed = (
+                0,
+                0,
+                spare + cache.blocks_to_allocate(tables, start, start, 0) + self._reserved_blocks(),
+            )
         else:
             drafts = self._padding(request, start) if decodes or (decodes == 0 and start) else 0
             tokens = self._first_chunk(request, start, drafts, budget, longest_chunk)
-            needed = spare + cache.needs(tables, start, start + tokens, config.lookahead_tokens)
-        if (hit == start and tokens <= 0) or (hit and cache.states and any(table.must_wait() for table in tables)):
+            needed = spare + cache.blocks_to_allocate(tables, start, start + tokens, config.lookahead_tokens)
+        if (hit == start and tokens <= 0) or (hit and cache.states and any(table.defers_hit() for table in tables)):
             return _NotNow.BLOCKS_THE_QUEUE
         if needed > cache.pool.free:
             if decodes == len(self._running) and not self._passed:
                 self.shortage = Shortage(request, needed, self._changes(request), (budget, longest_chunk))
             return _NotNow.BLOCKS_THE_QUEUE
 
-        was_loaded, request.computed = bool(request.tables), start
+        was_loaded, request.num_computed_tokens = bool(request.tables), start
         if not was_loaded:
-            cache.hold(request, tables)
-        if not (was_loaded or request.preemptions):  # so work that is done again after a preemption is invisible
+            cache.add_computed_blocks(request, tables)
+        if not (was_loaded or request.num_preemptions):  # so work that is done again after a preemption is invisible
             request.cached_tokens, request.host_tokens = start, start - hit
         if self._host and hit < start:
             cache.reserve(request, start, 0)
             self._host.load(request, hit)
             self._loads_in_step += 1
             return _NotNow.LETS_OTHERS_PASS
-        cache.grow(request, start + tokens)
-        mid_prefill = start + tokens < request.tokens
-        request.mid_prefill = mid_prefill or was_loaded
-        return request, tokens, drafts if tokens > 1 else 0, mid_prefill
+        cache.allocate_slots(request, start + tokens)
+        is_prefill_chunk = start + tokens < request.num_tokens
+        request.is_prefill_chunk = is_prefill_chunk or was_loaded
+        return request, tokens, drafts if tokens > 1 else 0, is_prefill_chunk
 
-    def _find(self, request: EngineRequest) -> tuple[list[Table], int, int] | None:
+    def _find(self, request: EngineRequest) -> tuple[list[BlockTable], int, int] | None:
         """Its tables, the tokens that the GPU has, and those that it has once the host's are loaded; or not yet."""
         cache, host = self._cache, self._host
         if host and request.tables:
-            return (request.tables, request.computed, request.computed) if host.take_delivery(request) else None
-        hit, found = cache.lookup(request)
+            return (
+                (request.tables, request.num_computed_tokens, request.num_computed_tokens)
+                if host.take_delivery(request)
+                else None
+            )
+        hit, found = cache.get_computed_blocks(request)
         start = hit
         if host:
             whole_blocks = hit - hit % self.config.alignment
@@ -176,9 +187,11 @@ class Admission:
         """A load must leave enough for every prefill and load under way to finish: it cannot be preempted."""
         config = self.config
         verified = config.draft_tokens and 1 + config.draft_tokens + config.lookahead_tokens
-        under_way = [request for request in self._running if request.mid_prefill] + self._passed
+        under_way = [request for request in self._running if request.is_prefill_chunk] + self._passed
         return self._cache.attention_blocks(verified) + sum(
-            table.needs(request.computed, request.tokens, request.tokens + verified, whole_prompt=True)
+            table.blocks_to_allocate(
+                request.num_computed_tokens, request.num_tokens, request.num_tokens + verified, whole_prompt=True
+            )
             for request in under_way
             for table in request.tables
         )
@@ -186,13 +199,15 @@ class Admission:
     def _padding(self, request: EngineRequest, start: int) -> int:
         """A request with one token to compute gets blank drafts, so that a batch of decodes keeps its CUDA graph."""
         drafts = 0 if self.config.drafts_by_batch else self.config.draft_tokens
-        return drafts if request.tokens - start == 1 and request.tokens + drafts < self.config.max_model_len else 0
+        return (
+            drafts if request.num_tokens - start == 1 and request.num_tokens + drafts < self.config.max_model_len else 0
+        )
 
     def _first_chunk(self, request: EngineRequest, start: int, drafts: int, budget: int, longest_chunk: int) -> int:
-        wanted = 1 + drafts if drafts else min(request.tokens - start, longest_chunk)
+        wanted = 1 + drafts if drafts else min(request.num_tokens - start, longest_chunk)
         if wanted > budget and (drafts or not self.config.chunked_prefill):
             return 0
         tokens = min(wanted, budget)
         if self._cache.states and self.config.prefix_caching:
-            tokens = chunk_end(self.config, request, start, start + tokens) - start
+            tokens = block_aligned_split(self.config, request, start, start + tokens) - start
         return 1 if drafts and 0 < tokens < wanted else tokens  # padding is all or nothing

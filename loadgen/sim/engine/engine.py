@@ -10,10 +10,10 @@ from loadgen.core.shape import Prompt, Segment
 from loadgen.sim.engine.acceptance import Acceptance
 from loadgen.sim.engine.batch import Batch, Cost
 from loadgen.sim.engine.config import EngineConfig
-from loadgen.sim.engine.request import EngineRequest, Work
+from loadgen.sim.engine.request import EngineRequest, Scheduled
 from loadgen.sim.engine.scheduler import Scheduler
+from loadgen.sim.engine.stats import Stats
 from loadgen.sim.engine.steady_decodes import SteadyDecodes
-from loadgen.sim.engine.tally import Tally
 
 MAX_EMPTY_STEPS = 100
 POLL_S = 0.001  # vLLM sleeps this long after a step that only looked whether a copy is done
@@ -35,9 +35,9 @@ class Engine:
         self.steps = 0  # calls of the scheduler, empty ones included
         self._cost = cost
         self._acceptance = acceptance
-        self._tally = Tally(config)
-        self._in_flight: deque[list[Work]] = deque([[] for _ in range(config.steps_ahead)])  # oldest first
-        self._steady = SteadyDecodes(self.scheduler, self._tally, self._in_flight)
+        self._stats = Stats(config)
+        self._in_flight: deque[list[Scheduled]] = deque([[] for _ in range(config.steps_ahead)])  # oldest first
+        self._steady = SteadyDecodes(self.scheduler, self._stats, self._in_flight)
         self._backlog_s = self._backlog_watts = 0.0  # what the GPU has left to do of the oldest step in flight
         self._queued = [(0.0, 0.0)] * (config.steps_ahead - 1)  # the seconds and watts of the others
         self._fruitless_steps = self._empty_steps = 0
@@ -52,7 +52,9 @@ class Engine:
     def steps_to_next_reply(self) -> int:
         """At the least, and not counting the steps in flight, which may be all but done."""
         width, scheduler = 1 + self.config.draft_tokens, self.scheduler
-        steps = [(request.stop - request.tokens - 1) // width for request in chain(scheduler.active, scheduler.waiting)]
+        steps = [
+            (request.stop - request.num_tokens - 1) // width for request in chain(scheduler.active, scheduler.waiting)
+        ]
         return max(0, min([*steps, *self._steady.steps_to_replies()], default=0) - max(1, self.config.steps_ahead))
 
     def add(self, prompt: Prompt, output: Segment, max_tokens: int | None = None) -> EngineRequest:
@@ -123,36 +125,38 @@ class Engine:
         if self.config.async_scheduling:
             self._in_flight.append(plan)
             plan = self._in_flight.popleft()
-        output_tokens = self._tally.output_tokens
+        output_tokens = self._stats.output_tokens
         ended = self._read_output(plan)
-        if decodes or self._tally.output_tokens > output_tokens:
+        if decodes or self._stats.output_tokens > output_tokens:
             self._fruitless_steps = self._empty_steps = 0
         elif plan or not (host and host.busy):
             self._count_fruitless_step(plan)
         return ended
 
-    def _batch(self, plan: list[Work], decodes: int, decode_context: int) -> Batch:
+    def _batch(self, plan: list[Scheduled], decodes: int, decode_context: int) -> Batch:
         decode_tokens = decodes * (1 + self.config.draft_tokens)
         prefills = prefill_tokens = prefill_context = attention = 0
-        for request, tokens, drafts, mid_prefill in plan:
+        for request, tokens, drafts, is_prefill_chunk in plan:
             if not request.has_run:
                 request.has_run, request.admitted_s = True, self.now_s
-            if tokens - drafts == 1 and not mid_prefill:
+            if tokens - drafts == 1 and not is_prefill_chunk:
                 decodes += 1
                 decode_tokens += tokens
-                decode_context += request.computed
+                decode_context += request.num_computed_tokens
             else:
                 prefills += 1
                 prefill_tokens += tokens
-                prefill_context += request.computed
-                attention += tokens * request.computed - tokens * (tokens - 1) // 2
+                prefill_context += request.num_computed_tokens
+                attention += tokens * request.num_computed_tokens - tokens * (tokens - 1) // 2
         lead = self._longest_lead(prefill_tokens + 1 + self.config.draft_tokens, decodes, decode_context, plan)
         return Batch(decodes, decode_tokens, decode_context, prefills, prefill_tokens, prefill_context, attention, lead)
 
-    def _longest_lead(self, queries: int, decodes: int, context: int, plan: Iterable[Work]) -> int:
+    def _longest_lead(self, queries: int, decodes: int, context: int, plan: Iterable[Scheduled]) -> int:
         if queries < self._cost.waits_for_longest_from or not 1 < decodes <= FILLS_THE_GPU:
             return 0
-        planned = [request.computed for request, tokens, drafts, later in plan if tokens - drafts == 1 and not later]
+        planned = [
+            request.num_computed_tokens for request, tokens, drafts, later in plan if tokens - drafts == 1 and not later
+        ]
         return max(0, max([self._steady.longest_context(), *planned]) - context // decodes)
 
     def _launch(self, batch: Batch, contexts: Iterable[int], deadline_s: float = math.inf) -> int:
@@ -208,45 +212,45 @@ class Engine:
             self.now_s += seconds
         self._backlog_s, self._queued = 0.0, [(0.0, 0.0)] * len(self._queued)
 
-    def _read_output(self, plan: list[Work]) -> list[EngineRequest]:
-        scheduler, tally, ended = self.scheduler, self._tally, []
+    def _read_output(self, plan: list[Scheduled]) -> list[EngineRequest]:
+        scheduler, stats, ended = self.scheduler, self._stats, []
         if scheduler.cache.deferred_frees:
             running = len(self._in_flight) if self._steady.requests else sum(map(bool, self._in_flight))
             scheduler.cache.steps_have_run(scheduler.cache.executed_steps - running)
-        for request, tokens, drafts, mid_prefill in plan:
-            request.in_flight -= tokens
-            if mid_prefill or request.finished:
+        for request, tokens, drafts, is_prefill_chunk in plan:
+            request.num_in_flight_tokens -= tokens
+            if is_prefill_chunk or request.finished:
                 continue
-            before, accepted = request.tokens, 0
+            before, accepted = request.num_tokens, 0
             if drafts:
                 accepted = request.verifier.verify(drafts)
-                tally.add_drafts(drafts, accepted)
-            scheduler.add_output(request, drafts, accepted)
-            tally.output_tokens += request.tokens - before
+                stats.add_drafts(drafts, accepted)
+            scheduler.update_from_output(request, drafts, accepted)
+            stats.output_tokens += request.num_tokens - before
             if before == request.prompt_tokens:
                 request.first_token_s = self.now_s
-                tally.add_first_token(request)
-            if request.tokens == request.stop:
+                stats.add_first_token(request)
+            if request.num_tokens == request.stop:
                 scheduler.remove(request)
                 request.end_s = self.now_s
-                tally.add_ending(request)
+                stats.add_ending(request)
                 ended.append(request)
         if scheduler.host:
             scheduler.host.read_reports()
         return ended
 
-    def _count_fruitless_step(self, plan: list[Work]) -> None:
+    def _count_fruitless_step(self, plan: list[Scheduled]) -> None:
         self._fruitless_steps += 1
         self._empty_steps = 0 if plan else self._empty_steps + 1
         if self._empty_steps > MAX_EMPTY_STEPS or self._fruitless_steps > self.config.max_model_len + MAX_EMPTY_STEPS:
             self._fruitless_steps = self._empty_steps = 0
             request = next(iter(self.scheduler.running or self.scheduler.waiting))
             raise SchedulerStuck(
-                f"vLLM's scheduler would be stuck: a request of {request.tokens:,} tokens never gets through "
+                f"vLLM's scheduler would be stuck: a request of {request.num_tokens:,} tokens never gets through "
                 f"{self.config.blocks:,} blocks of {self.config.block_size} tokens at {self.config.token_budget:,} "
                 "tokens a step. Give the KV cache more memory, or raise --max-num-batched-tokens."
             )
 
     def counters(self) -> dict[str, float]:
         self._steady.hand_back_all()
-        return self._tally.counters(self.scheduler.preemptions)
+        return self._stats.counters(self.scheduler.preemptions)

@@ -4,12 +4,8 @@ Attention can resume after any cached block, but a recurrent layer only from a s
 a step ended, or where a kernel saved one on its way. So vLLM cuts a prefill at the places that it wants to cache.
 """
 
-from typing import TYPE_CHECKING
-
 from loadgen.sim.engine.config import EngineConfig
-
-if TYPE_CHECKING:
-    from loadgen.sim.engine.request import EngineRequest
+from loadgen.sim.engine.request import EngineRequest
 
 
 def last_checkpoint(config: EngineConfig, tokens: int, unit: int) -> int:
@@ -19,15 +15,15 @@ def last_checkpoint(config: EngineConfig, tokens: int, unit: int) -> int:
     return (tokens - 1) // unit * unit
 
 
-def _prefill_end(request: "EngineRequest") -> int:
+def _prefill_end(request: EngineRequest) -> int:
     """After a preemption the output so far is computed again too."""
-    return max(request.prompt_tokens, request.tokens - 1)
+    return max(request.prompt_tokens, request.num_tokens - 1)
 
 
-def is_prefill(config: EngineConfig, request: "EngineRequest", start: int) -> bool:
+def is_prefill(config: EngineConfig, request: EngineRequest, start: int) -> bool:
     """A step that has one token left to compute is run as a decode."""
     if config.rules.exports_to_own_block:
-        return start + 1 < request.tokens
+        return start + 1 < request.num_tokens
     return start + 1 < _prefill_end(request)
 
 
@@ -40,9 +36,9 @@ def _can_export(config: EngineConfig, start: int, point: int, end: int) -> bool:
     return rules.exports_to_own_block or first_slot < (end - 1) // size
 
 
-def export_point(config: EngineConfig, request: "EngineRequest", start: int, end: int) -> int:
+def export_point(config: EngineConfig, request: EngineRequest, start: int, end: int) -> int:
     """The position whose state a chunk saves on its way, or 0."""
-    if start >= request.tokens:
+    if start >= request.num_tokens:
         return 0
     if not config.rules.exports_to_own_block:
         point = last_checkpoint(config, end, config.match_unit)
@@ -56,14 +52,14 @@ def export_point(config: EngineConfig, request: "EngineRequest", start: int, end
     return max([point if _can_export(config, start, point, end) else 0 for point in points])
 
 
-def chunk_end(config: EngineConfig, request: "EngineRequest", start: int, end: int) -> int:
+def block_aligned_split(config: EngineConfig, request: EngineRequest, start: int, end: int) -> int:
     """Where a chunk that could reach `end` really ends. It is left empty if that is not beyond `start`."""
     prefill_end = _prefill_end(request)
     if start >= prefill_end:
         return end
     if end < prefill_end:
         end = _on_a_boundary(config, start, end)
-    cuts = [_junction_cut(config, request, start)] if request.junction < end else []
+    cuts = [_junction_cut(config, request, start)] if request.shared_prefix_boundary < end else []
     if end < prefill_end or not _can_export(config, start, _wanted_export(config, request, start), end):
         cuts += _checkpoint_cuts(config, request, start)
     for cut in cuts:
@@ -79,37 +75,39 @@ def _on_a_boundary(config: EngineConfig, start: int, end: int) -> int:
     return aligned if aligned > start or config.block_size <= widest else end
 
 
-def _wanted_export(config: EngineConfig, request: "EngineRequest", start: int) -> int:
+def _wanted_export(config: EngineConfig, request: EngineRequest, start: int) -> int:
     """If a prefill's last chunk can save the state here, it need not be cut."""
     if not config.rules.exports_to_own_block:
         return last_checkpoint(config, _prefill_end(request), config.match_unit)
     point = last_checkpoint(config, request.prompt_tokens, config.match_unit)
-    return point if point > start else last_checkpoint(config, request.tokens, config.block_size)
+    return point if point > start else last_checkpoint(config, request.num_tokens, config.block_size)
 
 
-def _checkpoint_cuts(config: EngineConfig, request: "EngineRequest", start: int) -> list[int]:
+def _checkpoint_cuts(config: EngineConfig, request: EngineRequest, start: int) -> list[int]:
     size = config.block_size
-    cuts = [last_block := last_checkpoint(config, request.tokens, size), start + -start % size]
+    cuts = [last_block := last_checkpoint(config, request.num_tokens, size), start + -start % size]
     if config.hits_inside_blocks:
         prompt_tail = last_checkpoint(config, request.prompt_tokens, config.match_unit)
         cuts += [prompt_tail] * (prompt_tail > last_block)
     return cuts
 
 
-def _junction_cut(config: EngineConfig, request: "EngineRequest", start: int) -> int:
+def _junction_cut(config: EngineConfig, request: EngineRequest, start: int) -> int:
     """Others share the prompt up to the junction, so a state there will serve the next of them."""
-    if _exact_junctions(config) and request.junction <= request.prompt_tokens:
-        return request.junction
+    if _exact_junctions(config) and request.shared_prefix_boundary <= request.prompt_tokens:
+        return request.shared_prefix_boundary
     origin = start if config.rules.junction_cut_from_chunk_start else 0
-    return request.junction - (request.junction - origin) % config.block_size
+    return request.shared_prefix_boundary - (request.shared_prefix_boundary - origin) % config.block_size
 
 
 def _exact_junctions(config: EngineConfig) -> bool:
     return config.shared_prefix_checkpoint and config.hits_inside_blocks
 
 
-def is_exact_junction(config: EngineConfig, request: "EngineRequest", tokens: int) -> bool:
+def is_exact_junction(config: EngineConfig, request: EngineRequest, tokens: int) -> bool:
     """Whether the state after so many tokens is cached, even in mid-block, because others share them."""
     return (
-        tokens == request.junction and request.computed < tokens <= request.prompt_tokens and _exact_junctions(config)
+        tokens == request.shared_prefix_boundary
+        and request.num_computed_tokens < tokens <= request.prompt_tokens
+        and _exact_junctions(config)
     )

@@ -12,18 +12,17 @@ from itertools import accumulate
 from operator import add, attrgetter
 from typing import NamedTuple
 
-from loadgen.sim.engine.cache.kind import NEVER
 from loadgen.sim.engine.groups import ChunkedGroup, FullGroup
-from loadgen.sim.engine.request import EngineRequest, Work
+from loadgen.sim.engine.request import NEVER, EngineRequest, Scheduled
 from loadgen.sim.engine.scheduler import Scheduler
-from loadgen.sim.engine.tally import Tally
+from loadgen.sim.engine.stats import Stats
 
 HORIZON = 1024  # steps: longer timetables are wasted when a preemption comes
-_seat = attrgetter("seat")
+_admission_number = attrgetter("admission_number")
 
 
 class _Stretch(NamedTuple):
-    seat: int  # stretches sort in the scheduler's order
+    admission_number: int  # stretches sort in the scheduler's order
     request: EngineRequest
     first_step: int
     steps: int
@@ -32,10 +31,10 @@ class _Stretch(NamedTuple):
 
 
 class SteadyDecodes:
-    def __init__(self, scheduler: Scheduler, tally: Tally, in_flight: deque[list[Work]]) -> None:
+    def __init__(self, scheduler: Scheduler, stats: Stats, in_flight: deque[list[Scheduled]]) -> None:
         self.requests = 0
         self.context = 0  # of all of them in the next step
-        self._scheduler, self._tally, self._cache = scheduler, tally, scheduler.cache
+        self._scheduler, self._stats, self._cache = scheduler, stats, scheduler.cache
         self._in_flight = in_flight
         self._config = config = scheduler.config
         self._width = 1 + config.draft_tokens
@@ -58,10 +57,17 @@ class SteadyDecodes:
             return
         ahead = width * config.steps_ahead
         for request in scheduler.active.copy():
-            if request.mid_prefill:
+            if request.is_prefill_chunk:
                 return
-            is_steady = request.in_flight == request.placeholders == ahead and request.tokens > request.prompt_tokens
-            if not is_steady or request.tokens + 2 >= request.stop or (scheduler.host and scheduler.host.owes(request)):
+            is_steady = (
+                request.num_in_flight_tokens == request.num_output_placeholders == ahead
+                and request.num_tokens > request.prompt_tokens
+            )
+            if (
+                not is_steady
+                or request.num_tokens + 2 >= request.stop
+                or (scheduler.host and scheduler.host.owes(request))
+            ):
                 continue
             if self._set_aside(request):
                 scheduler.active.remove(request)
@@ -69,15 +75,15 @@ class SteadyDecodes:
                     plan.remove((request, width, width - 1, False))
 
     def _set_aside(self, request: EngineRequest) -> bool:
-        config, end = self._config, request.computed + self._width
+        config, end = self._config, request.num_computed_tokens + self._width
         late, room, free_at, cache_at = self._may_cache_late(request), request.room, request.free_at, request.cache_at
         if late:
             room, free_at, cache_at = NEVER, free_at if self._books_blocks else NEVER, NEVER
-        if free_at < request.tokens or room < end:
+        if free_at < request.num_tokens or room < end:
             return False
         last = min(free_at, request.limit - 1 - config.steps_ahead)
-        before_step = min(room - end, config.max_model_len - 1 - end, last - request.tokens)
-        after_step = min(cache_at, request.stop) - 1 - request.tokens
+        before_step = min(room - end, config.max_model_len - 1 - end, last - request.num_tokens)
+        after_step = min(cache_at, request.stop) - 1 - request.num_tokens
         steps = min(before_step + 1, after_step, HORIZON)
         if steps < 2:
             return False
@@ -91,7 +97,7 @@ class SteadyDecodes:
                 return False
             self._accepted += [0] * (steps - len(self._accepted))
             self._accepted[:steps] = map(add, self._accepted[:steps], accepted)
-        stretch = _Stretch(request.seat, request, self._step, steps, gained, accepted)
+        stretch = _Stretch(request.admission_number, request, self._step, steps, gained, accepted)
         self._due.setdefault(self._step + steps, []).append(stretch)
         if late and self._books_blocks:
             self._book_blocks(request, gained, steps)
@@ -103,19 +109,19 @@ class SteadyDecodes:
 
     def _may_cache_late(self, request: EngineRequest) -> bool:
         """Nobody can tell when attention blocks are cached, if they hold output that no other request has."""
-        config, cached = self._config, request.tokens - self._width
+        config, cached = self._config, request.num_tokens - self._width
         has_cached_prompt = cached - cached % config.alignment + config.block_size > request.prompt_tokens
         return not config.state_groups and has_cached_prompt and request.content.has_private_output()
 
     def _book_slide(self, stretch: _Stretch) -> None:
         _, request, first_step, steps, gained, _ = stretch
-        quiet = min(request.room - request.computed - self._width, request.free_at - request.tokens)
+        quiet = min(request.room - request.num_computed_tokens - self._width, request.free_at - request.num_tokens)
         step = bisect_right(gained, quiet) if self._width > 1 else max(quiet + 1, 0)
         if step < steps:
             self._slides.setdefault(first_step + step, []).append(stretch)
 
     def _book_blocks(self, request: EngineRequest, gained: Sequence[int], steps: int) -> None:
-        config, taken, end = self._config, self._taken, request.computed + self._width
+        config, taken, end = self._config, self._taken, request.num_computed_tokens + self._width
         last = min(end + gained[steps - 1], config.max_model_len - config.lookahead_tokens)
         boundaries: Sequence[int] = range(request.room - end + 1, last - end + 1, config.block_size)
         if config.draft_tokens:
@@ -137,10 +143,10 @@ class SteadyDecodes:
         if not self.requests or (not slides and spare >= self._most_for_a_decode * len(active)):
             return
         for request in active:
-            end = request.computed + self._width
-            if not request.mid_prefill and (end > request.room or request.tokens > request.free_at):
-                spare -= self._cache.needs(request.tables, request.computed, end, lookahead)
-                if slides and request.seat < max(slides).seat:
+            end = request.num_computed_tokens + self._width
+            if not request.is_prefill_chunk and (end > request.room or request.num_tokens > request.free_at):
+                spare -= self._cache.blocks_to_allocate(request.tables, request.num_computed_tokens, end, lookahead)
+                if slides and request.admission_number < max(slides).admission_number:
                     spare = -1
         if spare < 0:
             self.hand_back_all()
@@ -152,13 +158,16 @@ class SteadyDecodes:
             _, request, first_step, _, gained, _ = stretch
             grown = gained[step - first_step]
             self._cache.slide(
-                request, request.computed + grown + self._width, request.tokens + grown - 1, self._cached(stretch, step)
+                request,
+                request.num_computed_tokens + grown + self._width,
+                request.num_tokens + grown - 1,
+                self._cached(stretch, step),
             )
             self._book_slide(stretch)
 
     def _cached(self, stretch: _Stretch, step: int) -> int:
         """The tokens that vLLM has cached by the start of a step."""
-        tokens, steps = stretch.request.tokens, step - stretch.first_step
+        tokens, steps = stretch.request.num_tokens, step - stretch.first_step
         if self._config.caches_on_output:
             return tokens + stretch.gained[steps] - 1
         return tokens + stretch.gained[steps - 1] if steps else 0
@@ -191,12 +200,12 @@ class SteadyDecodes:
         """For each, the fewest steps before the one that ends it."""
         for due, stretches in self._due.items():
             for _, request, _, steps, gained, _ in stretches:
-                yield due - self._step + (request.stop - request.tokens - gained[steps] - 1) // self._width
+                yield due - self._step + (request.stop - request.num_tokens - gained[steps] - 1) // self._width
 
     def longest_context(self) -> int:
         return self._width + max(
             [
-                request.computed + gained[self._step - first_step]
+                request.num_computed_tokens + gained[self._step - first_step]
                 for stretches in self._due.values()
                 for _, request, first_step, _, gained, _ in stretches
             ],
@@ -227,7 +236,7 @@ class SteadyDecodes:
             self.context += sum(self._accepted[:steps])
             del self._accepted[:steps]
         if self._taken:
-            self._cache.pool.take(sum(self._taken[:steps]))
+            self._cache.pool.get_new_blocks(sum(self._taken[:steps]))
             del self._taken[:steps]
 
     # Handing back
@@ -241,20 +250,20 @@ class SteadyDecodes:
     def _hand_back(self, stretch: _Stretch) -> None:
         _, request, first_step, _, gained, accepted = stretch
         config, width, steps = self._config, self._width, self._step - first_step
-        cached, last_start = self._cached(stretch, self._step), request.computed + gained[steps - 1]
-        request.tokens += gained[steps]
-        request.computed += gained[steps]
+        cached, last_start = self._cached(stretch, self._step), request.num_computed_tokens + gained[steps - 1]
+        request.num_tokens += gained[steps]
+        request.num_computed_tokens += gained[steps]
         self.requests -= 1
-        self.context -= request.computed + width
-        self._tally.output_tokens += gained[steps]
+        self.context -= request.num_computed_tokens + width
+        self._stats.output_tokens += gained[steps]
         if config.draft_tokens:
             request.verifier.skip(steps)
-            self._tally.add_verified(accepted[:steps])
-        insort(self._scheduler.active, request, key=_seat)
+            self._stats.add_verified(accepted[:steps])
+        insort(self._scheduler.active, request, key=_admission_number)
         for plan in self._in_flight:
-            insort(plan, (request, width, width - 1, False), key=lambda work: work[0].seat)
+            insort(plan, (request, width, width - 1, False), key=lambda work: work[0].admission_number)
         if steps and not config.state_groups:
             reach = min(last_start + width + config.lookahead_tokens, config.max_model_len)
             for table in request.tables:
-                table.grow(last_start, last_start + width, reach)
-            self._cache.cache(request, cached)
+                table.allocate_new_blocks(last_start, last_start + width, reach)
+            self._cache.cache_blocks(request, cached)

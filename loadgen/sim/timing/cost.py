@@ -9,12 +9,12 @@ from loadgen.sim.sizing.server import Server
 from loadgen.sim.timing.frontend import request_seconds
 from loadgen.sim.timing.terms import Terms
 from loadgen.sim.timing.thread_blocks import walks_from
-from loadgen.sim.timing.work import Amount, Fixed, Work, Workshop
+from loadgen.sim.timing.work import Amount, FixedWork, Work, WorkCounter
 
 POWER_SHARPNESS = 16
 
 
-class Demand(Struct, Generic[Amount], frozen=True, gc=False):
+class StepTimes(Struct, Generic[Amount], frozen=True, gc=False):
     """What a step asks of the GPU and of the host, which work side by side."""
 
     gpu_s: Amount
@@ -27,10 +27,10 @@ class Demand(Struct, Generic[Amount], frozen=True, gc=False):
     collectives_s: Amount
 
 
-class Tariff:
+class UnitCosts:
     """What each unit of a server's work costs under some terms. Pricing is the hot loop, so this is done once."""
 
-    def __init__(self, fixed: Fixed, terms: Terms) -> None:
+    def __init__(self, fixed: FixedWork, terms: Terms) -> None:
         self._fixed, self._terms = fixed, terms
         self._reading, self._multiplying = reading, multiplying = terms.bandwidth_share, terms.arithmetic_share
         self._overlap, self._root = terms.overlap, 1 / terms.overlap
@@ -60,7 +60,7 @@ class Tariff:
         mixing = terms.mixing_share * (terms.draft_mixing if fixed.drafts else 1)
         self._mixing_s = terms.launch_s * fixed.state_layers * mixing
 
-    def demand(self, work: Work[Amount]) -> Demand[Amount]:
+    def times(self, work: Work[Amount]) -> StepTimes[Amount]:
         """Reading and multiplying overlap imperfectly, so an operator takes their maximum with a rounded corner."""
         fixed, terms, overlap, root = self._fixed, self._terms, self._overlap, self._root
         multiply_s = (work.multiply_s + work.tokens * self._packed_token_s) / self._multiplying
@@ -90,24 +90,24 @@ class Tariff:
         planning_s = terms.schedule_s + work.requests * terms.sequence_s + work.prefills * terms.prefill_s
         apart_s = planning_s * fixed.synchronous
         host_s = launch_s + planning_s - apart_s
-        return Demand(gpu_s, host_s, apart_s, energy_s, weights_s, attention_s, experts_s, collectives_s)
+        return StepTimes(gpu_s, host_s, apart_s, energy_s, weights_s, attention_s, experts_s, collectives_s)
 
 
-def step_seconds(demand: Demand[Amount], backlog_s: Amount) -> tuple[Amount, Amount]:
+def step_seconds(times: StepTimes[Amount], backlog_s: Amount) -> tuple[Amount, Amount]:
     """From the last step's end to the end of this one's launch, and to its own. The backlog hides the launch."""
-    late_s = (demand.host_s - backlog_s) * (demand.host_s > backlog_s)
-    return late_s, demand.gpu_s + (late_s - demand.gpu_s) * (late_s > demand.gpu_s) + demand.apart_s
+    late_s = (times.host_s - backlog_s) * (times.host_s > backlog_s)
+    return late_s, times.gpu_s + (late_s - times.gpu_s) * (late_s > times.gpu_s) + times.apart_s
 
 
-def power_share(demand: Demand[Amount], terms: Terms, seconds: Amount) -> Amount:
+def power_share(times: StepTimes[Amount], terms: Terms, seconds: Amount) -> Amount:
     """Each byte and each operation takes a fixed energy, until the card reaches its power limit."""
-    wanted = terms.idle_power + demand.energy_s / seconds
+    wanted = terms.idle_power + times.energy_s / seconds
     share: Amount = wanted / (wanted**POWER_SHARPNESS + 1) ** (1 / POWER_SHARPNESS)
     return share
 
 
 class _Decode(Struct, gc=False):
-    demand: Demand[float]
+    times: StepTimes[float]
     ample_s: float  # more backlog than hides the host changes nothing
     usual: Price
     steps: int = 0  # at the usual price
@@ -117,14 +117,14 @@ class StepCost:
     """The `Cost` of one server. It remembers what it was asked about, and where the time went."""
 
     def __init__(self, server: Server, terms: Terms) -> None:
-        self.workshop = Workshop(server, terms.kernels)
+        self.work_counter = WorkCounter(server, terms.kernels)
         self.limit_watts = server.card.watts * server.model.gpus
         self.idle_watts = self.limit_watts * terms.idle_power
         self.launches = set[str]()
         self.largest_batch = self.holds_until = 0
         self.waits_for_longest_from = walks_from(server.kernel)
         self.terms = terms
-        self._tariff = Tariff(self.workshop.fixed, terms)
+        self._unit_costs = UnitCosts(self.work_counter.fixed, terms)
         self._decodes: dict[tuple[int, int, int, int], _Decode] = {}
         self._last: _Decode
         self._all_s = self._gpu_s = self._weights_s = self._attention_s = self._experts_s = self._collectives_s = 0.0
@@ -135,17 +135,17 @@ class StepCost:
     def price(self, batch: Batch, backlog_s: float) -> Price:
         self.holds_until = 0
         if batch.prefill_requests:
-            return self._spend(self.demand(batch), backlog_s)
+            return self._add_up(self.times(batch), backlog_s)
         context = batch.decode_context
         blur = 255 if context < 32_768 else (1 << context.bit_length() - 7) - 1  # contexts this close are priced once
         key = (batch.decode_requests, batch.decode_tokens, context | blur, batch.longest_lead & ~blur)
         if (known := self._decodes.get(key)) is None:
             if not batch.decode_requests:
                 return 0.0, 0.0, 0.0
-            demand = self.demand(Batch(key[0], key[1], key[2] - blur // 2, longest_lead=key[3]))
-            known = self._decodes[key] = _Decode(demand, demand.host_s, self._spend(demand, demand.host_s, steps=0))
+            times = self.times(Batch(key[0], key[1], key[2] - blur // 2, longest_lead=key[3]))
+            known = self._decodes[key] = _Decode(times, times.host_s, self._add_up(times, times.host_s, steps=0))
         if backlog_s < known.ample_s:
-            return self._spend(known.demand, backlog_s)
+            return self._add_up(known.times, backlog_s)
         known.steps += 1
         self._last, self.holds_until = known, key[2]
         return known.usual
@@ -156,7 +156,7 @@ class StepCost:
     def step_time(self) -> dict[str, float] | None:
         """The share of all steps' time in each kind of work. The host's is what the GPU spent waiting for it."""
         for known in self._decodes.values():
-            self._spend(known.demand, known.ample_s, known.steps)
+            self._add_up(known.times, known.ample_s, known.steps)
             known.steps = 0
         if not self._all_s:
             return None
@@ -169,19 +169,19 @@ class StepCost:
         seconds |= {"small_kernels": self._gpu_s - sum(seconds.values()), "host": max(0, self._all_s - self._gpu_s)}
         return {name: round(part_s / self._all_s, 4) for name, part_s in seconds.items()}
 
-    def demand(self, batch: Batch) -> Demand[float]:
-        work = self.workshop.work(batch)
+    def times(self, batch: Batch) -> StepTimes[float]:
+        work = self.work_counter.work(batch)
         self.launches.add("no graph" if work.ungraphed else "piecewise graph" if work.piecewise else "whole graph")
         if (requests := batch.decode_requests + batch.prefill_requests) > self.largest_batch:
             self.largest_batch = requests
-        return self._tariff.demand(work)
+        return self._unit_costs.times(work)
 
-    def _spend(self, demand: Demand[float], backlog_s: float, steps: int = 1) -> Price:
-        late_s, seconds = step_seconds(demand, backlog_s)
+    def _add_up(self, times: StepTimes[float], backlog_s: float, steps: int = 1) -> Price:
+        late_s, seconds = step_seconds(times, backlog_s)
         self._all_s += steps * seconds
-        self._gpu_s += steps * demand.gpu_s
-        self._weights_s += steps * demand.weights_s
-        self._attention_s += steps * demand.attention_s
-        self._experts_s += steps * demand.experts_s
-        self._collectives_s += steps * demand.collectives_s
-        return late_s, seconds - late_s, self.limit_watts * power_share(demand, self.terms, seconds)
+        self._gpu_s += steps * times.gpu_s
+        self._weights_s += steps * times.weights_s
+        self._attention_s += steps * times.attention_s
+        self._experts_s += steps * times.experts_s
+        self._collectives_s += steps * times.collectives_s
+        return late_s, seconds - late_s, self.limit_watts * power_share(times, self.terms, seconds)

@@ -22,7 +22,7 @@ Amount = TypeVar("Amount", float, NDArray[np.float64])  # of one step, or of man
 LOGIT_BYTES = 4
 
 
-class Fixed(Struct, frozen=True):
+class FixedWork(Struct, frozen=True):
     """What is the same in every step. Seconds, here and in `Work`, are at the speeds of the kernels' curves."""
 
     read_s: float  # the matrices that every token passes
@@ -67,7 +67,7 @@ class Work(Struct, Generic[Amount], frozen=True, gc=False):
     mixes: Amount
 
 
-class Workshop:
+class WorkCounter:
     """Turns a server's batches into work."""
 
     def __init__(self, server: Server, curves: Mapping[str, Curve]) -> None:
@@ -95,7 +95,7 @@ class Workshop:
         self._link_floor_s, self._link_token_s = self._links(server, kernels, body.layers - bool(first))
         floor_s, byte_s = kernels.all_reduce(self._parallelism.tensor)
         self._layer_link_s = 2 * floor_s, 2 * byte_s * model.hidden_size * model.value_bytes
-        self.fixed = Fixed(
+        self.fixed = FixedWork(
             read_s=body.read_s,
             packed_token_s=body.packed_token_s,
             expert_read_s=body.expert_read_s,

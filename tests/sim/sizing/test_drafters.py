@@ -26,7 +26,7 @@ def start(target="dense", version="0.36", flags="", *, folder=None, card="h100-s
 
 
 def demand(server, batch):
-    return StepCost(server, default_terms(server.card)).demand(batch)
+    return StepCost(server, default_terms(server.card)).times(batch)
 
 
 def changed(folder, tmp_path, **keys):

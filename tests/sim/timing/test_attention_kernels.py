@@ -23,7 +23,7 @@ def server(card, flags="", model=HYBRID, version="0.36"):
 
 def attention_s(batch, *args, **kwargs):
     sized = server(*args, **kwargs)
-    return StepCost(sized, default_terms(sized.card)).demand(batch).attention_s
+    return StepCost(sized, default_terms(sized.card)).times(batch).attention_s
 
 
 @pytest.mark.parametrize(

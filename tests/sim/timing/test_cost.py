@@ -35,7 +35,7 @@ def seconds(batch, *args, backlog_s=0.0, **kwargs):
 
 
 def demand(batch, *args, **kwargs):
-    return cost(*args, **kwargs).demand(batch)
+    return cost(*args, **kwargs).times(batch)
 
 
 def on_slow_host(batch, backlog_s=0.0):

@@ -3,9 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from loadgen.sim.engine.cache.block_pool import BlockRow, BlockRun
-from loadgen.sim.engine.cache.text_line import TextLine
-from loadgen.sim.engine.cache.text_tree import Content
+from loadgen.sim.engine.block_pool import BlockRow, BlockRun, CachedLine
+from loadgen.sim.engine.text_tree import Content
 
 WHOLE_LINE = 2**30
 
@@ -23,7 +22,7 @@ class PrefixIndex:
         self._size = block_size
         self._span = span
 
-    def _stretch(self, content: Content, block: int) -> tuple[TextLine, int, int]:
+    def _stretch(self, content: Content, block: int) -> tuple[CachedLine, int, int]:
         """A block's line, the key of its list there, and the block at which that list stops serving this content."""
         place, number = bisect_left(content.ends, (block + 1) * self._size), block // self._span
         on_line, in_span = content.ends[place] // self._size, (number + 1) * self._span
@@ -80,11 +79,11 @@ class PrefixIndex:
             end = first
         return 0
 
-    def marked(self, line: TextLine, tokens: int) -> BlockRun | None:
+    def marked(self, line: CachedLine, tokens: int) -> BlockRun | None:
         copies = line.marks.get(self.group, {}).get(tokens)
         return copies[0] if copies else None
 
-    def marked_prefixes(self, content: Content, above: int, most: int) -> Iterator[tuple[TextLine, int]]:
+    def marked_prefixes(self, content: Content, above: int, most: int) -> Iterator[tuple[CachedLine, int]]:
         """The marks on prefixes of `content` longer than `above` and no longer than `most`, longest first."""
         for place in range(bisect_left(content.ends, most), bisect_left(content.ends, above) - 1, -1):
             line, end = content.lines[place], min(content.ends[place], most)

@@ -8,15 +8,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
 
-from loadgen.sim.engine.cache.attention_table import AttentionTable
-from loadgen.sim.engine.cache.block_pool import Unstored
-from loadgen.sim.engine.cache.kv_cache import KVCache
+from loadgen.sim.engine.block_pool import Unstored
+from loadgen.sim.engine.cache.attention import AttentionTable
+from loadgen.sim.engine.cache.kv_cache import KVCacheManager
+from loadgen.sim.engine.cache.manager import kept_windows, prompt_points
 from loadgen.sim.engine.config import EngineConfig, HostTier
-from loadgen.sim.engine.groups import FullGroup
+from loadgen.sim.engine.groups import FullGroup, WindowGroup, ceil_div
 from loadgen.sim.engine.offload.host_cache import Access, HostCache
-from loadgen.sim.engine.offload.host_lookup import HostHit, HostLookup
-from loadgen.sim.engine.offload.store_candidates import store_candidates
-from loadgen.sim.engine.request import EngineRequest, Work
+from loadgen.sim.engine.offload.host_lookup import HostGroup, HostHit, HostLookup
+from loadgen.sim.engine.request import EngineRequest, Scheduled
 from loadgen.sim.engine.state_checkpoints import last_checkpoint
 
 # vLLM hands the driver each layer's page of each block as a copy of its own, and the GPU stands idle for a copy of
@@ -49,15 +49,17 @@ class _Copy:
     done_s: float = 0.0
 
 
-class Connector:
-    def __init__(self, config: EngineConfig, tier: HostTier, cache: KVCache) -> None:
+class OffloadingConnector:
+    def __init__(self, config: EngineConfig, tier: HostTier, cache: KVCacheManager) -> None:
         self.changes = 0  # goes up whenever a lookup might find something else
         self.draining: list[EngineRequest] = []  # they have ended, and some of their prompt found no room
         self._config, self._tier, self._cache = config, tier, cache
         self._host = HostCache(config, tier.chunks)
         self._lookup = HostLookup(config, tier, self._host)
         self._groups = self._lookup.groups
-        self._places = [place for place, kind in enumerate(cache.kinds) for _ in kind.numbers]  # of each group's table
+        self._places = [
+            place for place, manager in enumerate(cache.managers) for _ in manager.numbers
+        ]  # of each group's table
         full_sizes = [each.size for each in self._groups if isinstance(each.group, FullGroup)]
         self._unit = max(full_sizes or [each.size for each in self._groups])
         self._accounts: dict[EngineRequest, _Account] = {}
@@ -101,8 +103,8 @@ class Connector:
         for each, place in zip(self._groups, self._places, strict=True):
             first = max(hit // each.group.block_size, request.tables[place].first) // self._tier.chunk_blocks
             keys += self._lookup.keys_to_load(request, each, first, account.hit)
-            in_part = self._config.rules.host_skips_chunk_loaded_in_part and request.computed % each.size > 0
-            account.offered[each.number] = request.computed // each.size + in_part
+            in_part = self._config.rules.host_skips_chunk_loaded_in_part and request.num_computed_tokens % each.size > 0
+            account.offered[each.number] = request.num_computed_tokens // each.size + in_part
         self._host.start_load(keys, account.access)
         account.is_loading = account.has_loaded = account.owes = True
         self._plan(_Copy(account, keys, is_load=True))
@@ -112,18 +114,18 @@ class Connector:
         account = self._accounts[request]
         if account.is_loading and not account.copies:
             account.is_loading = False
-            self._cache.cache(request, request.computed)
-            request.computed = min(request.computed, request.tokens - 1)
+            self._cache.cache_blocks(request, request.num_computed_tokens)
+            request.num_computed_tokens = min(request.num_computed_tokens, request.num_tokens - 1)
         return not account.is_loading
 
     # Storing
 
-    def store(self, plan: list[Work]) -> None:
+    def store(self, plan: list[Scheduled]) -> None:
         """Offer the host what this step computes. What finds no room is offered again in the next step."""
-        for kind in self._cache.states:
-            if kind.offers:
-                self._store_states(kind.numbers, kind.offers)
-                kind.offers.clear()
+        for manager in self._cache.states:
+            if manager.offers:
+                self._store_states(manager.numbers, manager.offers)
+                manager.offers.clear()
         ended, self._ended, drains = self._ended, [], self._config.rules.host_drains_ended_requests
         if drains and (ended or self.draining):
             ended = self._drain(ended)
@@ -132,7 +134,7 @@ class Connector:
                 self._watch(request)
                 self._store_prompt(request)
         for request in ended:
-            if not drains and self._accounts[request].owes and request.tokens == request.stop:
+            if not drains and self._accounts[request].owes and request.num_tokens == request.stop:
                 self._store_prompt(request)
         for request in ended:
             self._host.finish(self._accounts.pop(request).access)
@@ -146,7 +148,7 @@ class Connector:
 
     def _drain_one(self, request: EngineRequest) -> bool:
         account, copies = self._accounts[request], self._copies
-        if not account.owes or request.tokens < request.stop:
+        if not account.owes or request.num_tokens < request.stop:
             return True
         self._store_prompt(request, is_drain=True)
         account.declines = 0 if self._copies > copies else account.declines + self._retries_drains
@@ -168,23 +170,23 @@ class Connector:
         config, margin = self._config, self._lookup.tail_margin
         if config.rules.host_stores_only_the_prompts_tail:
             return tokens == last_checkpoint(config, request.prompt_tokens, config.match_unit)
-        is_proven = tokens + margin <= min(request.computed, request.prompt_tokens)
+        is_proven = tokens + margin <= min(request.num_computed_tokens, request.prompt_tokens)
         return not margin or (is_proven and self._accounts[request].has_loaded)
 
     def _watch(self, request: EngineRequest) -> None:
         """The connector learns of a request's blocks as they are scheduled, but not when they are freed."""
         account, wide = self._accounts[request], self._tier.chunk_blocks
-        for kind, table in zip(self._cache.kinds, request.tables, strict=True):
+        for manager, table in zip(self._cache.managers, request.tables, strict=True):
             if isinstance(table, AttentionTable):
-                if kind.numbers[0] not in account.rows:
-                    end = request.prompt_tokens // (kind.size * wide) * wide
-                    account.rows.update(zip(kind.numbers, table.watch(end), strict=True))
-                for number in kind.numbers:
+                if manager.numbers[0] not in account.rows:
+                    end = request.prompt_tokens // (manager.size * wide) * wide
+                    account.rows.update(zip(manager.numbers, table.watch(end), strict=True))
+                for number in manager.numbers:
                     account.rows[number].known = table.held
 
     def _store_prompt(self, request: EngineRequest, *, is_drain: bool = False) -> None:
         account, config, wide, keys = self._accounts[request], self._config, self._tier.chunk_blocks, []
-        tokens = min(request.computed, request.prompt_tokens, request.tokens - config.hash_lookahead)
+        tokens = min(request.num_computed_tokens, request.prompt_tokens, request.num_tokens - config.hash_lookahead)
         for number, row in account.rows.items():
             each = self._groups[number]
             if is_drain:
@@ -250,3 +252,41 @@ class Connector:
             copy.account.copies -= 1
             self._retries_drains = bool(self.draining)
             self.changes += 1
+
+
+def store_candidates(
+    config: EngineConfig, request: EngineRequest, each: HostGroup, unit: int, row: Unstored, chunks: range
+) -> list[range]:
+    """Those of `chunks` with a block worth keeping, as far as the GPU still has them. A hit ends with a `unit`."""
+    wide = each.size // each.group.block_size
+    kept = _kept_blocks(config, request, each, unit, range(chunks.start * wide, chunks.stop * wide))
+    gone = {block // wide for block in row.lost if block % wide == wide - 1}
+    if config.rules.host_needs_every_kept_block:
+        gone.update(block // wide for block in row.lost if any(block in part for part in kept))
+        if any(part.start < row.held_from and row.held_from // wide * wide < part.stop for part in kept):
+            gone.add((row.held_from - 1) // wide)
+    parts, stop = [], row.held_from // wide
+    for part in kept:
+        first, stop = max(part.start // wide, stop), max(ceil_div(part.stop, wide), stop)
+        for chunk in sorted([chunk for chunk in gone if first <= chunk < stop]):
+            parts.append(range(first, chunk))
+            first = chunk + 1
+        parts.append(range(first, stop))
+    return parts
+
+
+def _kept_blocks(
+    config: EngineConfig, request: EngineRequest, each: HostGroup, unit: int, blocks: range
+) -> list[range]:
+    """Windows are retained much as on the GPU."""
+    if not isinstance(group := each.group, WindowGroup):
+        return [blocks]
+    interval, size, points = config.retention_interval, group.block_size, prompt_points(config, request.prompt_tokens)
+    points += [request.shared_prefix_boundary] if request.shared_prefix_boundary else []
+    kept = kept_windows(group, blocks, unit, interval, points, drops=each.drops)
+    if interval is None and not (group.holds_drafter and config.rules.host_skips_drafters_last_window):
+        prompt = min(request.prompt_tokens, request.num_tokens - config.hash_lookahead)
+        end = (prompt - prompt % each.size) // size  # the window there is kept too, back to the last unit
+        first = max(end - end % max(unit // size, 1), end - ceil_div(group.window - 1, size))
+        kept.append(range(max(first, blocks.start), min(end, blocks.stop)))
+    return sorted(filter(None, kept), key=lambda part: part.start)

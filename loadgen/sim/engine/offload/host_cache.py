@@ -4,9 +4,8 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from itertools import count, filterfalse, islice, repeat
 
-from loadgen.sim.engine.cache.text_line import TextLine
-from loadgen.sim.engine.cache.text_tree import Content
 from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.text_tree import Content, TextLine
 
 # A chunk's key is one number: its line, then the position at which it ends, then its group. A branch has a higher
 # number than its parent, so keys sort by position. The factors are odd, or the keys would collide in a dict.

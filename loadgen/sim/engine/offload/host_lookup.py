@@ -77,8 +77,8 @@ class HostLookup:
                     found = HostHit(hit, False)
                 elif not self._host.being_stored.isdisjoint(keys):
                     return None
-        if self._config.retention_interval is not None and full_end > max(found.end, request.junction):
-            request.junction = full_end
+        if self._config.retention_interval is not None and full_end > max(found.end, request.shared_prefix_boundary):
+            request.shared_prefix_boundary = full_end
         return found
 
     def tail_keys(self, request: EngineRequest, tokens: int) -> list[int]:
@@ -97,10 +97,10 @@ class HostLookup:
         return keys
 
     def _longest(self, request: EngineRequest) -> int:
-        return (request.tokens - bool(self._windows)) // self._state_size * self._state_size
+        return (request.num_tokens - bool(self._windows)) // self._state_size * self._state_size
 
     def _hashed(self, request: EngineRequest, size: int) -> int:
-        return (request.tokens - self._config.hash_lookahead) // size * size
+        return (request.num_tokens - self._config.hash_lookahead) // size * size
 
     def _readable_end(self, request: EngineRequest, hit: int) -> int:
         """How far full attention has chunks that could be loaded now, where another kind could hold it back."""

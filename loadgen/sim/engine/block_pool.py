@@ -7,9 +7,18 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from operator import attrgetter
 
-from loadgen.sim.engine.cache.text_line import TextLine
-
 _first = attrgetter("first")
+
+
+class CachedLine:
+    """The cached blocks that end on one line of the text tree."""
+
+    __slots__ = ("changes", "marks", "runs")
+
+    def __init__(self) -> None:
+        self.runs: dict[int, list[BlockRun]] = {}  # see `PrefixIndex` for this and `marks`
+        self.marks: dict[int, dict[int, list[BlockRun]]] = {}
+        self.changes = 0  # goes up whenever one of them is cached, freed or evicted
 
 
 class Unstored:
@@ -44,13 +53,15 @@ class BlockRun:
     __slots__ = ("copies", "end", "first", "holders", "line", "marks", "newer", "older", "unstored")
     __deletable__ = ("newer", "older")  # for mypyc
 
-    def __init__(self, first: int, end: int, line: TextLine, holders: list[BlockRow], copies: list["BlockRun"]) -> None:
+    def __init__(
+        self, first: int, end: int, line: CachedLine, holders: list[BlockRow], copies: list["BlockRun"]
+    ) -> None:
         self.first = first
         self.end = end
         self.line = line
         self.holders = holders
         self.copies = copies  # the list in which lookups find it; empty if only a mark leads to it
-        self.marks: tuple[tuple[TextLine, int, int], ...] = ()  # each a line, a group and a position
+        self.marks: tuple[tuple[CachedLine, int, int], ...] = ()  # each a line, a group and a position
         self.unstored: tuple[Unstored, ...] = ()  # of the rows that freed it too early
         self.older: BlockRun
         self.newer: BlockRun
@@ -83,7 +94,7 @@ class BlockRun:
         del copies[there]
         return True
 
-    def mark(self, line: TextLine, group: int, tokens: int) -> None:
+    def mark(self, line: CachedLine, group: int, tokens: int) -> None:
         if (line, group, tokens) not in self.marks:
             self.marks += ((line, group, tokens),)
             line.marks.setdefault(group, {}).setdefault(tokens, []).append(self)
@@ -113,7 +124,7 @@ class BlockPool:
     def usage(self) -> float:
         return 1 - self.free / self.capacity
 
-    def take(self, count: int) -> None:
+    def get_new_blocks(self, count: int) -> None:
         """Blank blocks go first, then superseded states, then the cached ones that have been idle longest."""
         self.free -= count
         self._blank -= count
@@ -149,11 +160,11 @@ class BlockPool:
                     self._unstored.append((under, row.unstored, block))
                     under += 1
 
-    def release_blank(self, count: int) -> None:
+    def free_blank(self, count: int) -> None:
         self.free += count
         self._blank += count
 
-    def hold(self, runs: Iterable[BlockRun], holder: BlockRow) -> None:
+    def touch(self, runs: Iterable[BlockRun], holder: BlockRow) -> None:
         for run in runs:
             if not run.holders:
                 run.older.newer, run.newer.older = run.newer, run.older
@@ -161,7 +172,7 @@ class BlockPool:
                 self.free -= run.end - run.first
             run.holders.append(holder)
 
-    def release(self, runs: Iterable[BlockRun], holder: BlockRow) -> int:
+    def free_blocks(self, runs: Iterable[BlockRun], holder: BlockRow) -> int:
         """A run that loses its last holder stays cached, at the back of the queue. Says how many blocks these were."""
         queue, blocks = self._queue, 0
         for run in runs:
@@ -174,7 +185,7 @@ class BlockPool:
                 self.free += run.end - run.first
         return blocks
 
-    def release_before(self, block: int, rows: list[BlockRow]) -> int:
+    def free_before(self, block: int, rows: list[BlockRow]) -> int:
         """Release the start of each row, last block first. A window does this for every block that it moves on."""
         queue, blocks = self._queue, 0
         for row in rows:
@@ -194,14 +205,14 @@ class BlockPool:
             count = bisect_left(runs, block, key=_first)
             if runs[count - 1].end > block:
                 runs[count - 1].split(block)
-            blocks += self.release(runs[count - 1 :: -1], row)
+            blocks += self.free_blocks(runs[count - 1 :: -1], row)
             del runs[:count]
         return blocks
 
 
 def _empty_queue() -> BlockRun:
     """A run without blocks, which closes a ring of idle ones: its `newer` is the oldest."""
-    queue = BlockRun(0, 0, TextLine(-1, None, is_reply=False), [], [])
+    queue = BlockRun(0, 0, CachedLine(), [], [])
     queue.older = queue.newer = queue
     return queue
 

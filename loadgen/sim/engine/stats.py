@@ -7,7 +7,7 @@ from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.request import EngineRequest
 
 
-class Tally:
+class Stats:
     def __init__(self, config: EngineConfig) -> None:
         self.output_tokens = 0
         self._config = config

@@ -10,12 +10,28 @@ from itertools import accumulate, count
 from operator import itemgetter
 from weakref import WeakValueDictionary
 
-from loadgen.core.shape import Prompt, Segment, shared_tokens
-from loadgen.sim.engine.cache.text_line import TextLine
+from mypy_extensions import mypyc_attr
 
-Prefix = tuple[TextLine, int]  # what vLLM names by a block hash
+from loadgen.core.shape import Prompt, Segment, shared_tokens
+from loadgen.sim.engine.block_pool import CachedLine
 
 _tokens = itemgetter(1)
+
+
+@mypyc_attr(weakrefs=True)
+class TextLine(CachedLine):
+    """The text from a fork to a tip. It lives for as long as a request, a cached block or a branch refers to it."""
+
+    def __init__(self, number: int, parent: "TextLine | None", *, is_reply: bool) -> None:
+        super().__init__()
+        self.number, self.parent = number, parent
+        self.is_reply = is_reply  # it began with a reply
+        self.path: Prompt = ()  # from the root to the tip
+        self.tokens = 0
+        self.readers: dict[Content, int] = {}  # the requests in the engine, and where each leaves this line
+
+
+Prefix = tuple[CachedLine, int]  # what vLLM names by a block hash
 
 
 class Content:
