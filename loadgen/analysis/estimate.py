@@ -13,6 +13,7 @@ from loadgen.core.accuracy import Calibration
 Basis = Literal["batch_means", "launches", "simulator_error"]
 Verdict = Literal["faster", "slower", "inconclusive"]
 
+BATCHES = 8
 UNSTATED_ERROR = 0.15  # assumed, for simulated runs that release 0.1.0 stored without their error
 
 
@@ -72,6 +73,15 @@ class Estimate(Struct, frozen=True):
         """Of a ratio: one rate is better only if the whole interval says so."""
         low, high = self.interval or (1, 1)
         return "faster" if low > 1 else "slower" if high < 1 else "inconclusive"
+
+
+def student(freedom: int) -> float:
+    """The standard errors in a margin. Most runs have all their batches, and need not wait for scipy."""
+    if freedom == BATCHES - 1:
+        return 2.364624251592785
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))
 
 
 def simulated_ratio(

@@ -1,6 +1,6 @@
 """What a run leaves behind. The live agents and the simulator write the same records.
 
-Times are seconds from the start of the timed window. `None` always means "not known".
+Times are seconds from the start of the load. `None` always means "not known".
 """
 
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Protocol, TypeVar
 from msgspec import Meta, Struct, field
 
 from loadgen.core.accuracy import Calibration
-from loadgen.core.shape import TaskShape
+from loadgen.core.shape import Role, TaskShape
 from loadgen.core.vllm.releases.versions import is_version, release_name
 from loadgen.core.warnings import Caveat, Parts
 
@@ -27,6 +27,32 @@ Status = Literal["running", "finished", "interrupted", "failed"]
 Outcome = Literal["completed", "errored", "too_long", "unfinished"]
 
 TOO_LONG = "too_long"  # the one `error_kind` that is no fault of the server or the network
+
+
+class Work(Struct, frozen=True, array_like=True, gc=False):
+    """A step as the workload planned it, whatever the server made of it."""
+
+    wait_s: float  # after it
+    new_tokens: int  # of the prompt: those that an ample cache would not hold
+    prompt_tokens: int
+    output_tokens: int
+
+    @property
+    def amounts(self) -> tuple[float, ...]:
+        """The wait, and then all that a request's time may be proportional to."""
+        new, prompt, output = self.new_tokens, self.prompt_tokens, self.output_tokens
+        return self.wait_s, 1, new, new * prompt, output, output * prompt, prompt, prompt * prompt
+
+
+class Window(Struct, kw_only=True):
+    """The measured part of a steady load. Its run's workload.jsonl holds the sessions that were drawn from."""
+
+    start_s: Seconds | None = None  # None: the warm-up never ended
+    end_s: Seconds | None = None
+    mean_task: list[float]  # the `amounts` of its steps' work, summed
+    too_long: Count = 0  # sessions left out, since no summary makes them fit the context
+    compacted_for: Positive | None = None  # the context, where a session outgrew it
+    counters: dict[str, float] | None = None  # how far they moved in the window
 
 
 class StepRecord(Struct, kw_only=True, omit_defaults=True):
@@ -52,6 +78,8 @@ class StepRecord(Struct, kw_only=True, omit_defaults=True):
     finish_reason: str | None = None
     error: str | None = None
     error_kind: str | None = None
+    role: Role | None = None
+    work: Work | None = None  # in a steady load
 
     @property
     def end_s(self) -> float:
@@ -158,6 +186,8 @@ class RunInfo(Struct, kw_only=True):
     workload: str | None = None  # graded, scripted, plain, trace or natural
     card: str | None = None
     wall_s: Seconds | None = None
+    window: Window | None = None  # `wall_s` and `joules` are then those of the window
+    waits_cut: Count = 0
     joules: Annotated[float, Meta(ge=0)] | None = None
     energy_source: str | None = None
     why_no_energy: str | None = None

@@ -102,7 +102,7 @@ def read_run(folder: Path) -> Run:
         samples=[sample for _, sample in records("samples.jsonl", Sample)],
         workload=shapes_of(records("workload.jsonl", TaskLine)),
     )
-    if info.status != "running":  # else the files may have grown between our readings
+    if info.status != "running" and not info.window:  # else the files may have grown between our readings
         _check_no_step_is_lost(run, folder)
     shapes = {shape.task: shape for shape in (*still_open, *run.workload)}
     run.workload = [shapes[task] for task in sorted(shapes)]

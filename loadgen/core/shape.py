@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -22,6 +22,20 @@ def tokens_in(prompt: Iterable[Segment]) -> int:
     return sum(map(_tokens, prompt))
 
 
+Role = Literal["warm_up", "compaction"]  # of a request that is none of the task's own steps
+
+
+class Origin(NamedTuple):
+    """How a request comes from a logged one, for a replay of its text."""
+
+    step: int
+    summary_step: int | None = None  # the logged step before which its history was last summarised
+    opening_tokens: int = 0  # kept before that summary
+    summary_tokens: int = 0
+    dropped_tokens: int = 0  # the logged prompt goes on from here
+    tag: str = ""  # makes its text differ from that of the session's other turns
+
+
 class StepShape(Struct, frozen=True):
     """One request. The model's reply enters a later prompt only if that prompt names the `output` segment."""
 
@@ -31,10 +45,17 @@ class StepShape(Struct, frozen=True):
     # Conversations that the previous step started. They run side by side, and this request waits for them all.
     subagents: tuple[tuple["StepShape", ...], ...] = ()
     max_tokens: int | None = None  # the limit that its client sent. vLLM needs room for it beside the prompt
+    role: Role | None = None
+    origin: Origin | None = None  # not saved
 
     @property
     def prompt_tokens(self) -> int:
         return tokens_in(self.prompt)
+
+    @property
+    def context(self) -> int:
+        """What the server must hold. It cannot say nothing."""
+        return tokens_in(self.prompt) + max(1, self.output.tokens)
 
 
 class TaskShape(Struct, frozen=True):
@@ -47,6 +68,10 @@ class TaskShape(Struct, frozen=True):
     def all_steps(self) -> list[StepShape]:
         """With those of its sub-agents."""
         return [step for steps in conversations(self.steps) for step in steps]
+
+    @property
+    def longest_context(self) -> int:
+        return max(step.context for step in self.all_steps)
 
 
 def conversations(steps: Sequence[StepShape]) -> Iterator[Sequence[StepShape]]:
@@ -84,6 +109,15 @@ def first_tokens(prompt: Prompt, count: int) -> Prompt:
     return tuple(kept)
 
 
+def tokens_after(prompt: Prompt, count: int) -> Prompt:
+    """The rest of a segment is a text of its own."""
+    for place, (name, tokens) in enumerate(prompt):
+        if count < tokens:
+            return (Segment(f"{name}@{count}", tokens - count), *prompt[place + 1 :]) if count else prompt[place:]
+        count -= tokens
+    return ()
+
+
 def growing_task(
     task: int,
     family: str | int,
@@ -98,15 +132,17 @@ def growing_task(
     In a scripted task the next prompt holds the script's reply, not the model's. So does any prompt that grew by less
     than the reply, as when reasoning is dropped. A prompt that shrank is taken to keep only the family's prefix.
     """
-    prefix: Prompt = (Segment(f"family:{family}", prefix_tokens),)
+    prefix: Prompt = (Segment(f"family:{family}", prefix_tokens),) if prefix_tokens else ()
     steps: list[StepShape] = []
-    for index, size in enumerate(sizes):
-        known = prefix
-        if steps and (growth := size.prompt_tokens - steps[-1].prompt_tokens) >= 0:
+    before = 0
+    for index, (tokens, output_tokens, delay_s) in enumerate(sizes):
+        if steps and tokens >= before:
             known, output = steps[-1].prompt, steps[-1].output
-            if not scripted and 0 < output.tokens <= growth:
-                known = (*known, output)
-        everything = (*known, Segment(f"{task}.{index}", size.prompt_tokens))
-        prompt = tuple(segment for segment in first_tokens(everything, size.prompt_tokens) if segment.tokens)
-        steps.append(StepShape(prompt, Segment(f"{task}.{index}:out", size.output_tokens), size.delay_s))
+            if not scripted and 0 < output.tokens <= tokens - before:
+                known, before = (*known, output), before + output.tokens
+        else:
+            known, before = first_tokens(prefix, tokens), min(prefix_tokens, tokens)
+        prompt = (*known, Segment(f"{task}.{index}", tokens - before)) if tokens > before else known
+        steps.append(StepShape(prompt, Segment(f"{task}.{index}:out", output_tokens), delay_s))
+        before = tokens
     return TaskShape(task, family, tuple(steps), arrival_s)

@@ -9,6 +9,7 @@ from loadgen.core.errors import InputError
 from loadgen.core.records import Count, Seconds
 from loadgen.core.shape import (
     Prompt,
+    Role,
     Segment,
     StepShape,
     StepSize,
@@ -29,6 +30,7 @@ class StepLine(Struct, kw_only=True, omit_defaults=True):
     delay_s: Seconds | None = None
     subagents: list[Annotated[list["StepLine"], Meta(min_length=1)]] = []  # long form only
     max_tokens: Count | None = None  # long form only
+    role: Role | None = None  # long form only
 
 
 class TaskLine(Struct, kw_only=True, omit_defaults=True):
@@ -65,7 +67,7 @@ def line_of(shape: TaskShape) -> TaskLine:
 
 
 def _is_short(step: StepLine) -> bool:
-    return step.new_tokens is not None and not step.subagents and step.max_tokens is None
+    return step.new_tokens is not None and not step.subagents and step.max_tokens is None and not step.role
 
 
 def _from_short(task: int, line: TaskLine) -> TaskShape:
@@ -108,7 +110,7 @@ def _from_long(lines: list[StepLine], talk: str, where: str) -> tuple[StepShape,
         prompt = (*first_tokens(context, step.keep_tokens), *added)
         output = Segment(step.output_id or f"{talk}.{index}:out", step.output_tokens)
         subagents = (_from_long(own, f"{talk}.{index}/{place}", where) for place, own in enumerate(step.subagents))
-        steps.append(StepShape(prompt, output, step.delay_s or 0.0, tuple(subagents), step.max_tokens))
+        steps.append(StepShape(prompt, output, step.delay_s or 0.0, tuple(subagents), step.max_tokens, step.role))
         context = (*prompt, output)
     return tuple(steps)
 
@@ -129,6 +131,7 @@ def _to_long(shapes: tuple[StepShape, ...]) -> list[StepLine]:
                 delay_s=step.delay_s or None,
                 subagents=list(map(_to_long, step.subagents)),
                 max_tokens=step.max_tokens,
+                role=step.role,
             )
         )
         context = (*step.prompt, step.output)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from loadgen.analysis.run.captured import is_captured
 from loadgen.analysis.run.server_counters import acceptance_by_position
 from loadgen.core.errors import InputError
 from loadgen.core.records import Run, ServerInfo, SolveRate
@@ -27,6 +28,8 @@ from loadgen.sim.sizing.model_config import ModelConfig, load_model
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.sim.sizing.server import Server, draft_server
 from loadgen.sim.timing.profile import Hardware, ModelIdentity
+from loadgen.workload.load import Load
+from loadgen.workload.replay import Provenance, ReplayWorkload
 
 # The labels of vllm:cache_config_info that repeat a flag.
 _CACHE_LABELS = {"cache_dtype": "kv-cache-dtype"} | {
@@ -83,8 +86,19 @@ class RecordedRun:
     @cached_property
     def tasks(self) -> list[TaskShape]:
         """Of a task that did not complete, only the beginning is known."""
+        if self.run.info.window:
+            return self.run.workload
         completed = {task.task for task in self.run.tasks if task.outcome == "completed"}
         return [shape for shape in self.run.workload if shape.task in completed]
+
+    def workload(self, load: Load) -> ReplayWorkload:
+        """Its tasks again. A steady load's sessions are measured in a window again, with their waits as they were."""
+        if replace(load, tasks=Load.tasks, trace=None, scripted=False) != load or load.plain:
+            raise InputError("--like replays that run's tasks. Leave out --tasks, --trace, --scripted and --plain.")
+        info = self.run.info
+        provenance: Provenance = "suite" if info.workload in ("graded", "scripted", "plain") else "stored"
+        provenance = "steady" if info.window else "capture" if is_captured(info) else provenance
+        return ReplayWorkload(self.tasks, load, provenance=provenance)
 
     @property
     def solve_rate(self) -> SolveRate | None:
@@ -249,7 +263,7 @@ class RecordedRun:
                     "Start vLLM with --enable-force-include-usage, and record again.",
                 )
             )
-        if left_out := len(self.run.tasks) - len(self.tasks):
+        if not self.run.info.window and (left_out := len(self.run.tasks) - len(self.tasks)):
             yield Caveat(
                 Kind.LEFT_OUT, f"{left_out} of the tasks in {self.folder} did not complete there, and are left out."
             )

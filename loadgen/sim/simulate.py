@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loadgen.analysis.run.summarize import summarize
 from loadgen.analysis.run.summary import Summary
-from loadgen.core.errors import InputError, require_range
+from loadgen.core.errors import require_range
 from loadgen.core.records import SolveRate
 from loadgen.core.run_folder import check_unused, new_folder, write_run
 from loadgen.core.shape import TaskShape
@@ -19,11 +19,11 @@ from loadgen.sim.fleet.routing import ONE_SERVER, Deployment, SimulatedRouting
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
 from loadgen.sim.resolve import resolve_setup
 from loadgen.sim.setup import Setup
-from loadgen.sim.simulation import Simulation
+from loadgen.sim.simulation import Simulation, typical_run
 from loadgen.workload.conversation import Workload
 from loadgen.workload.load import Load
 from loadgen.workload.replay import ReplayWorkload
-from loadgen.workload.sources import agent_count, make_workload
+from loadgen.workload.sources import agent_count, is_steady, make_workload, sessions_of
 
 MAX_SEEDS = 100
 
@@ -90,7 +90,7 @@ def simulate_setup(
     server = setup.start(allow_doubt=allow_doubt)
     if like and not (load.agents or load.rate):
         load = replace(load, agents=like.run.info.agents)
-    workload = _replay(like, load) if like else make_workload(load)
+    workload = like.workload(load) if like else make_workload(load)
     simulation = Simulation(
         server=server,
         hardware=setup.hardware,
@@ -99,11 +99,20 @@ def simulate_setup(
         duration_s=load.duration,
         deployment=deployment,
     )
-    run = simulation.run_seeds(shapes_of(workload), load.seed, seeds)
+    if is_steady(workload):
+        sessions = sessions_of(load, workload)
+        windows = (simulation.window(sessions, load.seed + offset) for offset in range(seeds or 1))
+        run = typical_run([window.run(duration_s=load.duration) for window in windows])
+        run.info.warnings += sessions.warnings
+    else:
+        if isinstance(workload, ReplayWorkload):
+            workload.context = server.engine.max_model_len
+        run = simulation.run_seeds(shapes_of(workload), load.seed, seeds)
+        run.info.warnings += workload.warnings
+        run.info.waits_cut = workload.waits_cut if isinstance(workload, ReplayWorkload) else 0
 
     info = run.info
     info.workload = (like and like.run.info.workload) or workload.kind
-    info.warnings += workload.warnings
     info.settings |= asdict(load) | {"like": like and like.folder}
     if solve_rate is not None:
         info.solve_rate = SolveRate(value=solve_rate, basis="assumed")
@@ -122,9 +131,3 @@ def _deployment_of(recorded: RecordedRun) -> Deployment:
 def shapes_of(workload: Workload) -> Iterator[TaskShape]:
     """Endless, where only a duration ends the run."""
     return map(workload.shape, islice(count(), workload.count))
-
-
-def _replay(recording: RecordedRun, load: Load) -> Workload:
-    if replace(load, tasks=Load.tasks, trace=None, scripted=False) != load or load.plain:
-        raise InputError("--like replays that run's tasks. Leave out --tasks, --trace, --scripted and --plain.")
-    return ReplayWorkload(recording.tasks, load)

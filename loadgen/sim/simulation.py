@@ -7,11 +7,14 @@ from itertools import tee
 from math import dist, log
 from statistics import fmean
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from loadgen.analysis.run.cache_layout import match_unit
 from loadgen.analysis.run.reuse import Reuse, reuse_by_step, reuse_shares
 from loadgen.analysis.run.server_counters import moved
+from loadgen.analysis.run.steady_window import PRECISION, WindowSink, steady_rate
+from loadgen.analysis.run.summarize import summarize
+from loadgen.analysis.run.summary import Summary
 from loadgen.core.accuracy import Drafts, Spread
 from loadgen.core.records import RecordSink, Run, RunInfo
 from loadgen.core.shape import TaskShape
@@ -19,7 +22,8 @@ from loadgen.core.vllm import counters
 from loadgen.core.vllm.draft_rates import length_of
 from loadgen.sim.acceptance.decode_share import PrefillTimingCost
 from loadgen.sim.acceptance.rates import DraftRates, acceptance_warnings, likely_lengths, rates_of
-from loadgen.sim.fleet.agents import People, Totals, run_agents
+from loadgen.sim.fleet.agents import Fleet, People, Team, Totals, run_agents
+from loadgen.sim.fleet.replicas import Sampler
 from loadgen.sim.fleet.routing import ONE_SERVER, Deployment
 from loadgen.sim.sizing.server import Server
 from loadgen.sim.timing.cost import StepCost
@@ -27,9 +31,12 @@ from loadgen.sim.timing.error_bars import judge
 from loadgen.sim.timing.frontend import Frontend
 from loadgen.sim.timing.profile import Coverage, Hardware
 from loadgen.sim.timing.terms import Terms
+from loadgen.workload.sessions import Plays, Sessions
 
 CHAOTIC_SEEDS = 7
 ENOUGH_STEPS = 2000  # over all seeds, without a profile: a long run averages its own luck
+MOST_STEPS = 12_000  # of a window whose rate does not settle
+LEAST_GROWTH, MOST_GROWTH = 1.3, 2.0  # of a window, between two looks at its interval
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,10 +56,19 @@ class Simulation:
 
     def run(self, tasks: Iterable[TaskShape], seed: int = 0, terms: Terms | None = None) -> Run:
         """`terms` stand in for the hardware's, to try them out."""
-        cost, drafts = PrefillTimingCost(self.server, terms or self.hardware.terms), self.draft_rates
-        info = RunInfo(source="simulated", agents=self.agents, seed=seed, card=self.server.card.name)
-        run = Run(info=info)
-        info.wall_s, info.joules, info.counters = self.drive(tasks, cost, run, seed)
+        cost, run = PrefillTimingCost(self.server, terms or self.hardware.terms), self._new_run(seed)
+        run.info.wall_s, run.info.joules, run.info.counters = self.drive(tasks, cost, run, seed)
+        return self._described(run, cost)
+
+    def window(self, sessions: Sessions, seed: int = 0) -> "SimulatedWindow":
+        """One seed gives every server the same sessions and starting points."""
+        return SimulatedWindow(self, sessions, seed)
+
+    def _new_run(self, seed: int) -> Run:
+        return Run(info=RunInfo(source="simulated", agents=self.agents, seed=seed, card=self.server.card.name))
+
+    def _described(self, run: Run, cost: PrefillTimingCost) -> Run:
+        info, drafts = run.info, self.draft_rates
         info.server, info.energy_source = self.server.info(), "simulated"
         self.deployment.describe(info, self.server.engines)
         info.step_time = cost.step_time()
@@ -112,6 +128,73 @@ class Simulation:
         )
 
 
+class SimulatedWindow:
+    """A steady load, which goes on from where it stopped each time that more is asked of it."""
+
+    def __init__(self, simulation: Simulation, sessions: Sessions, seed: int) -> None:
+        server, drafts = simulation.server, simulation.draft_rates
+        self._simulation, self._sessions = simulation, sessions
+        self._cost = cost = PrefillTimingCost(server, simulation.hardware.terms)
+        self._run = simulation._new_run(seed)
+        frontend, rates = partial(Frontend, terms=cost.terms), drafts.rates if drafts else ()
+        self._fleet = Fleet(server.engine, cost, simulation.deployment, server.engines, frontend, rates, seed)
+        plays = sessions.plays(simulation.agents, server.engine.max_model_len, seed)
+        self._sink = WindowSink(self._run, plays.window(), simulation.agents, plays.work)
+        self._team = Team(self._fleet, self._sink, _Turns(plays))
+        if simulation.sampled:
+            Sampler(self._fleet.engines, self._fleet.events, self._run)
+        self._team.start(simulation.agents)
+        while self._sink.window.start_s is None:
+            self._fleet.events.run_next()
+        self._start_s = self._sink.window.start_s
+        self._first = self._last = self._fleet.totals()
+
+    def measure(self, precision: float = PRECISION, duration_s: float | None = None) -> Summary:
+        return summarize(self.run(precision, duration_s))
+
+    def run(self, precision: float = PRECISION, duration_s: float | None = None) -> Run:
+        """Until the rate's interval is within `precision`, or for `duration_s` in all."""
+        sink, events = self._sink, self._fleet.events
+        if duration_s:
+            self._close_at(max(self._start_s + duration_s, events.now_s))
+        while not duration_s and (shortfall := sink.shortfall(self._last.wall_s, precision)) > 1:
+            if (steps := len(sink.steps)) >= (most := max(MOST_STEPS, 4 * sink.least_steps)):
+                break
+            wanted = min(most, max(sink.least_steps, steps * min(max(shortfall, LEAST_GROWTH), MOST_GROWTH)))
+            while len(sink.steps) < wanted:
+                events.run_next()
+            self._close_at(events.now_s)
+        first, last, whole = self._first, self._last, self._fleet.totals()
+        counted = {name: total - first.counters.get(name, 0) for name, total in last.counters.items()}
+        info = replace(self._run.info, wall_s=whole.wall_s, counters=whole.counters, settings={})
+        run = Run(info=info, steps=list(sink.steps), tasks=list(self._run.tasks), samples=list(self._run.samples))
+        self._simulation._described(run, self._cost)
+        info.window = replace(sink.window, end_s=last.wall_s, counters=counted)
+        info.wall_s, info.joules = last.wall_s - first.wall_s, last.joules - first.joules
+        info.waits_cut, run.workload = self._sessions.waits_cut, list(self._sessions.shapes)
+        return run
+
+    def _close_at(self, end_s: float) -> None:
+        """The load goes on until the window's last requests are answered."""
+        events, sent_s = self._fleet.events, self._team.sent_s
+        events.run_until(end_s)
+        self._last = self._fleet.totals()
+        while next(iter(sent_s.values()), end_s) < end_s:
+            events.run_next()
+
+
+class _Turns:
+    def __init__(self, plays: Plays) -> None:
+        self._plays = plays
+
+    def rest_s(self, last: TaskShape | None) -> float:
+        return self._plays.rest_s(last.task) if last else 0.0
+
+    def take(self, last: TaskShape | None) -> tuple[TaskShape, bool]:
+        plays = self._plays
+        return plays.shape(plays.take(last.task if last else None)), last is not None and plays.is_followed(last.task)
+
+
 def typical_run(runs: Sequence[Run]) -> Run:
     """Of one simulation under several seeds, the run nearest to their mean speed and reuse, with the spread noted."""
     rates = [tasks_per_hour(run) for run in runs]
@@ -130,6 +213,8 @@ def _reuse(run: Run) -> tuple[float, ...]:
 
 
 def tasks_per_hour(run: Run) -> float:
+    if run.info.window:
+        return steady_rate(run.steps, run.info.window).value
     completed = sum(task.outcome == "completed" for task in run.tasks)
     wall_s = run.info.wall_s or max((step.end_s for step in run.steps), default=0)
     return 3600 * completed / wall_s if wall_s else 0

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loadgen.core.shape import StepShape, StepSize, TaskShape
+from loadgen.core.shape import Role, StepShape, StepSize, TaskShape
 from loadgen.core.warnings import Caveat
 from loadgen.workload.logged_text import TextSample
 from loadgen.workload.messages import Message, ToolCall
@@ -34,6 +34,7 @@ class Request(Struct, kw_only=True):
     limit: ReplyLimit | None = None  # of a reply that is not forced
     delay_s: float = 0.0
     shared_tokens: int | None = None  # with the previous prompt, where this one does not extend it
+    role: Role | None = None
     cache_salt: str | None = None  # the workload's own, which is joined to the run's
     subagents: Sequence[Subagent] = ()  # they run side by side, and this request waits for them all, then for `delay_s`
 

@@ -37,10 +37,21 @@ class Load(Settings):
         None, "PER_HOUR", "Tasks arrive at random (Poisson), however busy the server is.", within=(0.001, 10**9)
     )
     limit: int | None = option(
-        None, "TASKS", "How many tasks.", shown_default="enough for the agents", within=(1, MAX_TASKS)
+        None,
+        "TASKS",
+        "Play this many tasks, each once from its start.",
+        shown_default="enough for the agents",
+        within=(1, MAX_TASKS),
     )
     duration: float | None = option(
-        None, "SECONDS", "Start fresh tasks for this long, then let those under way end.", within=(0.001, MAX_SECONDS)
+        None,
+        "SECONDS",
+        "How long to measure a steady load of sessions, or to start fresh tasks.",
+        shown_default="until the rate is known within 3%",
+        within=(0.001, MAX_SECONDS),
+    )
+    max_wait: float | None = option(
+        None, "SECONDS", "Cut the waits that a log recorded to this.", shown_default="10", within=(0, MAX_SECONDS)
     )
     tool_delay: float = option(0.0, "SECONDS", "Time added between a task's steps.", within=(0, 24 * HOUR_S))
     max_steps: int = option(20, "N", "A graded task ends unsolved after this many steps.", within=(1, 100_000))
@@ -95,12 +106,12 @@ class Load(Settings):
     def _tasks_for_agents(self) -> int:
         """So many that the start and the tail cost the rate about 2% at most (benchmarks/run_length.py).
 
-        In the tail a busy server speeds up for the agents that are left. Waits do not, and people's vary the most.
+        In the tail a busy server speeds up for the agents that are left. Waits do not.
         Plain requests are all of one length, and at a rate the agents are only a cap.
         """
         if self.plain or self.rate or not self.agents or self.agents <= DEFAULT_AGENTS:
             return 0
-        count = (self.agents + DEFAULT_AGENTS) * (150 if self.tasks == "support" else 48 if self.tool_delay else 24)
+        count = (self.agents + DEFAULT_AGENTS) * (48 if self.tool_delay else 24)
         if count > MAX_DEFAULT_TASKS:
             raise InputError(
                 f"{self.agents:,} agents need {count:,} tasks for a true rate, which would take very long. "

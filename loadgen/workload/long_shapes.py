@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from loadgen.core.shape import StepSize, TaskShape, growing_task
 from loadgen.core.warnings import Caveat, Kind
-from loadgen.workload.conversation import Conversation
 from loadgen.workload.load import Load
-from loadgen.workload.logged_text import TextSample
-from loadgen.workload.replay import TokenConversation, paced
+from loadgen.workload.replay import ReplayWorkload, paced
+
+SESSIONS = 128
 
 
 class _LogNormal(NamedTuple):
@@ -90,23 +90,21 @@ def _support(rng: Random, load: Load) -> tuple[int, list[StepSize]]:
 class _Kind(NamedTuple):
     draw: Callable[[Random, Load], tuple[int, list[StepSize]]]  # the shared prefix's tokens, and the steps
     default_tasks: int
+    typical_seed: int  # its first `SESSIONS` tasks are of the long run's mean size, which a test holds
     assumed: str
 
 
 LONG_SHAPES = {
-    "coding": _Kind(_coding, 48, "Within a task, its agents never wait for a person or cut their context."),
-    "support": _Kind(_support, 96, "A person's reply is assumed to take about 15 s."),
+    "coding": _Kind(_coding, 48, 55, "Within a task, its agents never wait for a person."),
+    "support": _Kind(_support, 96, 119, "A person's reply is assumed to take about 15 s."),
 }
 
 
-class LongShapeWorkload:
-    kind = "trace"
-    may_block = True
-
+class LongShapeWorkload(ReplayWorkload):
     def __init__(self, load: Load) -> None:
-        self._load = load
+        super().__init__((), load, provenance="built_in")
         self._kind = LONG_SHAPES[load.tasks]
-        self.count = load.task_count(default=self._kind.default_tasks)
+        self.count = self._kind.default_tasks if self.is_steady else load.task_count(default=self._kind.default_tasks)
         self.warnings = [
             Caveat(
                 Kind.ASSUMED,
@@ -115,16 +113,21 @@ class LongShapeWorkload:
             )
         ]
 
+    @property
+    def is_steady(self) -> bool:
+        return not (self._load.limit or self._load.rate)
+
     def arrival_s(self, number: int) -> float | None:
         return self._load.arrival_s(number)
 
-    def text_sample(self) -> TextSample:
-        return TextSample()
+    def whole(self, number: int) -> TaskShape:
+        return self._drawn(number, self._load.seed)
 
-    def open(self, number: int) -> Conversation:
-        return TokenConversation(self.shape(number), self._load.seed)
+    def sessions(self) -> list[TaskShape]:
+        """The same under every seed, which only chooses their order and the starting points."""
+        return [self._drawn(number, self._kind.typical_seed) for number in range(self._load.limit or SESSIONS)]
 
-    def shape(self, number: int) -> TaskShape:
+    def _drawn(self, number: int, seed: int) -> TaskShape:
         load = self._load
-        prefix, steps = self._kind.draw(Random(f"{load.seed}/{load.tasks}/{number}"), load)
+        prefix, steps = self._kind.draw(Random(f"{seed}/{load.tasks}/{number}"), load)
         return paced(growing_task(number, load.tasks, prefix, steps, scripted=load.scripted), load)

@@ -2,16 +2,24 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import shake_128
+from math import inf
+from typing import Literal
 
 from msgspec.structs import replace
 
 from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, conversations, shared_tokens
 from loadgen.core.warnings import Caveat, Kind
+from loadgen.workload.compaction import compacted
 from loadgen.workload.conversation import Conversation, Ending, Reply, Request, Subagent
 from loadgen.workload.load import Load
 from loadgen.workload.logged_text import TextSample
 
 ORDINARY_TOKEN_IDS = (1000, 30_000)  # past the control tokens, and inside the smallest common vocabulary
+DEFAULT_MAX_WAIT_S = 10.0
+
+# A log's and a capture's waits are those of people and tools. Those of a stored workload, or of a steady run's
+# sessions, are as a run had them. The graded suite's agent never summarises its history.
+Provenance = Literal["log", "capture", "stored", "steady", "suite", "built_in"]
 
 
 class ReplayWorkload:
@@ -19,11 +27,19 @@ class ReplayWorkload:
     may_block = True
 
     def __init__(
-        self, shapes: Sequence[TaskShape], load: Load, warnings: Sequence[Caveat] = (), text: TextSample | None = None
+        self,
+        shapes: Sequence[TaskShape],
+        load: Load,
+        warnings: Sequence[Caveat] = (),
+        text: TextSample | None = None,
+        provenance: Provenance = "stored",
     ) -> None:
         self._shapes, self._text = shapes, text
         self._load = load
-        self.count = min(len(shapes), load.limit or len(shapes))
+        self.provenance = provenance
+        self.context: int | None = None  # the server's, once it is known
+        self.count: int | None = min(len(shapes), load.limit or len(shapes))
+        self.real_pauses = bool(load.rate) or any(self.arrival_s(n) for n in range(self.count))
         self.warnings = [*warnings, *too_few_tasks(len(shapes), load)]
         if not load.rate and load.time_scale and any(shape.arrival_s for shape in shapes[: self.count]):
             self.warnings.append(
@@ -35,6 +51,26 @@ class ReplayWorkload:
                 )
             )
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether it is measured in a window. Otherwise each task plays once from its start."""
+        if self._load.limit or self.real_pauses or self.provenance not in ("log", "steady"):
+            return False
+        return any(len(shape.steps) > 1 for shape in self._shapes)
+
+    @property
+    def max_wait_s(self) -> float:
+        """A fixed number of agents stands for a server that is kept busy, which one long pause would undo."""
+        if self._load.max_wait is not None:
+            return self._load.max_wait
+        return DEFAULT_MAX_WAIT_S if self.provenance in ("log", "capture") and not self.real_pauses else inf
+
+    @property
+    def waits_cut(self) -> int:
+        steps = (step for shape in self._shapes[: self.count] for step in shape.all_steps)
+        scale, most_s = self._load.time_scale, self.max_wait_s
+        return sum(step.delay_s * scale > most_s for step in steps)
+
     def arrival_s(self, number: int) -> float | None:
         return paced_arrival_s(number, self._shapes[number].arrival_s, self._load)
 
@@ -42,24 +78,35 @@ class ReplayWorkload:
         return self._text or TextSample()
 
     def open(self, number: int) -> Conversation:
-        return TokenConversation(self.shape(number), self._load.seed)
+        return self.converse(number, self.shape(number))
+
+    def converse(self, number: int, shape: TaskShape) -> Conversation:
+        """`shape` is a turn at that task."""
+        return TokenConversation(shape, self._load.seed)
 
     def shape(self, number: int) -> TaskShape:
-        return paced(replace(self._shapes[number], task=number), self._load)
+        return compacted(self.whole(number), None if self.provenance == "suite" else self.context)
+
+    def whole(self, number: int) -> TaskShape:
+        """The task on a server with ample context."""
+        return paced(replace(self._shapes[number], task=number), self._load, self.max_wait_s)
+
+    def sessions(self) -> list[TaskShape]:
+        return [replace(self.whole(number), arrival_s=None) for number in range(self.count or 0)]
 
 
-def paced(shape: TaskShape, load: Load) -> TaskShape:
-    """The task under --rate, --time-scale and --tool-delay."""
+def paced(shape: TaskShape, load: Load, max_wait_s: float = inf) -> TaskShape:
+    """The task under --rate, --time-scale, --max-wait and --tool-delay."""
     arrival_s = paced_arrival_s(shape.task, shape.arrival_s, load)
-    return replace(shape, steps=_paced_steps(shape.steps, load), arrival_s=arrival_s)
+    return replace(shape, steps=_paced_steps(shape.steps, load, max_wait_s), arrival_s=arrival_s)
 
 
-def _paced_steps(steps: Sequence[StepShape], load: Load) -> tuple[StepShape, ...]:
+def _paced_steps(steps: Sequence[StepShape], load: Load, max_wait_s: float) -> tuple[StepShape, ...]:
     return tuple(
         replace(
             step,
-            delay_s=step.delay_s * load.time_scale + (load.tool_delay if index else 0),
-            subagents=tuple(_paced_steps(subagent, load) for subagent in step.subagents),
+            delay_s=min(step.delay_s * load.time_scale, max_wait_s) + (load.tool_delay if index else 0),
+            subagents=tuple(_paced_steps(subagent, load, max_wait_s) for subagent in step.subagents),
         )
         for index, step in enumerate(steps)
     )
@@ -128,6 +175,7 @@ class TokenConversation:
             forced_tokens=max(1, step.output.tokens),
             delay_s=step.delay_s,
             shared_tokens=shared,
+            role=step.role,
             subagents=[self._start(steps) for steps in step.subagents],
         )
 

@@ -1,16 +1,20 @@
 """From a `Load` to the workload that it names."""
 
+from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace as replace_fields
 
 from loadgen.core.errors import InputError
 from loadgen.workload.conversation import Workload
 from loadgen.workload.load import DEFAULT_AGENTS, Load
-from loadgen.workload.long_shapes import LONG_SHAPES, LongShapeWorkload
+from loadgen.workload.long_shapes import LONG_SHAPES, LongShapeWorkload, coding_context
 from loadgen.workload.plain import PlainWorkload
 from loadgen.workload.replay import ReplayWorkload
+from loadgen.workload.sessions import Sessions
 from loadgen.workload.suite.workload import SuiteWorkload
 from loadgen.workload.traces.text_replay import TextWorkload
-from loadgen.workload.traces.trace import TextTrace, read_trace
+from loadgen.workload.traces.trace import TextTrace, Trace, read_trace
 
 AGENTS_FOR_ARRIVALS = 1024  # as many as vLLM runs at once on the largest cards; a run that needs more says so
 
@@ -27,7 +31,40 @@ def make_workload(load: Load) -> Workload:
     trace = read_trace(Path(load.trace), load)
     if isinstance(trace, TextTrace):
         return TextWorkload(trace, load)
-    return ReplayWorkload(trace.tasks, load, trace.warnings, trace.text)
+    return ReplayWorkload(trace.tasks, load, trace.warnings, trace.text, trace.provenance)
+
+
+def is_steady(workload: Workload) -> bool:
+    return isinstance(workload, ReplayWorkload) and workload.is_steady
+
+
+def sessions_of(load: Load, like: Workload | None = None, *, people: bool = False, think_s: float = 0.0) -> Sessions:
+    """Any workload as a steady load, without its arrival times. `like` is one that has been made already."""
+    workload = like or _without_text(replace(load, rate=None, duration=None))
+    follow_ups = coding_context(load) if people and load.tasks == "coding" else None
+    if isinstance(workload, ReplayWorkload):
+        workload.real_pauses = people
+        shapes, compacts, waits_cut = workload.sessions(), workload.provenance != "suite", workload.waits_cut
+    else:
+        shapes, compacts, waits_cut = list(map(workload.shape, range(workload.count or 0))), False, 0
+    return Sessions(
+        shapes,
+        people=people,
+        think_s=think_s,
+        follow_ups=follow_ups,
+        compacts=compacts,
+        waits_cut=waits_cut,
+        warnings=workload.warnings,
+        text=workload.text_sample(),
+    )
+
+
+def _without_text(load: Load) -> Workload:
+    if load.trace is None:
+        return make_workload(load)
+    trace = Trace(Path(load.trace), load)
+    shapes = [replace_fields(shape, arrival_s=None) for shape in trace.shapes]
+    return ReplayWorkload(shapes, load, trace.notes.warnings(), trace.text, trace.provenance)
 
 
 def agent_count(load: Load, workload: Workload) -> int:

@@ -34,7 +34,7 @@ def test_seeded_endless_and_sharing_only_the_prefix(name, prefix):
     first, second = shapes(name, 2)
     assert [first, second] == shapes(name, 2) != shapes(name, 2, seed=1)
     assert shared_tokens(first.steps[-1].prompt, second.steps[-1].prompt) == prefix
-    assert make_workload(Load(tasks=name, duration=60)).count is None
+    assert make_workload(Load(tasks=name, duration=60)).is_steady
     assert make_workload(Load(tasks=name, rate=60)).shape(10**4).arrival_s > 500_000
 
 

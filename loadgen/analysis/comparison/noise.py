@@ -5,13 +5,12 @@ from math import hypot, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 from loadgen.analysis.comparison.launches import Launch
 from loadgen.analysis.comparison.results import Metric
 from loadgen.analysis.comparison.same_work import Tasks, paired_tasks
+from loadgen.analysis.estimate import BATCHES, student
 
-BATCHES = 8
 MIN_BATCHES = 3  # and each holds at least one task for each agent
 TAIL_TASKS = 0.35  # the margin on when a run ends, in the time of an average task
 LEAST_MARGIN = 0.01  # assumed: clocks and temperature move a card by this much, however regular a run looks
@@ -28,7 +27,7 @@ def launch_margin(baseline: Sequence[float], candidate: Sequence[float]) -> floa
     else:
         freedom = len(ours) + len(theirs) - 2
         variance = (np.sum(ours**2) + np.sum(theirs**2)) / freedom * (1 / len(ours) + 1 / len(theirs))
-    return max(_student(freedom) * sqrt(variance), LEAST_MARGIN)
+    return max(student(freedom) * sqrt(variance), LEAST_MARGIN)
 
 
 def batch_margin(baseline: Launch, candidate: Launch, metric: Metric) -> float | None:
@@ -51,7 +50,7 @@ def batch_margin(baseline: Launch, candidate: Launch, metric: Metric) -> float |
     by_first, by_second, by_both = (_variance(pulls, batch) for batch in (first, second, first * batches + second))
     variance = max(by_first, by_second, by_first + by_second - by_both) * batches / (batches - 1)
     tails = (TAIL_TASKS / count for count in turns)
-    return hypot(_student(batches - 1) * sqrt(variance), *tails, UNSEEN_LAUNCHES)
+    return hypot(student(batches - 1) * sqrt(variance), *tails, UNSEEN_LAUNCHES)
 
 
 def _pulls(tasks: Tasks, launch: Launch, metric: Metric) -> dict[Hashable, float]:
@@ -72,7 +71,3 @@ def _batch_numbers(keys: Sequence[Hashable], order: Tasks, other: Tasks, batches
 def _variance(pulls: NDArray[np.float64], batch: NDArray[np.int_]) -> float:
     totals = np.bincount(batch, weights=pulls)
     return float(np.sum(totals**2))
-
-
-def _student(freedom: int) -> float:
-    return float(stdtrit(freedom, 0.975))

@@ -171,7 +171,7 @@ def _paired_chance(baseline: ComparedArm, candidate: ComparedArm) -> float | Non
     return 2 * float(bdtr(min(gained, lost), gained + lost, 0.5))
 
 
-def _unpaired_chance(solved: Sequence[int], tasks: Sequence[int]) -> float:
+def _unpaired_chance(solved: Sequence[int], tasks: Sequence[float]) -> float:
     share = sum(solved) / sum(tasks)
     deviation = sqrt(share * (1 - share) * (1 / tasks[0] + 1 / tasks[1]))
     return 2 * float(ndtr(-abs(solved[0] / tasks[0] - solved[1] / tasks[1]) / deviation)) if deviation else 1.0

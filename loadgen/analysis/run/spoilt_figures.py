@@ -7,7 +7,7 @@ from typing import NamedTuple
 from loadgen.analysis.run.captured import SET_BY_THE_AGENTS, WHY_NO_RATES
 from loadgen.analysis.run.server_counters import moved
 from loadgen.analysis.run.summary import Summary
-from loadgen.core.records import Run
+from loadgen.core.records import Run, known_sum
 from loadgen.core.vllm import counters
 from loadgen.core.warnings import Caveat, Kind
 
@@ -15,7 +15,10 @@ TOLERANCE = 0.01
 MOST_CLIENT_WAIT = 0.1  # of the agents' time
 MOST_USUAL_LAG_S = 0.005
 
-_TASK_RATES = ("tasks_per_hour", "tasks_per_hour_range", "solved_per_hour", "steady_tasks_per_hour", "task_s")
+_TASK_RATES = (
+    *("tasks_per_hour", "tasks_per_hour_interval", "tasks_per_hour_range"),
+    *("solved_per_hour", "steady_tasks_per_hour", "task_s"),
+)
 _TASK_ENERGY = ("joules_per_task", "joules_per_solved_task")
 _TOKEN_TIMES = ("ttft_s", "first_ttft_s", "later_ttft_s", "tpot_s", "decode_tokens_per_s")
 _GAUGES = ("kv_usage", "running", "waiting")
@@ -40,7 +43,7 @@ def spoilt_figures(run: Run, summary: Summary) -> list[Spoilt]:
 def has_other_traffic(run: Run, summary: Summary) -> bool:
     """Whether the server's counters show noticeably more work than our replies do."""
     if not summary.partial and not summary.errors and summary.prompt_tokens and summary.output_tokens:
-        return max(_token_gaps(run, summary)) > TOLERANCE
+        return max(_token_gaps(run)) > TOLERANCE
     # A failed or cancelled request moves the token counters by an amount that we never learn.
     return others_requests(run, summary) > TOLERANCE * len(run.steps)
 
@@ -111,7 +114,7 @@ def _other_traffic(run: Run, summary: Summary) -> Iterator[Spoilt]:
 
 
 def _partial_counters(run: Run, summary: Summary) -> Iterator[Spoilt]:
-    if min(_token_gaps(run, summary)) < -TOLERANCE:
+    if min(_token_gaps(run)) < -TOLERANCE:
         reason = Caveat(
             Kind.NO_METRICS,
             "The server's counters show less work than our replies, so its metrics cover only part of this run, and "
@@ -127,9 +130,13 @@ def _was_served(run: Run) -> bool:
     return run.info.source == "measured" or "url" in run.info.settings
 
 
-def _token_gaps(run: Run, summary: Summary) -> Iterator[float]:
+def _token_gaps(run: Run) -> Iterator[float]:
     """How much more the server counted than our replies did, as a share."""
-    totals = {counters.PROMPT_TOKENS: summary.prompt_tokens, counters.OUTPUT_TOKENS: summary.output_tokens}
+    answered = [step for step in run.steps if not step.failed]
+    totals = {
+        counters.PROMPT_TOKENS: known_sum(step.prompt_tokens for step in answered),
+        counters.OUTPUT_TOKENS: known_sum(step.output_tokens for step in answered),
+    }
     for name, ours in totals.items():
         counted = (run.info.counters or {}).get(name)
         yield (counted - ours) / ours if counted is not None and ours and _was_served(run) else 0.0

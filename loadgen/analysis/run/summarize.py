@@ -8,6 +8,7 @@ from statistics import fmean, median
 
 import numpy as np
 
+from loadgen.analysis.estimate import rate_margins
 from loadgen.analysis.run import open_loop
 from loadgen.analysis.run.cache_layout import match_unit
 from loadgen.analysis.run.captured import is_captured
@@ -21,10 +22,10 @@ from loadgen.analysis.run.reuse import (
 )
 from loadgen.analysis.run.server_counters import acceptance_by_position, counter_ratio, host_cached_tokens, moved
 from loadgen.analysis.run.spoilt_figures import has_other_traffic, spoilt_figures
-from loadgen.analysis.run.steady_window import busy_window, tasks_done_by
+from loadgen.analysis.run.steady_window import busy_window, steady_rate, tasks_done_by, whole_tasks, within_window
 from loadgen.analysis.run.summary import Gauge, Percentiles, ReplicaLoad, Status, Summary
 from loadgen.analysis.run.warnings import warnings_for
-from loadgen.core.records import TOO_LONG, Run, StepRecord, TaskRecord, known_sum
+from loadgen.core.records import TOO_LONG, Run, StepRecord, known_sum
 from loadgen.core.run_folder import read_run
 from loadgen.core.vllm import counters
 
@@ -38,21 +39,28 @@ def read_summary(folder: Path | str) -> Summary:
 
 
 def summarize(run: Run, folder: Path | None = None) -> Summary:
+    whole, window, status = run, run.info.window, _status(run)
+    run = within_window(run) if window else run
     info = run.info
     steps = [step for step in run.steps if not step.failed]
     completed = [task for task in run.tasks if task.outcome == "completed"]
     outcomes = Counter(task.outcome for task in run.tasks)
-    status = _status(run)
-    wall_s = info.wall_s or _span_s(run)
+    wall_s = info.wall_s if window else info.wall_s or _span_s(run)
     hours = _ratio(wall_s, HOUR_S)
-    solved = _solved(run, completed)
-    steady_s, steady_tasks = _while_all_busy(run)
+    rate = steady_rate(whole.steps, info.window) if info.window else None
+    done = rate.value * (hours or 0) if rate else len(completed)
+    solved = info.solve_rate.value * done if info.solve_rate else known_sum(task.solved for task in completed)
+    timed = whole_tasks(whole, done) if window else completed
+    steady_s, steady_tasks = (wall_s, done) if window else _while_all_busy(run)
 
     prompt_tokens = known_sum(step.prompt_tokens for step in steps)
     output_tokens = known_sum(step.output_tokens for step in steps)
     cached_tokens = known_sum(step.credible_cached_tokens for step in steps)
     unit = match_unit(run)
-    reuse = [] if cached_tokens is None else reuse_by_step(steps, unit)
+    reuse = [] if cached_tokens is None else reuse_by_step(whole.steps, unit)
+    if window:
+        places = {step.place for step in steps}
+        reuse = [found for found in reuse if found.step.place in places]
     decode_rates = _decode_rates(steps)
     accepted_per_draft = counter_ratio(info, counters.ACCEPTED_TOKENS, counters.DRAFTS)
     preemptions = moved(info, counters.PREEMPTIONS)
@@ -71,24 +79,28 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         replicas=len(info.replicas) or 1,
         routing=str(routing) if (routing := info.settings.get("routing")) else None,
         calibration=info.calibration,
-        tasks=len(completed),
+        tasks=done,
         solved=None if solved is None else round(solved),
         solved_basis=None if solved is None else info.solve_rate.basis if info.solve_rate else "graded",
         errored=outcomes["errored"],
-        too_long=outcomes["too_long"],
+        too_long=outcomes["too_long"] + (window.too_long if window else 0),
         unfinished=outcomes["unfinished"],
         endings=dict(Counter(task.reason for task in completed if task.reason)),
         errors=dict(Counter(s.error_kind or "other" for s in run.steps if s.failed and s.error_kind != TOO_LONG)),
         steps=len(steps),
         subagents=len({(step.task, step.subagent) for step in run.steps if step.subagent}),
+        compactions=sum(step.role == "compaction" for step in steps),
+        waits_cut=info.waits_cut,
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
         cached_tokens=cached_tokens,
         tool_calls=sum(step.tool_calls for step in steps),
         bad_tool_calls=sum(step.bad_tool_calls for step in steps),
-        reconnects=_reconnects(run.steps),
+        reconnects=_reconnects(whole.steps),
         wall_s=wall_s,
-        tasks_per_hour=_ratio(len(completed), hours),
+        warm_up_s=window.start_s if window else None,
+        tasks_per_hour=_ratio(done, hours),
+        tasks_per_hour_interval=rate.interval if rate else None,
         solved_per_hour=_ratio(solved, hours),
         steady_s=steady_s,
         steady_tasks_per_hour=_ratio(steady_tasks, _ratio(steady_s, HOUR_S)),
@@ -99,7 +111,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         later_ttft_s=_percentiles(step.ttft_s for step in steps if step.step),
         tpot_s=_percentiles(1 / rate for rate in decode_rates),
         step_s=_percentiles(step.latency_s for step in steps),
-        task_s=_percentiles(task.end_s - task.arrival_s for task in completed),
+        task_s=_percentiles(task.end_s - task.arrival_s for task in timed),
         cached_fraction=_ratio(cached_tokens, prompt_tokens),
         host_cached_fraction=_ratio(host_cached_tokens(info), prompt_tokens),
         rewritten_fraction=rewritten_fraction(steps),
@@ -125,23 +137,24 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         mean_acceptance_length=None if accepted_per_draft is None else 1 + accepted_per_draft,
         joules=info.joules,
         mean_watts=_ratio(info.joules, wall_s),
-        joules_per_task=_ratio(info.joules, len(completed)),
+        joules_per_task=_ratio(info.joules, done),
         joules_per_solved_task=_ratio(info.joules, solved),
         energy_source=info.energy_source,
         loop_lag_s=info.loop_lag_s,
     )
     if open_loop.is_open_loop(run):
         _add_arrivals(summary, run)
-    if (rate := summary.tasks_per_hour) and info.calibration and (factors := info.calibration.rate_factors):
-        most = max(rate, summary.offered_per_hour or inf)  # a faster server cannot finish more tasks than arrive
-        summary.tasks_per_hour_range = rate * factors[0], min(rate * factors[1], most)
+    if (per_hour := summary.tasks_per_hour) and info.calibration and (factors := info.calibration.rate_factors):
+        most = max(per_hour, summary.offered_per_hour or inf)  # a faster server cannot finish more tasks than arrive
+        with_luck = summary.rate.widened(*rate_margins(info.calibration)).interval
+        summary.tasks_per_hour_range = with_luck or (per_hour * factors[0], min(per_hour * factors[1], most))
     if any(step.replica is not None for step in steps):
         _add_replicas(summary, run, reuse)
-    summary.other_traffic = has_other_traffic(run, summary)
-    for spoilt in spoilt_figures(run, summary):
+    summary.other_traffic = has_other_traffic(whole, summary)
+    for spoilt in spoilt_figures(whole, summary):
         for figure in spoilt.figures:
             setattr(summary, figure, None)
-    summary.warnings = warnings_for(run, summary)
+    summary.warnings = warnings_for(whole, summary)
     return summary
 
 
@@ -184,6 +197,8 @@ def _status(run: Run) -> Status:
     """`incomplete` is a run that is still going, or whose client was killed."""
     if run.info.status in ("interrupted", "failed"):
         return run.info.status
+    if run.info.window:
+        return "finished" if run.info.status == "finished" else "incomplete"
     ended = {task.task for task in run.tasks if task.outcome != "unfinished"}
     all_ended = len(ended) == len(run.tasks) and all(shape.task in ended for shape in run.workload)
     return "finished" if run.info.status == "finished" and all_ended else "incomplete"
@@ -195,12 +210,6 @@ def _span_s(run: Run) -> float | None:
         return None
     waited_s = [sample.time_s for sample in run.samples if run.info.status == "running"]
     return max([*(step.end_s for step in run.steps), *waited_s]) - min(step.start_s for step in run.steps)
-
-
-def _solved(run: Run, completed: Sequence[TaskRecord]) -> float | None:
-    if run.info.solve_rate:
-        return run.info.solve_rate.value * len(completed)
-    return known_sum(task.solved for task in completed)
 
 
 def _while_all_busy(run: Run) -> tuple[float | None, float | None]:

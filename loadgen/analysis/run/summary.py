@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from loadgen.analysis.estimate import Estimate
 from loadgen.analysis.run.reuse import Reuse
 from loadgen.core.accuracy import Calibration
 from loadgen.core.records import MemoryUse, Source
@@ -52,7 +53,7 @@ class Summary(Result, kw_only=True):
     routing: str | None = None
     calibration: Calibration | None
 
-    tasks: int
+    tasks: int | float  # in a window: the work done, in tasks of the average size
     solved: int | None
     solved_basis: Literal["graded", "assumed", "carried_over"] | None
     errored: int
@@ -63,6 +64,8 @@ class Summary(Result, kw_only=True):
 
     steps: int
     subagents: int = 0
+    compactions: int = 0
+    waits_cut: int = 0  # of those in the log
     prompt_tokens: int | None
     output_tokens: int | None
     cached_tokens: int | None
@@ -71,7 +74,9 @@ class Summary(Result, kw_only=True):
     reconnects: int
 
     wall_s: float | None
+    warm_up_s: float | None = None  # before a window
     tasks_per_hour: float | None
+    tasks_per_hour_interval: tuple[float, float] | None = None  # a window's, at 95%
     tasks_per_hour_range: tuple[float, float] | None = None  # simulated: what a real server may reach
     solved_per_hour: float | None
     steady_s: float | None
@@ -127,6 +132,12 @@ class Summary(Result, kw_only=True):
 
     loop_lag_s: float | None
     warnings: list[Caveat] = []
+
+    @property
+    def rate(self) -> Estimate:
+        """Tasks an hour, with the luck of its window."""
+        interval = self.tasks_per_hour_interval
+        return Estimate(self.tasks_per_hour or 0, interval, "batch_means" if interval else None)
 
     def main_figures(self) -> dict[str, object]:
         """For a table that has a row for each run."""

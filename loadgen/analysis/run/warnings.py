@@ -14,6 +14,7 @@ from loadgen.core.vllm import counters
 from loadgen.core.warnings import Caveat, Kind
 
 MIN_TASKS_PER_AGENT = 5
+NOTABLE_MARGIN = 0.035  # a window ends at 3%, and its last replies move that a little
 NOTICEABLE_LAG_S = 0.02
 UNFINISHED_TASKS_LISTED = 10
 
@@ -22,8 +23,9 @@ def warnings_for(run: Run, summary: Summary) -> list[Caveat]:
     failures = [text for check in (_partial, _lost_tasks) for text in check(run, summary)]
     withheld = [spoilt.reason for spoilt in spoilt_figures(run, summary)]
     pacing = () if summary.captured else (_overload, _capped) if is_open_loop(run) else (_few_tasks,)
+    pacing = (_wide_interval,) if run.info.window else pacing
     about_server = (_slight_traffic, _hit_rate_gap, queueing, prefix_under_a_block)
-    checks = (*pacing, _forced_text, _cut_replies, *about_server, _client_delays, _unknown_figures)
+    checks = (*pacing, _compactions, _forced_text, _cut_replies, *about_server, _client_delays, _unknown_figures)
     notes = [text for check in checks for text in check(run, summary)]
     return list(dict.fromkeys([*failures, *withheld, *run.info.warnings, *notes]))
 
@@ -38,7 +40,10 @@ def _partial(run: Run, summary: Summary) -> Iterator[Caveat]:
         return
     causes = {"interrupted": "It was interrupted.", "incomplete": "It was killed, or is still going."}
     text = f"This run is partial. {run.info.stop_reason or causes.get(summary.status, 'It failed.')}"
-    if unfinished := [str(task.task) for task in run.tasks if task.outcome == "unfinished"]:
+    unfinished = [str(task.task) for task in run.tasks if task.outcome == "unfinished"]
+    if run.info.window and run.info.window.start_s is None:
+        text += " Its warm-up had not ended, so nothing was measured."
+    elif unfinished and not run.info.window:
         more = " and more" if len(unfinished) > UNFINISHED_TASKS_LISTED else ""
         listed = ", ".join(unfinished[:UNFINISHED_TASKS_LISTED])
         text += f" Unfinished tasks ({listed}{more}) are not counted, though the time that they took is."
@@ -86,6 +91,22 @@ def _few_tasks(run: Run, summary: Summary) -> Iterator[Caveat]:
                 "may reach more.",
                 cure,
             )
+        )
+
+
+def _wide_interval(run: Run, summary: Summary) -> Iterator[Caveat]:
+    if summary.tasks_per_hour and (margin := summary.rate.margin) > NOTABLE_MARGIN:
+        known = f"only within {margin:.0%}" if summary.tasks_per_hour_interval else "from too few steps for an interval"
+        yield Caveat(Kind.NOT_STEADY, f"The window gives the rate {known}.", "A longer --duration narrows that.")
+
+
+def _compactions(run: Run, summary: Summary) -> Iterator[Caveat]:
+    if summary.compactions or (run.info.window and run.info.window.compacted_for):
+        yield Caveat(
+            Kind.ASSUMED,
+            "Sessions that outgrow the server's context had their history summarised, as an agent would. That call's "
+            "time is counted, but not the steps that an agent may repeat for what it forgot.",
+            "`loadgen inspect` gives the context that they need.",
         )
 
 
@@ -166,6 +187,8 @@ def _slight_traffic(run: Run, summary: Summary) -> Iterator[Caveat]:
 def _hit_rate_gap(run: Run, summary: Summary) -> Iterator[Caveat]:
     hit_rate, cached_fraction = summary.prefix_cache_hit_rate, summary.cached_fraction
     if hit_rate is None or cached_fraction is None or summary.source != "measured" or summary.partial or summary.errors:
+        return
+    if run.info.window:  # the counters are read a moment from its edges
         return
     elsewhere = (moved(run.info, counters.EXTERNAL_HITS) or 0) / (summary.prompt_tokens or 1)
     if abs(hit_rate + elsewhere - cached_fraction) > TOLERANCE:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from loadgen.core.records import TOO_LONG, Outcome, RecordSink, StepRecord, TaskRecord
 from loadgen.core.shape import Segment, StepShape, TaskShape, conversations, shared_tokens
@@ -15,7 +15,7 @@ from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.engine import Engine
 from loadgen.sim.engine.request import EngineRequest
 from loadgen.sim.fleet.replicas import DataParallelGroup, EventHeap, Sampler, ServedEngine, summed_counters
-from loadgen.sim.fleet.routing import ONE_SERVER, Deployment, Router
+from loadgen.sim.fleet.routing import ONE_SERVER, Deployment
 from loadgen.sim.timing.frontend import Frontend
 
 
@@ -56,20 +56,73 @@ def run_agents(
     `acceptance[i]` is the chance that drafts 0 to i all pass, as in vLLM's `synthetic_acceptance_rates`.
     Without `jump` the result is the same, and one engine asks `cost` for every batch once, in order.
     """
-    events, count = EventHeap(), deployment.replicas * data_parallel
-    engines = []
-    for own_seed in range(seed * count, (seed + 1) * count):
-        engine = Engine(config, cost, RandomAcceptance(acceptance[: config.draft_tokens], own_seed))
-        engines.append(ServedEngine(engine, cost, frontend(cost, own_seed), events, jump=jump, alone=count == 1))
-    groups = [DataParallelGroup(engines[first : first + data_parallel]) for first in range(0, count, data_parallel)]
-    team = _Team(groups, deployment.router(), events, sink, tasks, people, duration_s or math.inf, seed)
+    fleet = Fleet(config, cost, deployment, data_parallel, frontend, acceptance, seed, jump=jump)
+    team = Team(fleet, sink, _Once(tasks, people, seed), duration_s or math.inf)
     if sampled:
-        Sampler(engines, events, sink)
-    team.work(agents)
-    for served in engines:
+        Sampler(fleet.engines, fleet.events, sink)
+    team.start(agents)
+    while team.working:
+        fleet.events.run_next()
+    first_request_s = min(team.first_request_s, team.last_reply_s)
+    for served in fleet.engines:
         served.engine.idle_until(team.last_reply_s)
-    joules = sum(served.engine.joules - team.first_request_s * cost.idle_watts for served in engines)
-    return Totals(team.last_reply_s - team.first_request_s, joules, summed_counters(engines))
+    joules = sum(served.engine.joules - first_request_s * cost.idle_watts for served in fleet.engines)
+    return Totals(team.last_reply_s - first_request_s, joules, summed_counters(fleet.engines))
+
+
+class Fleet:
+    """The engines of all replicas on one clock, and the router in front of them."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        cost: Cost,
+        deployment: Deployment,
+        data_parallel: int,
+        frontend: Callable[[Cost, int], Frontend],
+        acceptance: Sequence[float],
+        seed: int,
+        *,
+        jump: bool = True,
+    ) -> None:
+        self.events, self.router, self.context = EventHeap(), deployment.router(), config.max_model_len
+        self.engines: list[ServedEngine] = []
+        count = deployment.replicas * data_parallel
+        for own_seed in range(seed * count, (seed + 1) * count):
+            engine = Engine(config, cost, RandomAcceptance(acceptance[: config.draft_tokens], own_seed))
+            self.engines.append(
+                ServedEngine(engine, cost, frontend(cost, own_seed), self.events, jump=jump, alone=count == 1)
+            )
+        firsts = range(0, count, data_parallel)
+        self.replicas = [DataParallelGroup(self.engines[first : first + data_parallel]) for first in firsts]
+
+    def totals(self) -> Totals:
+        """From the clock's start until now."""
+        for served in self.engines:
+            served.catch_up()
+        joules = sum(served.engine.joules for served in self.engines)
+        return Totals(self.events.now_s, joules, summed_counters(self.engines))
+
+
+class TaskSupply(Protocol):
+    def rest_s(self, last: TaskShape | None) -> float:
+        """An agent's pause after its last task."""
+
+    def take(self, last: TaskShape | None) -> tuple[TaskShape | None, bool]:
+        """Its next, and whether that continues the conversation."""
+
+
+class _Once:
+    def __init__(self, tasks: Iterable[TaskShape], people: People | None, seed: int) -> None:
+        self._tasks, self._people, self._rng = iter(tasks), people, Random(f"people/{seed}")
+
+    def rest_s(self, last: TaskShape | None) -> float:
+        return self._people.think_s * self._rng.expovariate(1) if self._people else 0.0
+
+    def take(self, last: TaskShape | None) -> tuple[TaskShape | None, bool]:
+        shape, follow_up = next(self._tasks, None), self._people.follow_up if self._people else None
+        continued = follow_up(last, shape) if follow_up and last and shape else None
+        return continued or shape, continued is not None
 
 
 @dataclass
@@ -94,58 +147,38 @@ class _Talk:
     descendants: int = 0  # the sub-agents that it has started so far, and theirs
 
 
-class _Team:
-    def __init__(
-        self,
-        replicas: Sequence[DataParallelGroup],
-        router: Router,
-        events: EventHeap,
-        sink: RecordSink,
-        tasks: Iterable[TaskShape],
-        people: People | None,
-        duration_s: float,
-        seed: int,
-    ) -> None:
-        self.first_request_s, self.last_reply_s = math.inf, 0.0
-        self._replicas = replicas
-        self._router = router
-        self._events = events
-        self._sink = sink
-        self._tasks = iter(tasks)
-        self._people = people
-        self._duration_s = duration_s
-        self._rng = Random(f"people/{seed}")
-        self._ranks = len(replicas[0].engines)
-        self._context = replicas[0].engines[0].engine.config.max_model_len
-        self._working = 0
+class Team:
+    """No task starts after `duration_s`."""
 
-    def work(self, agents: int) -> None:
-        self._working = agents
+    def __init__(self, fleet: Fleet, sink: RecordSink, supply: TaskSupply, duration_s: float = math.inf) -> None:
+        self.first_request_s, self.last_reply_s = math.inf, 0.0
+        self.working = 0
+        self.sent_s: dict[tuple[int, int, int], float] = {}  # of the requests in flight, the oldest first
+        self._replicas = fleet.replicas
+        self._router = fleet.router
+        self._events = fleet.events
+        self._context = fleet.context
+        self._ranks = len(fleet.replicas[0].engines)
+        self._sink = sink
+        self._supply = supply
+        self._duration_s = duration_s
+
+    def start(self, agents: int) -> None:
+        self.working = agents
         for agent in range(agents):
             self._pause_and_take_task(agent, None)
-        while self._working:
-            self._events.run_next()
-        self.first_request_s = min(self.first_request_s, self.last_reply_s)
 
     def _pause_and_take_task(self, agent: int, last: _TaskUnderWay | None) -> None:
-        pause_s = self._people.think_s * self._rng.expovariate(1) if self._people else 0.0
-        self._events.at(self._events.now_s + pause_s, partial(self._take_task, agent, last))
+        rest_s = self._supply.rest_s(last.shape if last else None)
+        self._events.at(self._events.now_s + rest_s, partial(self._take_task, agent, last))
 
     def _take_task(self, agent: int, last: _TaskUnderWay | None) -> None:
         now_s = self._events.now_s
-        shape = next(self._tasks, None) if now_s < self._duration_s else None
+        shape, continues = self._supply.take(last.shape if last else None)
         if shape is None or (start_s := max(now_s, shape.arrival_s or 0.0)) >= self._duration_s:
-            self._working -= 1
+            self.working -= 1
             return
-        home = None
-        if (
-            self._people
-            and self._people.follow_up
-            and last
-            and (continued := self._people.follow_up(last.shape, shape))
-        ):
-            shape, home = continued, last.home
-        self._events.at(start_s, partial(self._begin_task, shape, agent, home))
+        self._events.at(start_s, partial(self._begin_task, shape, agent, last.home if last and continues else None))
 
     def _begin_task(self, shape: TaskShape, agent: int, home: int | None) -> None:
         due_s = self._events.now_s if shape.arrival_s is None else shape.arrival_s
@@ -175,6 +208,7 @@ class _Team:
             start_s=now_s,
             latency_s=0,
             shared_tokens=_shared_if_rewritten(talk.steps[talk.step - 1], step) if talk.step else None,
+            role=step.role,
         )
         if (tokens := step.prompt_tokens) >= self._context:
             record.error = f"The prompt has {tokens:,} tokens, and the context holds {self._context:,}."
@@ -184,6 +218,7 @@ class _Team:
             return
         replica = self._router.choose(talk.task.home, talk.step, step.prompt)
         self._router.requests[replica] += 1
+        self.sent_s[record.place] = now_s
         rank = self._replicas[replica].choose()
         if len(self._replicas) * self._ranks > 1:
             record.replica = replica * self._ranks + rank
@@ -198,6 +233,7 @@ class _Team:
         self, talk: _Talk, record: StepRecord, replica: int, request: EngineRequest, first_token_s: float
     ) -> None:
         self._router.requests[replica] -= 1
+        del self.sent_s[record.place]
         record.ttft_s, record.latency_s = first_token_s - record.start_s, self._events.now_s - record.start_s
         record.prompt_tokens, record.output_tokens = request.prompt_tokens, request.output_tokens
         record.cached_tokens, record.finish_reason = request.cached_tokens, request.finish_reason

@@ -43,6 +43,11 @@ class EventHeap:
         self.now_s, _, _, event = heapq.heappop(self._heap)
         event()
 
+    def run_until(self, time_s: float) -> None:
+        self.at(time_s, lambda: None)  # engines decode no further than the next event
+        while self.now_s < time_s:
+            self.run_next()
+
 
 class ServedEngine:
     """An engine with the API server in front of it."""

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, conversations, first_tokens, shared_tokens
 from loadgen.workload.conversation import Conversation, Ending, Reply, ReplyLimit, Request, Subagent
 from loadgen.workload.load import Load
-from loadgen.workload.logged_text import TextSample
-from loadgen.workload.replay import paced, paced_arrival_s, too_few_tasks
+from loadgen.workload.replay import ReplayWorkload
 from loadgen.workload.traces.ruler import Ruler
 from loadgen.workload.traces.tasks.whole_log import Dialogue
 from loadgen.workload.traces.trace import TextTrace
@@ -18,30 +17,20 @@ REPLY_ROOM = 2  # times the longest reply in the log, for a request that states 
 SALT_CHARS = 16  # a logged salt is a secret, so only its hash is sent
 
 
-class TextWorkload:
+class TextWorkload(ReplayWorkload):
     may_block = False
 
     def __init__(self, trace: TextTrace, load: Load) -> None:
-        self._trace = trace
-        self._load = load
+        shapes = [replace(shape, arrival_s=None) for shape, _ in trace.tasks]
+        super().__init__(shapes, load, trace.warnings, trace.text, "log")
+        self._dialogues = [dialogue for _, dialogue in trace.tasks]
         self._ruler = Ruler()
         self.kind = "natural" if load.natural else "trace"
-        longest = max(step.output.tokens for shape, _ in trace.tasks for step in shape.all_steps)
+        longest = max(step.output.tokens for shape in shapes for step in shape.all_steps)
         self._room = REPLY_ROOM * longest if load.natural else None
-        self.count = len(trace.tasks)
-        self.warnings = [*trace.warnings, *too_few_tasks(self.count, load)]
 
-    def open(self, number: int) -> Conversation:
-        return TextConversation(self._trace.tasks[number][1], self.shape(number), self._ruler, self._room)
-
-    def text_sample(self) -> TextSample:
-        return self._trace.text
-
-    def shape(self, number: int) -> TaskShape:
-        return paced(self._trace.tasks[number][0], self._load)
-
-    def arrival_s(self, number: int) -> float | None:
-        return paced_arrival_s(number, None, self._load)
+    def converse(self, number: int, shape: TaskShape) -> Conversation:
+        return TextConversation(self._dialogues[number], shape, self._ruler, self._room)
 
 
 class TextConversation:

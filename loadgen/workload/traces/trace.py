@@ -15,6 +15,7 @@ from loadgen.core.shape import TaskShape
 from loadgen.core.warnings import Caveat
 from loadgen.workload.load import Load
 from loadgen.workload.logged_text import TextSample, TextStep
+from loadgen.workload.replay import Provenance
 from loadgen.workload.tokens import token_counter
 from loadgen.workload.traces.formats import FORMATS, Arrivals, Batches, Shapes
 from loadgen.workload.traces.log_files import open_log
@@ -65,6 +66,10 @@ class Trace:
         if self._captured:
             return all(step.failed or step.prompt_tokens is not None for step in self._captured.steps)
         return self.joined.steps_with_usage == self.joined.steps
+
+    @property
+    def provenance(self) -> Provenance:
+        return "capture" if self._captured else "stored" if self.format == "workload" else "log"
 
     def diagnosis(self) -> Diagnosis:
         """A captured run has stored its own."""
@@ -126,6 +131,7 @@ class ShapeTrace(NamedTuple):
     tasks: list[TaskShape]
     warnings: list[Caveat]
     text: TextSample
+    provenance: Provenance
 
 
 class TextTrace(NamedTuple):
@@ -146,7 +152,7 @@ def read_trace(path: Path, load: Load) -> ShapeTrace | TextTrace:
     if load.natural:
         why = "--mend replays none" if trace.mend else f"{path} does not hold every request's"
         raise InputError(f"--natural needs text for the model to answer, and {why}. Leave it out.")
-    return ShapeTrace([shape for shape, _ in tasks], trace.notes.warnings(), trace.text)
+    return ShapeTrace([shape for shape, _ in tasks], trace.notes.warnings(), trace.text, trace.provenance)
 
 
 def _text_falls_short(tasks: Sequence[tuple[TaskShape, Dialogue]]) -> bool:

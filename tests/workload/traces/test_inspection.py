@@ -45,7 +45,7 @@ def test_the_best_reuse_is_what_a_simulated_server_with_room_gets(tmp_path, name
     config.write_text(json.dumps(sizes | {"intermediate_size": 512}))
     found = inspect_trace(path, vllm_version=version)
     server = {"card": "rtx-4090", "vllm_flags": ["--num-gpu-blocks-override", "2000"], "vllm_version": version}
-    summary = simulate(config, Load(trace=path, agents=1), **server, out=tmp_path / "run")
+    summary = simulate(config, Load(trace=path, agents=1, limit=found.tasks), **server, out=tmp_path / "run")
     assert summary.cached_fraction == pytest.approx(found.best_cached_fraction, abs=1e-6)
     assert set(found.warnings) <= set(summary.warnings)
     assert inspect_trace(tmp_path / "run").prompt_tokens == found.prompt_tokens == summary.prompt_tokens
