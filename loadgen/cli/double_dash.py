@@ -1,10 +1,14 @@
 """A command line in two parts: loadgen's options, then `--` and vLLM's flags."""
 
+import re
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from typer.core import TyperCommand
 
 from loadgen.core.errors import InputError
+from loadgen.core.files import read_text
 from loadgen.core.vllm.pasted import read_pasted
 from loadgen.core.vllm.releases.flag_table import KNOWN, SPELLINGS
 
@@ -18,6 +22,9 @@ class DoubleDashCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
         before, after = args[:cut], args[cut + 1 :]
+        if after and re.fullmatch(r"-|/dev/(stdin|fd/\d+)", after[0]):  # a pipe can be read only once
+            after[0] = read_text(Path("/dev/stdin" if after[0] == "-" else after[0])) + "\n"
+            args = [*before, "--", *after]
         options = {name for option in self.params for name in (*option.opts, *option.secondary_opts)}
         _check_before(before, options)
         _check_after(read_pasted(after).words, options)
@@ -39,6 +46,10 @@ def _check_before(words: list[str], options: set[str]) -> None:
         meaning = SPELLINGS.get(spelling.replace("_", "-"))
         if spelling not in options and meaning and meaning[0] not in _MEANT_FOR_THE_CLIENT:
             raise InputError(f"{spelling} is a flag of vLLM. Put vLLM's flags last, after a `--` of its own.")
+    for previous, word in pairwise(["", *words]):
+        is_several = re.match(r"-[^\s=]*\s", word) or ("\n" in word and not previous.startswith("--acceptance"))
+        if is_several or (previous == "--model" and re.search(r"\s--\w", word)):
+            raise InputError("Pasted text stands among loadgen's options. Put it last, after a `--` of its own.")
 
 
 def _check_after(words: list[str], options: set[str]) -> None:
@@ -61,4 +72,4 @@ def _stray(word: str, words: list[str]) -> InputError:
 
 
 def _name(option: str) -> str:
-    return option.partition("=")[0]
+    return re.split(r"[=\s]", option)[0]

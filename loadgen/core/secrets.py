@@ -15,6 +15,7 @@ _ASSIGNMENT = re.compile(
 )
 _FLAG_AND_VALUES = re.compile(rf"""((?<!\S)--{_NAME})(?:[ \t]+(?:"[^"]*"|'[^']*'|[^\s"'&|;<>-][^\s"';]*))+""", re.I)
 _CREDENTIAL = re.compile(r"\b(Bearer|Basic) +(?![a-z]+\b(?![-.~+/=]\w))[\w.~+/=-]{8,}")
+_ISSUED_KEY = re.compile(r"(?<![\w/.-])(?:hf_[A-Za-z\d]{16}|sk-[\w-]{12}|gh[ps]_\w{16})[\w-]*")
 _URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
@@ -23,7 +24,7 @@ def mask_text(text: str, known: Iterable[str] = ()) -> str:
     for secret in sorted(filter(None, known), key=len, reverse=True):
         text = text.replace(secret, MASK)
     text = _CREDENTIAL.sub(rf"\1 {MASK}", _FLAG_AND_VALUES.sub(rf"\1 {MASK}", text))
-    return _URL_USER.sub(MASK, _ASSIGNMENT.sub(_masked_assignment, text))
+    return _URL_USER.sub(MASK, _ISSUED_KEY.sub(MASK, _ASSIGNMENT.sub(_masked_assignment, text)))
 
 
 def mask_arguments(arguments: Sequence[str]) -> list[str]:
@@ -37,6 +38,12 @@ def mask_arguments(arguments: Sequence[str]) -> list[str]:
             continue
         masked.append(f"{name}={MASK}" if equals and _SECRET_NAME.fullmatch(name) else mask_text(argument))
     return masked
+
+
+def shown(value: object) -> str:
+    """A faulty value, for a message. A long one is left out, since more may have been pasted than was meant."""
+    text = mask_text(str(value))
+    return text if re.fullmatch(r"\S{1,32}|\{.{0,100}\}", text) else "what was given"
 
 
 def mask_values(value: Any) -> Any:

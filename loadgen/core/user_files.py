@@ -32,23 +32,29 @@ def read_yaml(path: Path, expected: object = Any) -> dict[str, Any]:
 
     Keys are always text, and numbers are decimal. PyYAML's own types are YAML 1.1's, where 010 is 8 and 1:30 is 90.
     """
-    text = read_text(path)
+    documents = parse_yaml(read_text(path), str(path), expected)
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise InputError(f"{path} must hold lines of the form `key: value`, in one document.")
+    return documents[0]
+
+
+def parse_yaml(text: str, where: str, expected: object = Any) -> list[Any]:
+    """Its documents. PyYAML's errors quote the text, which may hold a key, so they are neither shown nor chained."""
     if len(text) > MAX_CHARS:
-        raise InputError(f"{path} is too long for a settings file, which may hold {MAX_CHARS:,} characters.")
+        raise InputError(f"{where} is too long for a settings file, which may hold {MAX_CHARS:,} characters.")
     try:
-        root = yaml.compose(text, yaml.BaseLoader)
-        if not isinstance(root, yaml.MappingNode):
-            raise InputError(f"{path} must hold lines of the form `key: value`.")
-        if _expanded_size(root, {}) > MAX_CHARS:
-            raise InputError(f"{path} is over {MAX_CHARS:,} characters long once its aliases (*name) are written out.")
-        return _mapping(root, expected)
+        roots = list(yaml.compose_all(text, yaml.BaseLoader))
+        if sum(_expanded_size(root, {}) for root in roots) > MAX_CHARS:
+            raise InputError(f"{where} is over {MAX_CHARS:,} characters long once its aliases (*name) are written out.")
+        return [_value(root, expected) for root in roots]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line} is not valid YAML: {error.problem}.") from error
-    except RecursionError as error:
-        raise InputError(f"{path} is nested too deeply, or has an alias (*name) that holds itself.") from error
+        problem = re.sub(r"(?:(?<=alias)|(?<=handle)) '.*", "", str(error.problem))
+        raise InputError(f"{where}{line} is not valid YAML: {problem}.") from None
+    except RecursionError:
+        raise InputError(f"{where} is nested too deeply, or has an alias (*name) that holds itself.") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from error
+        raise InputError(f"{where} is not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
 def read_user_file(path: Path, model: type[M]) -> M:
@@ -57,7 +63,7 @@ def read_user_file(path: Path, model: type[M]) -> M:
     except ValidationError as error:
         # A misspelt key also makes the right one missing, and the misspelling is the better message.
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise InputError(f"{path}: {_explain(first, model)}") from error
+        raise InputError(f"{path}: {_explain(first, model)}") from None
 
 
 def _explain(fault: Mapping[str, Any], model: type[BaseModel]) -> str:
@@ -145,7 +151,7 @@ def _under(expected: object, key: str) -> object:
             return get_args(part)[1]
         if fields := _fields(part):
             return fields.get(key, Any)
-    return Any
+    return str if expected is str else Any
 
 
 def _parts(annotation: object) -> Iterator[object]:

@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from os.path import isdir
 from typing import Any, Self
 
 from loadgen.core.errors import InputError
-from loadgen.core.secrets import mask_arguments
-from loadgen.core.vllm.pasted import FLAG, read_pasted
+from loadgen.core.secrets import mask_arguments, mask_text
+from loadgen.core.vllm.manifests import flags_in
+from loadgen.core.vllm.pasted import read_pasted
 from loadgen.core.vllm.releases.flag_table import (
     KNOWN,
     SPELLINGS,
@@ -20,6 +22,7 @@ from loadgen.core.vllm.releases.flag_table import (
 )
 from loadgen.core.vllm.releases.release import RELEASES
 from loadgen.core.vllm.releases.versions import is_version, release_name
+from loadgen.core.vllm.shell import ASSIGNMENT, ENGINE_VARIABLE, FLAG
 from loadgen.core.vllm.start_up_log import StartUpLog
 
 Value = bool | tuple[str, ...]  # a switch's position, or a flag's values as they were typed
@@ -29,6 +32,7 @@ _GIB = re.compile(r"(\d{1,6}(?:\.\d+)?) ?GiB", re.IGNORECASE)  # as vLLM logs th
 _PERHAPS_SECRET = re.compile(  # by a word of the variable's name, or by how its value begins
     r"^(\w*_)?(KEYS?|PAT|PASS|PASSPHRASE|PWD|AUTH|CREDS?|HEADERS|COOKIE|DSN)(_\w*)?=|=(hf_|sk-|gh[ps]_|\*\*\*)", re.I
 )
+_SHORTEST_KEY = 12
 _REPEATABLE = "middleware"  # the one flag that adds up instead of being replaced
 
 
@@ -56,8 +60,6 @@ class Flags:
         """
         words, variables, version, log = read_pasted(arguments)
         model = words.pop(0) if words and not FLAG.match(words[0]) else None
-        secret = {name: value for name, value in variables.items() if _is_secret(f"{name}={value}")}
-        public = {name: value for name, value in variables.items() if name not in secret}
         values, typed_off = dict(self.values), dict(self.typed_off)
         dotted: dict[str, dict[str, Any]] = {}
         for spelling, given in _flags_with_values(words):
@@ -76,9 +78,12 @@ class Flags:
                 if head in SPELLINGS and not switched_on:
                     typed_off[name] = head
         values |= {name: (json.dumps(content, separators=(",", ":")),) for name, content in dotted.items()}
+        keys = [key for name in ("api-key", "hf-token") if isinstance(held := values.get(name), tuple) for key in held]
+        secret = {name: value for name, value in variables.items() if value in keys or _is_secret(name, value)}
+        public = {name: value for name, value in variables.items() if name not in secret}
         return type(self)(
             values,
-            model or self.model,
+            _checked_model(model) if model else self.model,
             {**self.environment, **public},
             {**self.secret_environment, **secret},
             version or self.version,
@@ -127,9 +132,9 @@ class Flags:
         try:
             content = json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"--{name} is not valid JSON ({error}). Put the JSON in single quotes.") from error
+            raise InputError(f"--{name} is not valid JSON ({error}). Put the JSON in single quotes.") from None
         if not isinstance(content, dict):
-            raise InputError(f"--{name} takes a JSON object, in braces, not {text}.")
+            raise InputError(f"--{name} takes a JSON object, in braces.")
         return content
 
     def misspelt(self, version: str | None) -> list[str]:
@@ -158,17 +163,32 @@ def expand_size(text: str) -> str:
     return str(int(whole) * 1024 ** ("KMGT".index(capital) + 1))
 
 
-def _is_secret(assignment: str) -> bool:
-    return mask_arguments([assignment]) != [assignment] or bool(_PERHAPS_SECRET.search(assignment))
+def _is_secret(name: str, value: str) -> bool:
+    """A manifest brings other programs' variables too, of which any long one may be a key."""
+    assignment, may_be_key = f"{name}={value}", len(value) >= _SHORTEST_KEY and not ENGINE_VARIABLE.match(name)
+    return may_be_key or mask_arguments([assignment]) != [assignment] or bool(_PERHAPS_SECRET.search(assignment))
+
+
+def _checked_model(name: str) -> str:
+    """Messages show the model, so other text must not be taken for one."""
+    is_name = re.fullmatch(r"[^\s=\"']{1,1000}|[/.~][^\n\"]{1,1000}", name) and not re.search("[^/]{256}", name)
+    if not (is_name or isdir(name)) or mask_text(name) != name:  # noqa: PTH112 (Path raises on a long text)
+        raise InputError(
+            "What stands in the model's place is neither a model's name nor a form that loadgen reads. "
+            "Give the `vllm serve` line, or vLLM's start-up log."
+        )
+    return name
 
 
 def _flags_with_values(words: list[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
     starts = [index for index, word in enumerate(words) if FLAG.match(word)]
     if words and starts[:1] != [0]:
-        stray = mask_arguments(words)[0]
+        stray = f"{match[1]}=***" if (match := ASSIGNMENT.match(words[0])) else "the word after the model"
         raise InputError(f"Among the vLLM flags, {stray} belongs to no flag. Flags start with two plain dashes.")
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
         spelling, equals, attached = re.sub(r"^-O(?=\d)", "-O=", words[start]).partition("=")
+        if (name := re.split(r"[^\w.+-]", spelling)[0]) != spelling and "." not in name:
+            raise InputError(f"{name} is followed by a stray character. Put a space or = between a flag and its value.")
         yield spelling, (*([attached] if equals else []), *words[start + 1 : end])
 
 
@@ -185,6 +205,10 @@ def _checked_value(name: str, given: tuple[str, ...], switched_on: bool) -> Valu
         raise InputError(f"--{name} needs at least one value.")
     if name in WITH_ONE_VALUE and (given or name != "hf-token"):
         return (_one_value(f"--{name}", given),)
+    for place, word in enumerate(given):
+        _one_value(f"--{name}", (word,))
+        if place and name != "api-key" and (template := re.match(r"#|%\w+%?|\{\{|\$\(", word)):
+            raise InputError(f"{template[0]} stands after --{name}, and may hide other flags. Write out what it means.")
     return given
 
 
@@ -192,8 +216,10 @@ def _one_value(spelling: str, given: tuple[str, ...]) -> str:
     if len(given) != 1:
         advice = " Put a value that holds spaces in quotes." if given else ""
         raise InputError(f"{spelling} takes one value, and has {len(given) or 'none'}.{advice}")
-    if "{" not in given[0] and (inner := re.search(r"\s--([\w-]+)", given[0])) and inner[1] in KNOWN:
-        raise InputError(f"The value of {spelling} holds --{inner[1]}. Put all the flags in the quotes, or none.")
+    if "{" not in given[0] and (inner := flags_in(given[0][1:])):
+        raise InputError(f"The value of {spelling} holds --{inner[0]}. Put all the flags in the quotes, or none.")
+    if ("\n" in given[0].strip() and "{" not in given[0]) or (spelling == "--config" and "\n" in given[0]):
+        raise InputError(f"The value of {spelling} holds several lines. Paste a file's text alone, after no flag.")
     return given[0]
 
 

@@ -17,8 +17,9 @@ _JSON_NAMES = {"null": None, "true": True, "false": False}  # older versions pri
 
 
 def is_logged(text: str) -> bool:
-    """With or without the words before the brace. A JSON object after --lora-modules is no such line."""
-    return bool(_START.search(text)) and not re.match(r"""\s*(--|\{\s*"(name|path)")""", text)
+    """With or without the words before the brace. A JSON manifest, or a value of --lora-modules, is no such line."""
+    is_other = re.match(r"""\s*(--|\{\s*"(name|path|apiVersion|kind|services|version|image|command|args)")""", text)
+    return bool(_START.search(text)) and not is_other
 
 
 def logged_words(text: str) -> tuple[list[str], str]:
@@ -32,8 +33,8 @@ def logged_words(text: str) -> tuple[list[str], str]:
     try:
         source = _TEXT_OR_ENUM.sub(_enum_as_text, re.sub(r"\r?\n", "", text[start:end]))
         arguments = _value(ast.parse(source, mode="eval").body).items()
-    except (SyntaxError, ValueError, TypeError, AttributeError, MemoryError) as error:
-        raise InputError("Cannot read the `non-default args` line. Paste it unchanged, in double quotes.") from error
+    except (SyntaxError, ValueError, TypeError, AttributeError, MemoryError):
+        raise InputError("Cannot read the `non-default args` line. Paste it unchanged, in double quotes.") from None
     same_line, *later = text[end:].split("\n")
     typed = [same_line, *(line for line in later if re.match(r"\s*--[a-z]", line))]
     return [word for name, value in arguments for word in _words(str(name), value)], "\n".join(typed)

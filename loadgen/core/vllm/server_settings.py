@@ -11,7 +11,9 @@ from msgspec import Meta, Struct
 
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.records import Count, Positive, Share
+from loadgen.core.secrets import shown
 from loadgen.core.vllm.flags import Flags, expand_size
+from loadgen.core.vllm.manifests import config_words
 from loadgen.core.vllm.releases.flag_table import SWITCHES, TABLES, WITH_MANY_VALUES
 
 FIT_TO_MEMORY = -1  # --max-model-len auto
@@ -162,7 +164,7 @@ def read_settings(flags: Flags) -> ServerSettings:
         name = re.split(r"[.\[`]", place)[0]
         value = json.dumps(given[name]) if isinstance(given[name], dict) else given[name]
         key = place.rstrip("`").removeprefix(name).lstrip(".")
-        raise InputError(f"--{name} cannot be {value}. {reason}{f' for {key}' if key else ''}.") from error
+        raise InputError(f"--{name} cannot be {shown(value)}. {reason}{f' for {key}' if key else ''}.") from error
     if settings.max_model_len == 0:
         raise InputError("--max-model-len cannot be 0. Give a number of tokens, or auto.")
     return settings
@@ -187,14 +189,7 @@ def with_config_file(flags: Flags) -> Flags:
         return flags
     from loadgen.core.user_files import read_yaml
 
-    words = []
-    for key, value in read_yaml(Path(name)).items():
-        if isinstance(value, bool):
-            words.append(f"--{key}" if value else f"--no-{key}")
-        elif isinstance(value, list):
-            words += [f"--{key}", *map(str, value)]
-        else:
-            words.append(f"--{key}={json.dumps(value, default=str) if isinstance(value, dict) else value}")
+    words = list(config_words(read_yaml(Path(name))))
     merged = Flags.parse(words).override(flags.without("config").arguments())
     return replace(flags, values=merged.values, model=flags.model or merged.model)
 

@@ -84,7 +84,7 @@ def test_a_config_file_yields_to_the_command_line(tmp_path):
         ("-sc.num_spec_tokens 1", "Did you mean num_speculative_tokens?"),
         ("-sc.num_speculative_tokens 0", "for num_speculative_tokens"),
         ("-sc.method mtp --spec-method mtp", "exclude each other"),
-        ("model stray --port 1", "stray belongs to no flag"),
+        ("model stray --port 1", "the word after the model belongs to no flag"),
         ("--port '1", "Cannot split"),
     ],
 )

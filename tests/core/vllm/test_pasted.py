@@ -172,7 +172,7 @@ def test_a_secret_is_known_by_its_name_or_its_value():
         ("docker run --env-file nowhere image", "nowhere, which is not here"),
         (LOG_LINE[:-1], "cut short"),
         ("non-default args: {'a': 1 +}", "Cannot read"),
-        ('["--seed", "1"', "Cannot read the pasted list"),
+        ('["--seed", "1"', "line 1 is not valid YAML"),
         ('[["--seed"]]', "more than a list of words"),
         pytest.param("[" * 5000, "nested too deeply", id="deep"),
         ("vllm serve m HF_TOKEN=sesame", r"HF_TOKEN=\*\*\* belongs to no flag"),
