@@ -12,7 +12,9 @@ from tempfile import TemporaryDirectory
 from loadgen.analysis.run.summarize import summarize
 from loadgen.core.records import Run, RunInfo, Sample, ServerInfo, StepRecord, TaskRecord
 from loadgen.core.run_folder import read_run, write_run
-from loadgen.report.run.page import run_page
+from loadgen.report.document import Document
+from loadgen.report.html.histories import run_charts
+from loadgen.report.html.page import as_page
 from loadgen.report.terminal import print_table
 
 STEPS, STEPS_A_TASK, BLOCK = 100_000, 10, 16
@@ -46,7 +48,7 @@ def main() -> None:
             run = read_run(Path(folder))
             summary = summarize(run)
         read = time.process_time()
-        size = len(run_page(run, summary).encode())
+        size = len(as_page(Document("run", f"{summary.steps} steps", list(run_charts(run)))).encode())
         reading_s, page_s = read - start, time.process_time() - read
         rows.append((f"{agents:,}", f"{STEPS:,}", f"{size // 1000} kB", f"{reading_s:.2f} s", f"{page_s:.2f} s"))
         missed |= size > 500_000 or page_s > 2 * reading_s

@@ -28,7 +28,7 @@ def screenshot(page_file: Path, chromium: str) -> bytes:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": WIDTH, "height": 800}, device_scale_factor=2)
         page.goto(page_file.as_uri())
-        bottom = page.locator("#why figure").first.evaluate("figure => figure.getBoundingClientRect().bottom")
+        bottom = page.locator(".waterfall").first.evaluate("figure => figure.getBoundingClientRect().bottom")
         return page.screenshot(full_page=True, clip={"x": 0, "y": 0, "width": WIDTH, "height": bottom + 13})
 
 

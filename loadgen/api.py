@@ -15,7 +15,7 @@ from loadgen.core.run_folder import read_run
 from loadgen.planning.plan import plan as plan_without_reports
 from loadgen.planning.results import PLAN_FILE, Plan, read_plan
 from loadgen.report import files
-from loadgen.report.study.comparison_files import save_comparison
+from loadgen.report.saving import destinations
 from loadgen.study.compare import compare_as_study
 from loadgen.study.folder import is_study, read_study
 from loadgen.study.results import Study
@@ -76,7 +76,7 @@ def compare(
         card=card,
         profile=profile,
     )
-    save_comparison(study, html, markdown)
+    files.save_comparison(study, html, markdown)
     return study.comparisons["candidate"]
 
 
@@ -89,9 +89,7 @@ def write_report(
 ) -> Summary | Study | Plan:
     """Open a run's, a study's or a plan's folder, save it in the forms that are given a path, and return it."""
     folder = Path(folder)
-    asked: dict[files.Kind, Path | str | None] = {"html": html, "markdown": markdown, "csv": csv}
-    paths = {kind: Path(path) for kind, path in asked.items() if path}
-    files.check_destinations(paths, folder)
+    paths = destinations([folder], html=html, markdown=markdown, csv=csv)
     if inner := sorted([*folder.glob("agents/run.json"), *folder.glob("launch-*/agents/run.json")]):
         raise InputError(f"{folder} is part of a study. Give the study's folder, or a run such as {inner[0].parent}.")
     read = read_plan if (folder / PLAN_FILE).exists() else read_study if is_study(folder) else read_summary

@@ -24,16 +24,22 @@ def calibrate(
     model: options.Model = None,
     card: options.Card = None,
     vllm_version: options.VllmVersion = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     as_json: options.Json = False,
 ) -> None:
     from loadgen.cli.output import show
-    from loadgen.report.calibration import print_profile
+    from loadgen.report.calibration import profile_document
     from loadgen.report.progress import ProgressDisplay
+    from loadgen.report.saving import destinations, save
     from loadgen.sim.calibration import calibrate as calibration
 
     flags = after_dashes(context)
     runs = arguments[: len(arguments) - len(flags)]
+    paths = destinations([*runs, out], html=html, markdown=markdown)
     with ProgressDisplay() as progress:
         progress.stage("Fitting")
         profile = calibration.calibrate(runs, model, out=out, card=card, vllm_flags=flags, vllm_version=vllm_version)
-    show(profile, lambda result: print_profile(result, out), as_json=as_json)
+    document = profile_document(profile, out)
+    save(document, paths)
+    show(profile, document, as_json=as_json, saved=paths.values())

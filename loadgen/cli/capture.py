@@ -26,7 +26,7 @@ def capture(
 ) -> None:
     from loadgen.cli.output import show
     from loadgen.live.capture import capture as live
-    from loadgen.report.capture import CaptureNotices, announce, print_capture
+    from loadgen.report.capture import CaptureNotices, announce, capture_document
 
     result = live.capture(
         Endpoint(url, model, **reach),
@@ -38,5 +38,5 @@ def capture(
         on_ready=announce,
         observer=CaptureNotices(),
     )
-    show(result, print_capture, as_json=as_json)
+    show(result, capture_document(result), as_json=as_json)
     raise typer.Exit(result.partial)

@@ -26,8 +26,8 @@ def compare(
     compare_loads: Annotated[
         bool, typer.Option("--compare-loads", help="Give a verdict though the agents or the tasks differ.")
     ] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Save a page that needs no other file.")] = None,
-    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the verdict and tables.")] = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     model: options.Model = None,
     card: options.Card = None,
     profile: options.Profile = None,
@@ -35,8 +35,8 @@ def compare(
 ) -> None:
     """--model, --card and --profile serve only to simulate the acceptance at which speculation would break even."""
     from loadgen.cli.output import show
-    from loadgen.report.study.comparison_files import save_comparison
-    from loadgen.report.study.terminal import print_comparison, print_gate
+    from loadgen.report.files import save_comparison
+    from loadgen.report.study.document import comparison_document
     from loadgen.study.compare import compare_as_study
 
     study = compare_as_study(
@@ -51,7 +51,5 @@ def compare(
     )
     save_comparison(study, html, markdown)
     comparison = study.comparisons["candidate"]
-    show(comparison, lambda _: print_comparison(study), as_json=as_json, warnings=None if as_json else study.warnings)
-    if as_json:
-        print_gate(study, stderr=True)
+    show(comparison, comparison_document(study), as_json=as_json, saved=(html, markdown))
     raise typer.Exit(comparison.gate is not None and not comparison.gate.passed)

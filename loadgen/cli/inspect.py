@@ -38,14 +38,18 @@ def inspect(
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Save the shape as a new workload.jsonl, which holds no text.")
     ] = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     as_json: options.Json = False,
     reading: dict[str, Any] = keywords(Load, "Workload", only="limit tokenizer trace_format"),
 ) -> None:
     """With --model and --card, it also simulates what each cure is worth."""
     from loadgen.cli.output import show
-    from loadgen.report.inspection import print_inspection
+    from loadgen.report.inspection import inspection_document
+    from loadgen.report.saving import destinations, save
     from loadgen.workload.traces.inspection import inspect_trace, recorded_server
 
+    paths = destinations(filter(None, (trace, out)), html=html, markdown=markdown)
     setup = None
     if model or card or profile or vllm_flags:
         from loadgen.core.vllm.pasted import read_pasted
@@ -65,4 +69,6 @@ def inspect(
     )
     if setup:
         add_cures(found, Load(trace=trace, **reading), setup)
-    show(found, print_inspection, as_json=as_json)
+    document = inspection_document(found, trace.name)
+    save(document, paths)
+    show(found, document, as_json=as_json, saved=paths.values())

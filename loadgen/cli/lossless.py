@@ -33,7 +33,7 @@ def record(
     from loadgen.lossless.overview import overview
     from loadgen.lossless.record.record import record_lossless
     from loadgen.lossless.recording import read_recording
-    from loadgen.report.lossless import print_recording
+    from loadgen.report.lossless import recording_document
     from loadgen.report.progress import ProgressDisplay
 
     endpoint = Endpoint(url, timeout=timeout, **reach)
@@ -43,9 +43,9 @@ def record(
     except Interrupted as interruption:
         if interruption.folder:
             recording = overview(read_recording(interruption.folder))
-            show(recording, print_recording, as_json=as_json)
+            show(recording, recording_document(recording), as_json=as_json)
         raise
-    show(recording, print_recording, as_json=as_json)
+    show(recording, recording_document(recording), as_json=as_json)
     raise typer.Exit(recording.status != "finished" or not any(part.replies for part in recording.parts))
 
 
@@ -57,15 +57,21 @@ def compare(
         Path | None, typer.Option(metavar="DIR", help="A second recording of the baseline, to measure its noise.")
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with status 1 when inconclusive, too.")] = False,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     as_json: options.Json = False,
 ) -> None:
     """Say whether two recordings hold the same answers. Exit with status 1 if they do not."""
     from loadgen.cli.output import show
     from loadgen.lossless.check.compare import compare_lossless
-    from loadgen.report.lossless import print_comparison
+    from loadgen.report.lossless import answers_document
+    from loadgen.report.saving import destinations, save
 
+    paths = destinations(filter(None, (baseline, candidate, floor)), html=html, markdown=markdown)
     comparison = compare_lossless(baseline, candidate, floor)
-    show(comparison, print_comparison, as_json=as_json)
+    document = answers_document(comparison)
+    save(document, paths)
+    show(comparison, document, as_json=as_json, saved=paths.values())
     raise typer.Exit(comparison.verdict == "not_equivalent" or (strict and comparison.verdict == "inconclusive"))
 
 

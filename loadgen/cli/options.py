@@ -12,6 +12,8 @@ dashboards = partial(Option, rich_help_panel="Dashboards")
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="A new folder for the results.", show_default="under runs/")]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Save a page that needs no other file.")]
+Markdown = Annotated[Path | None, Option(metavar="FILE", help="Save the verdict and tables as Markdown.")]
 VllmFlags = Annotated[
     list[str] | None, Argument(metavar="[-- VLLM_FLAGS...]", help="The server's flags, as `vllm serve` spells them.")
 ]

@@ -43,7 +43,7 @@ def run(
     from loadgen.live.probe import run_probe
     from loadgen.live.telemetry.exporter import Exporter
     from loadgen.report.progress import ProgressDisplay
-    from loadgen.report.run.terminal import print_probe, print_summary
+    from loadgen.report.run.document import probe_document, run_document
 
     if metrics_url and len(metrics_url) not in (1, len(urls)):
         raise InputError("Give one --metrics-url for each --url, in the same order, or one that covers them all.")
@@ -74,14 +74,14 @@ def run(
     with Exporter(metrics_port, metrics_host) as exporter:
         if probe:
             probed = run_probe(measure, out, load.seed)
-            show(probed, print_probe, as_json=as_json)
+            show(probed, probe_document(probed), as_json=as_json)
             raise typer.Exit(any(summary.partial or not summary.tasks for summary in probed.runs.values()))
         try:
             summary = measure(load, out)
         except Interrupted as interruption:
             if interruption.folder:
                 summary = read_summary(interruption.folder)
-                show(summary, print_summary, as_json=as_json)
+                show(summary, run_document(summary), as_json=as_json)
             raise
-        show(summary, print_summary, as_json=as_json)
+        show(summary, run_document(summary), as_json=as_json)
         raise typer.Exit(summary.partial or not summary.tasks)

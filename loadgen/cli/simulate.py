@@ -35,7 +35,7 @@ def simulate(
     solve_rate: options.SolveRate = None,
 ) -> None:
     from loadgen.cli.output import show
-    from loadgen.report.run.terminal import print_summary
+    from loadgen.report.run.document import run_document
     from loadgen.sim import simulate as simulator
 
     summary = simulator.simulate(
@@ -54,5 +54,5 @@ def simulate(
         seeds=seeds,
         out=out,
     )
-    show(summary, print_summary, as_json=as_json)
+    show(summary, run_document(summary), as_json=as_json)
     raise typer.Exit(not summary.tasks)

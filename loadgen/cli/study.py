@@ -13,7 +13,7 @@ from loadgen.cli.output import show
 from loadgen.core.errors import InputError, Interrupted
 from loadgen.report.files import PAGE
 from loadgen.report.progress import ProgressDisplay
-from loadgen.report.study.terminal import print_dry_run, print_gate, print_study
+from loadgen.report.study.document import dry_run_document, study_document
 from loadgen.report.terminal import print_note
 from loadgen.study.dry_run import dry_run as rehearse
 from loadgen.study.folder import read_study
@@ -56,7 +56,7 @@ def study(
         return
     if dry_run:
         plan = rehearse(scenario, overrides, out)
-        show(plan, print_dry_run, as_json=as_json)
+        show(plan, dry_run_document(plan), as_json=as_json)
         return
     try:
         with ProgressDisplay() as progress:
@@ -78,8 +78,5 @@ def study(
 
 
 def _present(result: Study, as_json: bool) -> None:
-
-    show(result, print_study, as_json=as_json)
-    if as_json:
-        print_gate(result, stderr=True)
+    show(result, study_document(result), as_json=as_json)
     print_note(f"\nReport: {Path(result.folder, PAGE)}", stderr=as_json)

@@ -1,11 +1,12 @@
-"""A capture in the terminal."""
+"""What a capture says while it listens, and its document."""
 
 import shlex
 from pathlib import Path
 
 from loadgen.core.observer import Observer
 from loadgen.live.capture.capture import Capture
-from loadgen.report.run.terminal import print_summary
+from loadgen.report.document import TERMINAL, Bullets, Document, Paragraph
+from loadgen.report.run.document import run_document
 from loadgen.report.terminal import console, print_note, print_warnings, printable
 
 
@@ -26,12 +27,11 @@ def announce(url: str, folder: Path) -> None:
     )
 
 
-def print_capture(result: Capture) -> None:
-    print_summary(result)
-    for title, misses in (("the agent", result.misses), ("the server", result.server_misses)):
-        if misses:
-            console().print(f"\nReuse that {title} loses", style="bold")
-            console().print(*(printable(miss.sentence()) for miss in misses), sep="\n")
-    if result.tasks:
-        folder = shlex.quote(str(result.folder))
-        print_note(f"\nNext: loadgen inspect {folder}, or loadgen plan --like {folder}")
+def capture_document(result: Capture) -> Document:
+    losers = {"the agent": result.misses, "the server": result.server_misses}
+    losses = [
+        Bullets(f"Reuse that {who} loses", [miss.sentence() for miss in misses or ()]) for who, misses in losers.items()
+    ]
+    folder = shlex.quote(str(result.folder))
+    advice = f"Next: `loadgen inspect {folder}`, or `loadgen plan --like {folder}`" if result.tasks else ""
+    return run_document(result, [*losses, Paragraph(advice, shown_in=TERMINAL)])

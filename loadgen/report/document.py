@@ -18,6 +18,7 @@ Tone = Literal["plain", "quiet", "good", "bad"]
 EVERYWHERE: tuple[Form, ...] = ("terminal", "markdown", "page")
 TERMINAL: tuple[Form, ...] = ("terminal",)
 FILES: tuple[Form, ...] = ("markdown", "page")
+MARKDOWN: tuple[Form, ...] = ("markdown",)
 PAGE: tuple[Form, ...] = ("page",)
 
 
@@ -35,6 +36,7 @@ class Document:
     blocks: Sequence[Block] = ()
     _: KW_ONLY
     lead: Sequence[Block] = ()  # goes with the verdict
+    gates: Sequence[Block] = ()  # what decides the exit status: last in the terminal, and printed with JSON too
     subtitle: str = ""  # what the figures are of
     source: str | None = None  # labels the page; "simulated" labels each of its tables and charts too
     warnings: Sequence[str] = ()

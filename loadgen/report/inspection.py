@@ -1,8 +1,8 @@
-"""A workload's shape in the terminal."""
+"""The document of a workload's shape."""
 
 from collections.abc import Iterator
 
-from loadgen.report.terminal import console, print_table, printable
+from loadgen.report.document import Block, Bullets, Document, Paragraph, Table
 from loadgen.report.units import counted, number, percent, seconds, whole
 from loadgen.workload.traces.inspection import Cure, Inspection
 from loadgen.workload.traces.misses.causes import MENDABLE
@@ -10,13 +10,20 @@ from loadgen.workload.traces.misses.causes import MENDABLE
 _COUNTS = {"recorded": "as recorded", "tokenizer": "by the tokenizer", "estimated": "estimated"}
 
 
-def print_inspection(found: Inspection) -> None:
-    out = console()
+def inspection_document(found: Inspection, name: str) -> Document:
     subagents = f" ({found.subagents:,} of them sub-agents)" if found.subagents else ""
-    out.print(f"{counted(found.tasks, 'task')}{subagents}, {counted(found.steps, 'step')}", style="bold")
     tokens = f"{whole(found.prompt_tokens)} prompt and {whole(found.output_tokens)} output tokens"
     release = f" For vLLM {found.vllm_version}." if found.vllm_version else ""
-    out.print(f"Format: {found.format}. {tokens}, {_COUNTS[found.token_counts]}.{release}", style="dim", end="\n\n")
+    return Document(
+        name,
+        f"{counted(found.tasks, 'task')}{subagents}, {counted(found.steps, 'step')}",
+        [*_tables(found), Paragraph("\n".join(_needs(found))), Paragraph("\n".join(_reuse(found))), *_losses(found)],
+        subtitle=f"Format: {found.format}. {tokens}, {_COUNTS[found.token_counts]}.{release}",
+        warnings=found.warnings,
+    )
+
+
+def _tables(found: Inspection) -> Iterator[Table]:
     sizes = {
         "Steps a task": found.steps_per_task,
         "First prompt": found.first_prompt,
@@ -24,16 +31,13 @@ def print_inspection(found: Inspection) -> None:
         "Reply": found.output_per_step,
         "Longest context": found.longest_context,
     }
-    rows = ((label, whole(s.p50), whole(s.p95), whole(s.max)) for label, s in sizes.items() if s)
-    print_table(("", "Median", "p95", "Most"), rows)
-    out.print()
-    needs = ((whole(n.agents) + " (scaled)" * n.scaled, whole(n.typical), whole(n.peak)) for n in found.kv_tokens)
-    print_table(("Agents", "KV tokens, typical", "At the peak"), needs)
-    out.print("", *map(printable, _verdict(found)), sep="\n")
-    out.print("", *map(printable, _reuse(found)), sep="\n")
+    rows = [(label, whole(size.p50), whole(size.p95), whole(size.max)) for label, size in sizes.items() if size]
+    yield Table("Steps and tokens", ("", "Median", "p95", "Most"), rows)
+    needs = [(whole(n.agents) + " (scaled)" * n.scaled, whole(n.typical), whole(n.peak)) for n in found.kv_tokens]
+    yield Table("The KV cache that it needs", ("Agents", "KV tokens, typical", "At the peak"), needs)
 
 
-def _verdict(found: Inspection) -> Iterator[str]:
+def _needs(found: Inspection) -> Iterator[str]:
     if found.longest_context:
         about = "" if found.token_counts == "recorded" else "about "
         yield f"The longest task needs a --max-model-len of {about}{found.longest_context.max:,}."
@@ -56,17 +60,17 @@ def _reuse(found: Inspection) -> Iterator[str]:
         more = found.recorded_cached_fraction > (found.best_cached_fraction or 0) + 0.01
         why = ": it held more than the log shows, such as its own replies or earlier traffic" if more else ""
         yield f"The server reported {percent(found.recorded_cached_fraction)}{why}."
-    if found.misses:
-        yield f"\nThe client's part. With these mended, the best would be {percent(found.reusable_fraction)}."
-        yield from (miss.sentence() for miss in found.misses)
-    if found.server_misses:
-        yield "\nThe server's part."
-        yield from (miss.sentence() for miss in found.server_misses)
+
+
+def _losses(found: Inspection) -> Iterator[Block]:
+    mended = f"With these mended, the best would be {percent(found.reusable_fraction)}."
+    yield Bullets(f"The client's part. {mended}", [miss.sentence() for miss in found.misses or ()])
+    yield Bullets("The server's part.", [miss.sentence() for miss in found.server_misses or ()])
     if found.cures:
-        yield f"\nSimulated with {counted(found.cures[0].agents, 'agent')}. `loadgen simulate --mend` says more."
-        yield from map(_worth, found.cures)
+        yield Bullets(f"Simulated with {counted(found.cures[0].agents, 'agent')}.", list(map(_worth, found.cures)))
+        yield Paragraph("`loadgen simulate --mend` says more.", "quiet")
     elif any(miss.cause in MENDABLE for miss in found.misses):
-        yield "\nAdd --model and --card to see what a cure is worth in tasks an hour."
+        yield Paragraph("Add --model and --card to see what a cure is worth in tasks an hour.")
 
 
 def _worth(cure: Cure) -> str:

@@ -1,50 +1,67 @@
-"""The terminal's view of a recording, and of a comparison of two."""
+"""The documents of a recording of answers, and of a comparison of two."""
 
-from rich.text import Text
+from collections.abc import Iterator
+from pathlib import Path
 
-from loadgen.lossless.results import Example, Finding, LosslessComparison, LosslessRecording, PartFigures
-from loadgen.report.terminal import console, print_table, printable
+from loadgen.lossless.results import Example, LosslessComparison, LosslessRecording, PartFigures
+from loadgen.report.document import (
+    EVERYWHERE,
+    FILES,
+    TERMINAL,
+    Block,
+    Bullets,
+    Divergence,
+    Document,
+    Paragraph,
+    Section,
+    Table,
+)
 from loadgen.report.units import UNKNOWN, counted, number, percent, whole
 
-_VERDICTS = {
-    "equivalent": ("Equivalent", "bold green"),
-    "not_equivalent": ("Not equivalent", "bold red"),
-    "inconclusive": ("Inconclusive", "bold yellow"),
-}
 
-
-def print_recording(recording: LosslessRecording) -> None:
-    out = console()
+def recording_document(recording: LosslessRecording) -> Document:
     replies = counted(sum(part.replies for part in recording.parts), "answer")
     scores = counted(sum(score.nll is not None for score in recording.scores), "prompt score")
-    out.print(printable(f"Recorded {replies} and {scores} from {recording.model}"), style="bold", end="\n\n")
-    print_table(
-        ("Condition", "Replies", "Failed", "Right", "Length", "Cut off", "Loops", "Garbage", "Running", "Accepted"),
-        map(_recorded_row, recording.parts),
-    )
-    out.print(printable(f"\nRecording: {recording.folder}"), style="dim")
+    header = ("Condition", "Replies", "Failed", "Right", "Length", "Cut off", "Loops", "Garbage", "Running", "Accepted")
+    blocks = [
+        Table("Conditions", header, list(map(_recorded_row, recording.parts))),
+        Paragraph(f"Recording: {recording.folder}", "quiet", shown_in=TERMINAL),
+    ]
+    verdict = f"Recorded {replies} and {scores} from {recording.model}"
+    return Document(Path(recording.folder).resolve().name, verdict, blocks, warnings=recording.warnings)
 
 
-def print_comparison(comparison: LosslessComparison) -> None:
-    out = console()
-    out.print(Text.assemble(_VERDICTS[comparison.verdict], ". ", printable(comparison.sentence)))
-    if not comparison.parts:
-        return
-    out.print()
-    _print_parts(comparison)
+def answers_document(comparison: LosslessComparison) -> Document:
+    verdict = f"{comparison.verdict.replace('_', ' ').capitalize()}. {comparison.sentence}"
+    blocks = [_parts_table(comparison), *_evidence(comparison)] if comparison.parts else []
+    return Document("Do the answers change?", verdict, blocks, warnings=comparison.warnings)
+
+
+def answers_section(label: str, comparison: LosslessComparison) -> Section:
+    """For one of a study's arms."""
+    title = f"{label}: {comparison.verdict.replace('_', ' ')}"
+    return Section(title, [Paragraph(comparison.sentence), *_evidence(comparison)])
+
+
+def _evidence(comparison: LosslessComparison) -> Iterator[Block]:
     for finding in comparison.findings:
-        _print_finding(finding)
-    if comparison.findings:
-        return
+        yield Paragraph(f"{finding.kind}: {finding.summary}", "bad")
+        yield from map(_example, finding.examples)
+        yield Paragraph(f"Known way out: {finding.way_out}" if finding.way_out else "")
     lists = {
         "In doubt": comparison.doubts,
         "Exercised": comparison.exercised,
         "Not exercised": comparison.not_exercised,
     }
     for title, items in lists.items():
-        if items:
-            out.print(f"\n{title}", style="bold")
-            out.print(printable("\n".join(f"  {item}" for item in items)))
+        yield Bullets(title, items, shown_in=FILES if comparison.findings else EVERYWHERE)
+
+
+def _example(example: Example) -> Divergence:
+    bound = "at least " if example.swing_is_bound else ""
+    swing = "" if example.swing is None else f", swing {bound}{example.swing:.1f}"
+    endings = {"baseline": example.baseline, "candidate": example.candidate}
+    return Divergence(f"{example.condition}{swing}: {example.prompt}", example.shared, endings)
 
 
 def _recorded_row(part: PartFigures) -> list[str]:
@@ -60,49 +77,23 @@ def _recorded_row(part: PartFigures) -> list[str]:
     ]
 
 
-def _print_parts(comparison: LosslessComparison) -> None:
-    print_table(
-        ("Condition", "Compared", "Same", "Near-tie", "Unclear", "Fault", "Swing", "Length", "Right", "Accepted"),
+def _parts_table(comparison: LosslessComparison) -> Table:
+    header = ("Condition", "Compared", "Same", "Near-tie", "Unclear", "Fault", "Swing", "Length", "Right", "Accepted")
+    rows = [
         (
-            (
-                part.title,
-                *map(whole, (part.compared, part.identical, part.near_ties, part.undecided, part.faults)),
-                number(part.largest_swing),
-                _change(whole(part.baseline.mean_output_tokens), whole(part.candidate.mean_output_tokens)),
-                _change(percent(part.baseline.accuracy), percent(part.candidate.accuracy)),
-                percent(part.candidate.acceptance_rate),
-            )
-            for part in comparison.parts
-        ),
-    )
+            part.title,
+            *map(whole, (part.compared, part.identical, part.near_ties, part.undecided, part.faults)),
+            number(part.largest_swing),
+            _change(whole(part.baseline.mean_output_tokens), whole(part.candidate.mean_output_tokens)),
+            _change(percent(part.baseline.accuracy), percent(part.candidate.accuracy)),
+            percent(part.candidate.acceptance_rate),
+        )
+        for part in comparison.parts
+    ]
     floor = "" if comparison.floor_swing is None else f" The baseline's own largest is {comparison.floor_swing:.2f}."
-    console().print(
-        f"A swing is the gap in logprobs, in nats. Over {comparison.swing_limit:.2f} is a fault.{floor}", style="dim"
-    )
+    note = f"A swing is the gap in logprobs, in nats. Over {comparison.swing_limit:.2f} is a fault.{floor}"
+    return Table("Conditions", header, rows, note)
 
 
 def _change(before: str, after: str) -> str:
     return UNKNOWN if before == after == UNKNOWN else f"{before} → {after}"
-
-
-def _print_finding(finding: Finding) -> None:
-    out = console()
-    out.print(Text.assemble((f"\n{finding.kind}", "bold red"), ": ", printable(finding.summary)))
-    for example in finding.examples:
-        _print_example(example)
-    if finding.way_out:
-        out.print(Text.assemble(("  Known way out: ", "bold"), finding.way_out))
-
-
-def _print_example(example: Example) -> None:
-    out = console()
-    bound = "at least " if example.swing_is_bound else ""
-    swing = "" if example.swing is None else f", swing {bound}{example.swing:.1f}"
-    out.print(_one_line(f"  {example.condition}{swing}: {example.prompt}"), style="dim", no_wrap=True)
-    for label, text, colour in (("baseline", example.baseline, "green"), ("candidate", example.candidate, "red")):
-        shared = _one_line(example.shared) + "│" * bool(example.shared)
-        out.print(Text.assemble(f"    {label:<10} ", shared, (_one_line(text), colour)))
-
-
-def _one_line(text: str) -> str:
-    return printable(text.replace("\n", "⏎"))

@@ -27,14 +27,11 @@ _TONES = {"plain": "", "quiet": "dim", "good": "green", "bad": "red"}
 
 def print_document(document: Document) -> None:
     """All but the warnings, which are printed with the JSON too."""
-    verdict = [Text(_wrapped(document.verdict), "bold")]
-    lead, body = (list(_texts(shown(blocks, "terminal"))) for blocks in (document.lead, document.blocks))
-    subtitle = [Text(_wrapped(document.subtitle), "dim")] if document.subtitle else []
-    if document.verdict_last:
-        parts = [subtitle, *([text] for text in body), verdict + lead]
-    else:
-        parts = [verdict + lead + subtitle, *([text] for text in body)]
-    console().print(Text("\n\n").join(Text("\n").join(part) for part in parts if part))
+    verdict = [Text(_wrapped(document.verdict), "bold"), *_texts(shown(document.lead, "terminal"))]
+    subtitle = Text(_wrapped(document.subtitle), "dim")
+    body, gates = (list(_texts(shown(blocks, "terminal"))) for blocks in (document.blocks, document.gates))
+    parts = [subtitle, *body, _lines(verdict)] if document.verdict_last else [_lines([*verdict, subtitle]), *body]
+    console().print(Text("\n\n").join(filter(None, [*parts, _lines(gates)])))
 
 
 def print_blocks(blocks: Iterable[Block], *, stderr: bool = False) -> None:
@@ -60,6 +57,10 @@ def _texts(blocks: Iterable[Block]) -> Iterator[Text]:
                 yield _divergence(block)
             case Table():
                 yield _table(block)
+
+
+def _lines(texts: Iterable[Text]) -> Text:
+    return Text("\n").join(filter(None, texts))
 
 
 def _titled(title: str, text: Text) -> Text:

@@ -14,10 +14,10 @@ from loadgen.core.errors import InputError
 from loadgen.core.files import pretty_json
 from loadgen.core.records import RunInfo, ServerInfo
 from loadgen.core.run_folder import read_run
-from loadgen.report.markdown import escaped
+from loadgen.report.markdown import as_markdown, escaped
 from loadgen.report.run.commands import run_commands
-from loadgen.report.spreadsheet import csv_text
-from loadgen.report.study.exports import study_csv, study_markdown
+from loadgen.report.spreadsheet import csv_text, study_csv
+from loadgen.report.study.document import study_document
 from loadgen.report.study.tables import commands
 from tests.report.studies import HOSTILE, MTP, hostile_study, recorded_study
 
@@ -63,7 +63,7 @@ def test_escaped_markdown_shows_as_written(name):
 
 def test_names_add_no_markup_to_a_studys_markdown(tmp_path):
     study = hostile_study(tmp_path)
-    tokens = GITHUB.parse(study_markdown(study))
+    tokens = GITHUB.parse(as_markdown(study_document(study)))
     inline = [child for token in tokens for child in token.children or ()]
     assert {token.type for token in inline} == {"text", "strong_open", "strong_close", "code_inline"}
     assert not [token for token in tokens if token.type == "html_block"]

@@ -70,14 +70,14 @@ def test_changed_answers_override_a_win(tmp_path, open_page):
 
     assert "changes the answers" in page.inner_text("h1")
     assert page.locator(".good").count() == 0
-    assert "the the end" in page.inner_text(".answers")
+    assert "the the end" in page.locator("pre", has=page.locator("mark")).last.inner_text()
 
 
 def test_names_stay_text(tmp_path, open_page):
     page = open_page(write_usual_reports(hostile_study(tmp_path)))
     assert page.title().startswith(HOSTILE)
     assert HOSTILE in figure(page, "Tasks an hour").locator(".name").all_inner_texts()
-    assert "<img src=x onerror=alert(1)>" in page.inner_text("#failures")
+    assert "<img src=x onerror=alert(1)>" in page.inner_text("header")
     assert page.locator("a:not([href^='#'])").count() == 0
 
 
@@ -95,7 +95,7 @@ def test_a_sweep_fits_and_opens_with_its_fastest_winner(tmp_path, open_page):
         study.comparisons[name] = replace(study.comparisons["mtp"], **faster, change=change, candidate=rate)
     page = open_page(write_usual_reports(ranked(study)))
     assert page.inner_text("h1").startswith("Use 12 agents, with --max-num-seqs 12:")
-    assert page.locator(".ranking tbody th").all_inner_texts()[::13] == ["1. 12 agents", "14. MTP 1"]
+    assert figure(page, "Ranking").locator("tbody th").all_inner_texts()[::13] == ["1. 12 agents", "14. MTP 1"]
     assert page.locator(".waterfall").count() == 1  # only where a control splits a loss
 
 
@@ -106,7 +106,7 @@ def test_a_study_in_which_nothing_started_gives_the_causes(tmp_path, open_page):
         arm.failure = "CUDA out of memory"
     page = open_page(write_usual_reports(study))
     assert page.inner_text("h1").startswith("No recommendation")
-    assert page.inner_text("#failures").count("CUDA out of memory") == 3
+    assert page.inner_text("header").count("CUDA out of memory") == 3
 
 
 def test_a_lost_run_folder_costs_only_its_own_charts(tmp_path):
@@ -126,7 +126,7 @@ def test_a_run_without_steps_shows_dashes(tmp_path, open_page):
     write_run(tmp_path, Run(info=RunInfo(source="measured", status="failed", agents=4)))
     page = open_page(page_of_run(tmp_path))
     assert page.locator(".tile strong").all_inner_texts() == ["–"] * 4
-    assert "failed" in page.inner_text(".alarm")
+    assert "failed" in page.inner_text(".bad")
 
 
 @pytest.mark.parametrize(("agents", "steps_each"), [(2000, 5), (4, 2500)])

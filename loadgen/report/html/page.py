@@ -22,7 +22,7 @@ _TEMPLATES.filters |= {function.__name__: function for function in _FILTERS}
 def as_page(document: Document) -> str:
     page = _TEMPLATES.get_template("html/document.jinja").render(
         document=document,
-        lead=list(shown(document.lead, "page")),
+        lead=list(shown([*document.lead, *document.gates], "page")),
         blocks=list(shown(document.blocks, "page")),
         kind=lambda block: type(block).__name__,
         draw_bars=draw_bars,

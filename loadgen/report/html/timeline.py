@@ -16,8 +16,7 @@ from loadgen.analysis.run.cache_layout import match_unit
 from loadgen.analysis.run.reuse import reuse_by_step
 from loadgen.core.records import Run, StepRecord
 from loadgen.report.html import palette
-from loadgen.report.html.canvas import Axis, Tick, canvas
-from loadgen.report.html.lines import Plot
+from loadgen.report.html.canvas import Axis, Plot, Tick, canvas
 from loadgen.report.units import counted
 
 COLOURS = {**palette.REUSE, "nothing to reuse, or not known": palette.PALE_SLATE, "failed": palette.PURPLE}

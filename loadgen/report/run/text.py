@@ -1,9 +1,14 @@
-"""A run's summary in words, for whichever view shows it."""
+"""A run's summary in words, and its reuse as a chart, which a study shows too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from msgspec.structs import astuple
 
 from loadgen.analysis.run.summary import Percentiles, ReplicaLoad, Summary
 from loadgen.core.accuracy import STATUS_WORDS
+from loadgen.report.document import Bar, BarChart, Span
+from loadgen.report.html import palette
 from loadgen.report.run.verdicts import NOTABLE_REWRITING
 from loadgen.report.units import UNKNOWN, counted, number, percent, seconds, vllm, whole
 
@@ -84,6 +89,23 @@ def rows(summary: Summary) -> Iterator[tuple[str, str]]:
     if summary.attention_backend:
         yield "Attention", _attention(summary)
     yield "Energy", _energy(summary)
+
+
+def reuse_chart(runs: Iterable[tuple[str, Summary, bool]]) -> BarChart:
+    """A stack for each label and summary; a minor one is indented."""
+    bars = []
+    for label, summary, minor in runs:
+        shares = astuple(summary.reuse) if summary.reuse else ()
+        stack = zip(shares, accumulate(shares), palette.REUSE.values(), strict=False)
+        spans = [Span(end - share, end, colour, percent(share)) for share, end, colour in stack if share]
+        bars.append(Bar(label, spans, "" if spans else UNKNOWN, minor=minor))
+    return BarChart(
+        "What each step found in the cache",
+        bars,
+        note="Share of steps, by how much of their own history they reused.",
+        legend=palette.REUSE,
+        if_empty="Not known: no step had a history to reuse, or the server reported no cached tokens.",
+    )
 
 
 def _load(summary: Summary) -> str | None:

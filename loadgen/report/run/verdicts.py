@@ -1,13 +1,22 @@
 """What a run's figures mean, in a sentence for each question."""
 
+from collections.abc import Iterator
+
 from loadgen.analysis.run.summary import Summary
+from loadgen.core.records import MemoryUse
 from loadgen.core.vllm.releases.release import nearest_release
-from loadgen.report.run.memory import memory_sentence
-from loadgen.report.run.simulation import simulation_sentences
 from loadgen.report.units import counted, number, percent
 
 NOTABLE_SHARE = 0.1
 NOTABLE_REWRITING = 0.02
+_LEAST_SHARE = 0.005
+_RANGE_BASIS = {
+    "calibrated": "judging by how far profiles have missed on runs held out of their fit",
+    "fitted": "judging by how far the profile misses the published figures",
+    "extrapolated": "judging by the errors on similar servers",
+    "data_sheet": "judging by the errors on similar servers. `loadgen calibrate` narrows that",
+}
+_MEMORY_BASIS = {"estimated": "estimated", "stated": "as the flags set it", "measured": "as in the recorded run"}
 
 
 def verdicts(summary: Summary) -> list[str]:
@@ -16,7 +25,7 @@ def verdicts(summary: Summary) -> list[str]:
 
 def simulation_notes(summary: Summary) -> list[str]:
     """Nothing for a measured run."""
-    return [*simulation_sentences(summary), *([memory_sentence(summary.memory)] if summary.memory else [])]
+    return [*_simulation_sentences(summary), *([memory_sentence(summary.memory)] if summary.memory else [])]
 
 
 def load_verdict(summary: Summary) -> str | None:
@@ -87,3 +96,32 @@ def _why_lost(summary: Summary, lost: float) -> str:
     if computed < summary.kv_cache_tokens / 2 and not summary.preemptions:
         return "the KV cache had room, so look for a chat template that rewrites turns, or replicas behind one URL"
     return f"a larger KV cache or {'a lower rate' if summary.wait_s else 'fewer agents'} would help"
+
+
+def _simulation_sentences(summary: Summary) -> Iterator[str]:
+    if (calibration := summary.calibration) is None:
+        return
+    if summary.tasks_per_hour and summary.tasks_per_hour_range:
+        unit, scale = "tasks an hour", 1.0
+        if summary.workload == "plain" and summary.output_tokens_per_s:
+            unit, scale = "output tokens a second", summary.output_tokens_per_s / summary.tasks_per_hour
+        low, high = (number(scale * rate) for rate in summary.tasks_per_hour_range)
+        yield f"Expect {low} to {high} {unit} from a real server, {_RANGE_BASIS[calibration.status]}."
+        if (drafts := calibration.drafts) and drafts.length_range:
+            lowest, highest = drafts.length_range
+            yield f"That range allows for {lowest:.1f} to {highest:.1f} tokens a step."
+    if spread := calibration.spread:
+        span = f"{number(spread.lowest)} to {number(spread.highest)} tasks an hour"
+        yield f"This is the most typical of {spread.seeds} seeds, which gave {span}."
+    if summary.step_time:
+        parts = sorted(summary.step_time.items(), key=lambda part: -part[1])
+        shares = (f"{name.replace('_', ' ')} {percent(share)}" for name, share in parts if share >= _LEAST_SHARE)
+        yield f"Where a step's time goes: {', '.join(shares)}."
+
+
+def memory_sentence(memory: MemoryUse) -> str:
+    return (
+        f"Of each card's {memory.card_gib:.1f} GiB, the weights take {memory.weights_gib:.1f}, overhead about "
+        f"{memory.overhead_gib:.1f} and the KV cache {memory.kv_cache_gib:.1f} "
+        f"({_MEMORY_BASIS[memory.kv_cache_basis]}). vLLM leaves {memory.unclaimed_gib:.1f} unused."
+    )

@@ -1,4 +1,4 @@
-"""A study's tables and commands, for whichever view shows them."""
+"""A study's tables and commands."""
 
 import shlex
 from collections import defaultdict
@@ -9,15 +9,14 @@ from loadgen.analysis.comparison.results import Comparison, Difference
 from loadgen.analysis.run.summary import Percentiles, Summary
 from loadgen.core.files import decode_json, read_text
 from loadgen.core.records import RunInfo
+from loadgen.report.document import Block, Paragraph, Table
 from loadgen.report.run.commands import load_command
 from loadgen.report.study.sentences import interval_meaning, interval_text
 from loadgen.report.units import joined, number, percent, seconds, signed_percent, whole
 from loadgen.study.results import ArmReport, Rank, Study
 
-Table = tuple[list[str], list[list[str]]]
 Columns = Mapping[str, Callable[[str, Summary], str]]  # each cell, from an arm's name and its summary
 
-RANKING_WORDS = (0, 4, 5)  # the columns that hold no figures
 _CONTROL_ROWS = {"control": "  control, same KV size", "reverse_control": "  with the baseline's KV size"}
 _VERDICTS = {
     "inconclusive": "no clear difference",
@@ -43,12 +42,9 @@ def work_table(study: Study) -> Table:
             s.joules_per_solved_task if solved else s.joules_per_task
         ),
     }
-    return _by_arm(study, columns)
-
-
-def work_note(study: Study) -> str:
     repeated = any(max(comparison.launches) > 1 for comparison in study.comparisons.values())
-    return "The rate is the mean over the launches. The other figures are the median launch's." * repeated
+    note = "The rate is the mean over the launches. The other figures are the median launch's." * repeated
+    return _by_arm(study, "Work and reuse", columns, note)
 
 
 def latency_table(study: Study) -> Table:
@@ -58,8 +54,9 @@ def latency_table(study: Study) -> Table:
         {"TTFT, first step": "first_ttft_s", "TTFT, later steps": "later_ttft_s"} if apart else {"TTFT": "ttft_s"}
     )
     figures = first_tokens | {"TPOT": "tpot_s", "Task time": "task_s"}
-    header, rows = _by_arm(study, {title: _median_and_tail(figure) for title, figure in figures.items()})
-    return ["Median (p95)", *header[1:]], rows
+    columns = {title: _median_and_tail(figure) for title, figure in figures.items()}
+    note = "TTFT is the time to the first token, and TPOT the time for each later one."
+    return _by_arm(study, "Latency", columns, note, corner="Median (p95)")
 
 
 def counts_table(study: Study) -> Table:
@@ -70,14 +67,19 @@ def counts_table(study: Study) -> Table:
         "Preempted": lambda _, s: whole(s.preemptions),
         "Drafts accepted": lambda _, s: percent(s.acceptance_rate),
     }
-    return _by_arm(study, {**columns, **{f"Tokens/s at {count}": _plain_rate(study, count) for count in streams}})
+    plain = {f"Tokens/s at {count}": _plain_rate(study, count) for count in streams}
+    note = "Tokens a second are on short prompts, by the number of streams." * bool(plain)
+    return _by_arm(study, "Tasks and tokens", {**columns, **plain}, note)
 
 
 def ranking_table(study: Study) -> Table:
     title = "Ranking (simulated)" if study.source == "simulated" else "Ranking"
     rate = "Solved/h" if study.metric == "solved_per_hour" else "Tasks/h"
     rows = [_ranking_row(study, place, rank) for place, rank in enumerate(study.ranking, 1)]
-    return [title, rate, "Change", "Range", "Verdict", "Flags"], rows
+    best = study.recommendation and study.recommendation.arm
+    chosen = next((place for place, rank in enumerate(study.ranking) if rank.arm == best), None)
+    header = [title, rate, "Change", "Range", "Verdict", "Flags"]
+    return Table("Ranking", header, rows, "Each change is against the arm's baseline.", (0, 4, 5), chosen)
 
 
 def verdict_note(study: Study) -> str:
@@ -98,14 +100,16 @@ def _break_evens(study: Study) -> Iterator[str]:
             yield f"In simulation, {joined(names)} would {outcome} at any acceptance."
 
 
-def differences_table(study: Study, name: str) -> Table:
-    comparison, report = study.comparisons[name], study.details[name]
-    found = [*comparison.differences, *comparison.load_differences]
-    rows = [[_name_of(each), *(value or "not set" for value in (each.baseline, each.candidate))] for each in found]
-    return ["What differs", study.details[str(report.baseline)].label, report.label], rows
+def differences(study: Study) -> Iterator[Block]:
+    for name, comparison in study.comparisons.items():
+        report, note = study.details[name], _differences_note(comparison)
+        found = [*comparison.differences, *comparison.load_differences]
+        rows = [[_name_of(each), *(value or "not set" for value in (each.baseline, each.candidate))] for each in found]
+        header = ["What differs", study.details[str(report.baseline)].label, report.label]
+        yield Table("What differs", header, rows, note, range(3)) or Paragraph(note, "quiet")
 
 
-def differences_note(comparison: Comparison) -> str:
+def _differences_note(comparison: Comparison) -> str:
     if comparison.flags_recorded is False:
         return "Flags were not recorded for both runs, so more may differ. `loadgen run` records those given after --."
     nothing = comparison.flags_recorded and not (comparison.differences or comparison.load_differences)
@@ -130,7 +134,7 @@ def commands(study: Study) -> list[tuple[str, str]]:
     ]
 
 
-def _by_arm(study: Study, columns: Columns) -> Table:
+def _by_arm(study: Study, title: str, columns: Columns, note: str, *, corner: str = "") -> Table:
     """Each control is indented under the first candidate that it serves."""
     sources = {summary.source for summary in study.arms.values()}
     rows = []
@@ -141,7 +145,8 @@ def _by_arm(study: Study, columns: Columns) -> Table:
         marks = {"simulated": summary.source == "simulated" and len(sources) > 1, "partial": summary.partial}
         label += "".join(f" ({mark})" for mark, applies in marks.items() if applies)
         rows.append([label, *(cell(name, summary) for cell in columns.values())])
-    return ["Server (simulated)" if sources == {"simulated"} else "Server", *columns], rows
+    corner = corner or ("Server (simulated)" if sources == {"simulated"} else "Server")
+    return Table(title, [corner, *columns], rows, note)
 
 
 def _median_and_tail(figure: str) -> Callable[[str, Summary], str]:

@@ -3,9 +3,9 @@ import csv
 import pytest
 
 from loadgen.core.accuracy import Calibration
+from loadgen.report.spreadsheet import study_csv
 from loadgen.report.study.conclusion import subtitle
-from loadgen.report.study.exports import study_csv
-from loadgen.report.study.tables import work_note, work_table
+from loadgen.report.study.tables import work_table
 from tests.report.studies import recorded_study
 
 
@@ -15,19 +15,19 @@ def study(tmp_path):
 
 
 def test_repeated_launches_show_the_rates_that_the_verdict_compares(study):
-    assert not work_note(study)
+    assert not work_table(study).note
     comparison = study.comparisons["mtp"]
     comparison.launches = (2, 2)
     comparison.baseline, comparison.candidate, comparison.control = 900, 600, 700
-    assert [row[2] for row in work_table(study)[1]] == ["900", "600", "700"]
-    assert "mean" in work_note(study)
+    assert [row[2] for row in work_table(study).rows] == ["900", "600", "700"]
+    assert "mean" in work_table(study).note
 
 
 def test_where_nothing_was_solved_the_table_counts_what_the_verdict_does(study):
     for summary in study.arms.values():
         summary.solved = summary.solved_per_hour = 0
-    header, rows = work_table(study)
-    assert (header[2], rows[0][2]) == ("Tasks/h", "991")
+    table = work_table(study)
+    assert (table.header[2], table.rows[0][2]) == ("Tasks/h", "991")
 
 
 def test_a_study_is_as_calibrated_as_its_least_trusted_arm(study):

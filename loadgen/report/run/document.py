@@ -1,0 +1,104 @@
+"""The documents of a run and of a probe."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from loadgen.analysis.run.summary import Probe, Summary
+from loadgen.core.run_folder import read_info, read_run
+from loadgen.report.document import (
+    FILES,
+    PAGE,
+    TERMINAL,
+    Block,
+    Code,
+    Deferred,
+    Document,
+    Facts,
+    Paragraph,
+    Section,
+    Table,
+    Tile,
+    Tiles,
+)
+from loadgen.report.run.commands import run_commands
+from loadgen.report.run.text import headline, reuse_chart, rows, subtitle
+from loadgen.report.run.verdicts import simulation_notes, verdicts
+from loadgen.report.units import counted, number, percent, seconds, whole
+
+
+def run_document(summary: Summary, more: Sequence[Block] = ()) -> Document:
+    meaning = "\n".join(verdicts(summary))
+    partial = f"This run is {summary.status}: its figures cover only the part that ran."
+    blocks = [
+        Tiles(list(_tiles(summary))),
+        *([] if summary.workload == "plain" else [reuse_chart([("", summary, False)])]),
+        Deferred(lambda: _over_time(summary), shown_in=PAGE),
+        Facts(list(rows(summary)), "All figures"),
+        Paragraph(meaning, shown_in=TERMINAL),
+        Paragraph("\n".join(simulation_notes(summary))),
+        *more,
+        Deferred(lambda: _commands(summary), shown_in=FILES),
+        Paragraph(_where(summary.folder), "quiet", shown_in=TERMINAL),
+    ]
+    return Document(
+        Path(summary.folder).resolve().name if summary.folder else "run",
+        headline(summary),
+        blocks,
+        lead=[Paragraph(meaning, shown_in=FILES), Paragraph(partial * summary.partial, "bad", shown_in=FILES)],
+        subtitle=subtitle(summary),
+        source=summary.source,
+        warnings=summary.warnings,
+    )
+
+
+def probe_document(probe: Probe) -> Document:
+    loads = [
+        (
+            name,
+            whole(run.steps),
+            seconds(run.ttft_s.p50 if run.ttft_s else None),
+            number(run.output_tokens_per_s),
+            whole(run.mean_watts),
+        )
+        for name, run in probe.runs.items()
+    ]
+    blocks = [
+        Table("Loads", ("Load", "Steps", "First token", "Tokens/s", "Watts"), loads),
+        Paragraph(f"Next: `loadgen calibrate {shlex.quote(probe.folder)} --model M --out profile.json`"),
+    ]
+    return Document("probe", f"Probed the server with {counted(len(loads), 'load')}", blocks, warnings=probe.warnings)
+
+
+def _tiles(summary: Summary) -> Iterator[Tile]:
+    if summary.captured:
+        yield Tile("Steps", whole(summary.steps), f"in {counted(summary.tasks, 'task')}")
+        yield Tile("Prompt tokens", whole(summary.prompt_tokens), "cached ones included")
+        yield Tile("Output tokens", whole(summary.output_tokens), "reasoning included")
+    else:
+        yield Tile("Tasks an hour", number(summary.tasks_per_hour), f"{whole(summary.tasks)} completed")
+        yield Tile("Tokens a second", number(summary.output_tokens_per_s), "output")
+    yield Tile("Cached", percent(summary.cached_fraction), "of prompt tokens")
+    if summary.solved:
+        yield Tile("Joules a solved task", number(summary.joules_per_solved_task), "on the GPU")
+    elif not summary.captured:
+        yield Tile("Joules a task", number(summary.joules_per_task), "on the GPU")
+
+
+def _over_time(summary: Summary) -> Iterator[Block]:
+    from loadgen.report.html.histories import run_charts  # matplotlib takes a second to import
+
+    if summary.folder:
+        yield from run_charts(read_run(Path(summary.folder)))
+
+
+def _commands(summary: Summary) -> Iterator[Block]:
+    if summary.folder and (commands := run_commands(read_info(Path(summary.folder)))):
+        note = Paragraph("Rebuilt from the run's record. Secrets and connection options are left out.", "quiet")
+        yield Section("Commands", [note, *(Code(*command) for command in commands)])
+
+
+def _where(folder: str | None) -> str:
+    return (
+        f"Run folder: {folder}\nAs a page: `loadgen report {shlex.quote(folder)} --html report.html`" if folder else ""
+    )
