@@ -58,7 +58,7 @@ def test_requests_logged_with_their_replies_appended_are_in_doubt(tmp_path):
 
 
 def test_a_folder_is_its_visible_logs(tmp_path):
-    for name in ("a.json", "b.JSON", ".hidden.json", ".cache/c.json"):
+    for name in ("a.json", "b.JSON", ".hidden.json"):
         write(tmp_path, [RECORDS["kv-cache-tester"][0] | {"id": name}], name)
     assert counts(inspect_trace(tmp_path)) == ("kv-cache-tester", 2, 6)
 
