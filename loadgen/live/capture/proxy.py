@@ -1,6 +1,6 @@
 """The proxy. Each client connection gets a connection of its own to the server, and bytes pass as they come.
 
-An HTTP library on both sides would cost several times as much a token, and would write each message anew.
+A whole HTTP server and client would cost several times as much a token, and would add headers of their own.
 """
 
 import asyncio
@@ -15,15 +15,16 @@ from time import perf_counter
 from typing import NamedTuple, cast
 from urllib.parse import quote, urlsplit
 
-from loadgen.live.capture.framing import UNTIL_CLOSED, Body, FramingError, Head, Splitter
+from httptools import HttpRequestParser, HttpResponseParser
+
+from loadgen.live.capture.framing import FramingError, Head, Splitter
 from loadgen.live.capture.transcript import Copy, Ending, Listener, Transcript
 
 CONNECT_TIMEOUT_S = 30.0
 BACKLOG = 4096
 OPENING_READS = 4  # of a reply. Its first token is among them
 
-_REQUEST_LINE = re.compile(rb"(?!CONNECT )(\S+) (?:(?i:https?)://[^/?\s]*|(?=[/*]))(\S*) (HTTP/1\.[01])")
-_STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
+_ORIGIN = re.compile(rb"^https?://[^/?]*", re.IGNORECASE)
 _RECORDED_ROUTE = re.compile(rb"(?:/chat/completions|/messages|/responses)/?$")
 _IDLE_ROUTE = re.compile(rb"/(?:count_tokens|input_tokens|tokenize|detokenize|cancel)$")  # the model does no work
 
@@ -72,12 +73,12 @@ class _Relay(asyncio.Protocol):
 
     def __init__(self, proxy: Proxy) -> None:
         self._proxy, self._loop = proxy, asyncio.get_running_loop()
-        self._requests = Splitter(self._request_head, self._request_content, lambda: None)
-        self._replies = Splitter(self._reply_head, self._reply_content, self._reply_end)
+        self._requests = Splitter(HttpRequestParser, self._request_head, self._request_content, lambda: None)
+        self._replies = Splitter(HttpResponseParser, self._reply_head, self._reply_content, self._reply_end)
         self._asked = deque[_Asked]()
         self._sending: Transcript | None = None
         self._interim = self._refused = False
-        self._reads, self._unsent = 0, b""
+        self._reads, self._unsent, self._heads_asked = 0, b"", 0
         self._server: asyncio.Transport | None = None
 
     @property
@@ -126,20 +127,29 @@ class _Relay(asyncio.Protocol):
         """A reply that ends here is sent to the recorder before the client sees its end, in case of a kill."""
         data, self._unsent = self._unsent, b""
         try:
-            passed = self._replies.feed(data)
+            passed = self._feed_by_line(data) if self._heads_asked else self._replies.feed(data)
         except FramingError as error:
             self._refuse(HTTPStatus.BAD_GATEWAY, f"loadgen capture cannot forward the server's reply: {error}.")
             return
         if passed and not self.client.is_closing():
             self.client.write(passed)
 
+    def _feed_by_line(self, data: bytes) -> bytes:
+        """So as to stop where a reply to HEAD ends."""
+        passed = []
+        for line in data.splitlines(keepends=True):
+            passed.append(self._replies.feed(line))
+            if self._replies.head and self._asked and self._asked[0].method == b"HEAD":
+                self._replies.skip_body()
+        return b"".join(passed)
+
     def server_left(self) -> None:
         self._send()
         if self._refused:
             return
-        if (body := self._replies.body) and body.ends_by_closing:
+        if self._replies.ends_by_closing:
             self._reply_end()
-        self.close("cut_stream" if body else "connection")
+        self.close("cut_stream" if self._replies.head else "connection")
 
     def close(self, ending: Ending) -> None:
         """The server takes a closed connection as the order to stop generating."""
@@ -164,7 +174,7 @@ class _Relay(asyncio.Protocol):
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
         """What the client still sends is read and dropped, since closing on it would lose our answer."""
-        if self._replies.body or self.client.is_closing():
+        if self._replies.head or self.client.is_closing():
             self.close("cut_stream")
             return
         self._refused = True
@@ -180,39 +190,36 @@ class _Relay(asyncio.Protocol):
         if self._server:
             self._server.abort()
 
-    def _request_head(self, head: Head) -> tuple[bytes, Body]:
-        if not (line := _REQUEST_LINE.fullmatch(head.first_line)):
+    def _request_head(self, head: Head) -> Head:
+        method, target, version = head.first_line
+        if method == b"CONNECT" or not version.startswith(b"HTTP/1."):
             raise FramingError("it is not HTTP/1.1 for a path on the server")
-        method, target, version = line.groups()
         if target != b"*":
-            target = self._proxy.prefix + b"/" + target.removeprefix(b"/")
+            target = self._proxy.prefix + b"/" + _ORIGIN.sub(b"", target).removeprefix(b"/")
         path, self._sending = target.partition(b"?")[0], None
         if method == b"POST" and _RECORDED_ROUTE.search(path):
             self._sending = Transcript(path, Copy(head.value(b"content-encoding")))
         elif method == b"POST" and not _IDLE_ROUTE.search(path):
             self._proxy.listener.omit("other_route")
         self._asked.append(_Asked(method, self._sending))
-        return head.passed_on(b" ".join((method, target, version)), self._proxy.host), Body.after(head, 0)
+        self._heads_asked += method == b"HEAD"
+        others = (field for field in head.fields if field[0].lower() != b"host")
+        return Head((method, target, version), [(b"Host", self._proxy.host), *others])
 
     def _request_content(self, content: bytes) -> None:
         if self._sending:
             self._sending.request.add(content)
 
-    def _reply_head(self, head: Head) -> tuple[bytes, Body]:
-        if not (line := _STATUS_LINE.match(head.first_line)):
-            raise FramingError("it is not HTTP/1.1")
-        status, passed = int(line[1]), head.passed_on(head.first_line)
-        method, transcript = self._asked[0] if self._asked else (b"", None)
+    def _reply_head(self, head: Head) -> Head:
+        status, transcript = int(head.first_line[1]), self._asked[0].transcript if self._asked else None
         self._interim = status < HTTPStatus.OK
         if status == HTTPStatus.SWITCHING_PROTOCOLS:
             self._proxy.listener.omit("other_route")
-            self._requests.body = Body(UNTIL_CLOSED)
-            return passed, Body(UNTIL_CLOSED)
+            self._requests.tunnel = self._replies.tunnel = True
         if transcript and not self._interim:
             transcript.status, transcript.reply.encoding = status, head.value(b"content-encoding")
             transcript.streamed = head.value(b"content-type").startswith(b"text/event-stream")
-        empty = self._interim or method == b"HEAD" or status in (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
-        return passed, Body(0) if empty else Body.after(head, UNTIL_CLOSED)
+        return head
 
     def _reply_content(self, content: bytes) -> None:
         if self._asked and (transcript := self._asked[0].transcript):
@@ -224,7 +231,9 @@ class _Relay(asyncio.Protocol):
             self._hand_over("whole")
 
     def _hand_over(self, ending: Ending) -> None:
-        if transcript := self._asked.popleft().transcript:
+        method, transcript = self._asked.popleft()
+        self._heads_asked -= method == b"HEAD"
+        if transcript:
             transcript.ending, transcript.ended_at = ending, perf_counter()
             self._proxy.listener.add(transcript)
         if not self._asked:

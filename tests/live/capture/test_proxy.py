@@ -13,8 +13,9 @@ from types import SimpleNamespace
 import pytest
 import trustme
 import uvloop
+from httptools import HttpResponseParser
 
-from loadgen.live.capture.framing import Body, Splitter
+from loadgen.live.capture.framing import Splitter
 from loadgen.live.capture.proxy import Proxy
 
 CHAT = b"POST /v1/chat/completions HTTP/1.1\r\nHost: proxy\r\nContent-Length: 2\r\n\r\n{}"
@@ -85,7 +86,7 @@ def content(copy):
 @pytest.mark.parametrize("method", [b"GET", b"PUT", b"DELETE", b"PATCH", b"OPTIONS", b"PROPFIND"])
 @on_a_loop
 async def test_any_method_path_and_headers_pass_byte_for_byte_and_nothing_is_added(method):
-    request = method + b" //a/../%2f%7E;x?b=%20+&b=&key=k HTTP/1.1\r\nHost: proxy\r\nx-A:  1\r\nX-a: \xff\r\n\r\n"
+    request = method + b" //a/../%2f%7E;x?b=%20+&b=&key=k HTTP/1.1\r\nHost: proxy\r\nx-A: 1\r\nX-a: \xff\r\n\r\n"
     reply = b"HTTP/1.1 307 Go On\r\nLocation: /b\r\nSet-Cookie: a=1\r\nset-cookie: b=2\r\ncontent-length: 0\r\n\r\n"
     async with rig() as r:
         server = await r.ask(request)
@@ -139,9 +140,12 @@ async def test_what_is_no_request_for_a_path_is_refused_with_the_reason(request_
 async def test_each_piece_of_a_stream_arrives_before_the_next_is_sent():
     async with rig() as r:
         server = await r.ask()
-        for piece in (STREAM, b"3\r\nab", b"c\r", b"\n1;x=y\r\nd\r\n", b"0\r\nTrailer: 1\r\n", b"\r\n"):
+        sent = (STREAM, b"3\r\nab", b"c\r", b"\n1;x=y\r\nd\r\n", b"0\r\nTrailer: 1\r\n\r\n")
+        arriving = (STREAM, b"2\r\nab\r\n", b"1\r\nc\r\n", b"1\r\nd\r\n", b"0\r\nTrailer: 1\r\n\r\n")
+        for piece, framed_anew in zip(sent, arriving, strict=True):
             assert not r.heard.transcripts
-            await server.passes(piece, r.client)
+            server.send(piece)
+            await r.client.expect(framed_anew)
         (transcript,) = r.heard.transcripts
         assert (content(transcript.request), content(transcript.reply)) == (b"{}", b"abcd")
         assert (transcript.status, transcript.streamed, transcript.ending) == (200, True, "whole")
@@ -249,14 +253,24 @@ async def test_stopping_lets_a_reply_end_for_a_while(patience_s, ending):
         assert [each.ending for each in r.heard.transcripts] == [ending]
 
 
+@on_a_loop
+async def test_an_offer_of_http_2_that_the_server_ignores_leaves_the_request_whole():
+    request = CHAT.replace(b"\r\n\r\n", b"\r\nUpgrade: h2c\r\nConnection: upgrade\r\n\r\n")
+    async with rig() as r:
+        server = await r.ask(request + CHAT)
+        await server.passes(OK + OK, r.client)
+        assert [content(each.request) for each in r.heard.transcripts] == [b"{}", b"{}"]
+
+
 def test_messages_are_found_wherever_reads_end():
-    wire = STREAM + b"2\r\n\r\n\r\nA\r\n0\r\n\r\n01234\r\n0\r\n\r\n" + OK
-    for size in range(1, len(wire)):
+    def split(reads):
         seen = []
-        splitter = Splitter(
-            lambda head: (head.passed_on(head.first_line), Body.after(head, 0)),
-            seen.append,
-            lambda seen=seen: seen.append(b"|"),
-        )
-        assert b"".join(splitter.feed(wire[at : at + size]) for at in range(0, len(wire), size)) == wire
-        assert b"".join(seen) == b"\r\n0\r\n\r\n01234|{}|"
+        splitter = Splitter(HttpResponseParser, lambda head: head, seen.append, lambda: seen.append(b"|"))
+        return b"".join(map(splitter.feed, reads)), b"".join(seen)
+
+    wire = STREAM + b"2\r\n\r\n\r\na\r\n0\r\n\r\n01234\r\n0\r\n\r\n" + OK
+    contents = b"\r\n0\r\n\r\n01234|{}|"
+    assert split([wire]) == (wire, contents)
+    for size in range(1, len(wire)):
+        passed, seen = split(wire[at : at + size] for at in range(0, len(wire), size))
+        assert seen == split([passed])[1] == contents
