@@ -184,6 +184,7 @@ class RunInfo(Struct, kw_only=True):
     agents: Positive
     seed: int | None = None
     workload: str | None = None  # graded, scripted, plain, trace or natural
+    api: str | None = None  # through which a live run called: chat, messages, responses, or completions for token ids
     card: str | None = None
     wall_s: Seconds | None = None
     window: Window | None = None  # `wall_s` and `joules` are then those of the window

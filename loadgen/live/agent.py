@@ -159,7 +159,7 @@ class Agent:
         """Send one step, and record it."""
         team = self._team
         client, dialect = team.servers[replica]
-        exchange = await client.stream(dialect.body(request))
+        exchange = await dialect.send(client, request)
         step = StepRecord(
             task=task.number,
             subagent=talk.number,

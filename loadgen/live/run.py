@@ -147,6 +147,9 @@ class _LiveRun:
         checks = [Preflight(*replica, self.workload, self.sampling) for replica in zip(clients, found, strict=True)]
         dialects = await self._on_each(clients, [preflight.check for preflight in checks])
         info.warnings += dict.fromkeys(warning for preflight in checks for warning in preflight.warnings)
+        info.api = dialects[0].api
+        if any(dialect.api != info.api for dialect in dialects):
+            raise InputError("Only some of the replicas have the log's API. Give --api chat.")
         info.settings["isolation"] = "prompt_tag" if any(each.salt_in_prompt for each in dialects) else "cache_salt"
         for warning in info.warnings:
             self.observer.warn(warning)

@@ -17,10 +17,12 @@ KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 THIS_MACHINE = "localhost"
 MAX_WORKERS = 256
 
+ApiName = Literal["chat", "messages", "responses"]
 Routing = Literal["sticky", "round-robin"]
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_OWN_FIELDS = ("model", "messages", "prompt", "tools", "stream", "stream_options", "n")
+_OWN_FIELDS = ("model", "messages", "prompt", "input", "tools", "stream", "stream_options", "n")
+_API_ROUTE = re.compile(r"/(chat)/completions$|(?<=/v1)/(messages|responses)$")
 _SHORTEST_SECRET = 6  # masking a header value such as "1" would garble every message
 
 
@@ -68,10 +70,16 @@ class Endpoint(Settings):
         """The URL of an OpenAI route, however much of `/v1/chat/completions` the user typed."""
         parts = urlsplit(checked_url("--url", self.url))
         path = parts.path.rstrip("/")
-        base = path.removesuffix("/chat/completions")
+        base = _API_ROUTE.sub("", path)
         if base == path and not path.endswith("/v1"):
             base += "/v1"
         return parts._replace(path=f"{base}/{route}", fragment="").geturl()
+
+    @property
+    def typed_api(self) -> str | None:
+        """The API whose route the URL ends in."""
+        route = _API_ROUTE.search(urlsplit(checked_url("--url", self.url)).path.rstrip("/"))
+        return route and (route[1] or route[2])
 
     def root(self, route: str) -> str:
         """The URL of one of vLLM's own routes, which stand beside `/v1`."""
@@ -110,6 +118,7 @@ class Endpoint(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Settings):
+    api: ApiName | None = option(None, None, "The API to call.", shown_default="a log's own, or else chat")
     temperature: float = option(0.0, "T", "0 is greedy.", within=(0, 100))
     thinking: bool = option(False, None, "Let the model reason before it acts.")
     max_tokens: int | None = option(
@@ -124,6 +133,8 @@ class Sampling(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.api not in (None, *get_args(ApiName)):
+            raise InputError(f"--api {self.api!r} is not known. {suggest(str(self.api), get_args(ApiName))}")
         if taken := [name for name in _OWN_FIELDS if name in self.extra_body]:
             raise InputError(f"--extra-body may not set {', '.join(taken)}: the measurement depends on it.")
         if not isinstance(self.extra_body.get("chat_template_kwargs", {}), Mapping):

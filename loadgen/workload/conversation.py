@@ -24,12 +24,18 @@ class ReplyLimit(NamedTuple):
     stated: bool  # by the logged request. Otherwise it only leaves room for replies as long as the log's
 
 
+class Logged(NamedTuple):
+    api: str  # through which the log's agent called its model
+    prompt: bytes | None  # as JSON in that API's own fields, where the log has each request whole
+
+
 class Request(Struct, kw_only=True):
     """Either chat messages or raw token ids."""
 
     messages: Sequence[Message] = ()
     tools: Sequence[Message] = ()
     token_ids: Sequence[int] = ()
+    logged: Logged | None = None
     forced_tokens: int | None = None  # None: the model stops when it likes
     limit: ReplyLimit | None = None  # of a reply that is not forced
     delay_s: float = 0.0

@@ -10,6 +10,7 @@ from scipy.special import bdtr, ndtr
 
 from loadgen.analysis.comparison.launches import ComparedArm
 from loadgen.analysis.comparison.results import Difference
+from loadgen.analysis.run.captured import is_captured
 from loadgen.core.records import Run, TaskRecord
 from loadgen.core.shape import StepShape, TaskShape, conversations
 from loadgen.core.warnings import Caveat, Kind
@@ -78,6 +79,8 @@ def _load(run: Run) -> dict[str, str]:
     load: dict[str, object] = {"agents": info.agents}
     if info.workload:
         load["workload"] = info.workload
+    if "url" in info.settings and not is_captured(info):  # runs that did not record it could only use chat
+        load["--api"] = info.api if info.api in ("messages", "responses") else "chat"
     if info.status == "finished" and not info.settings.get("duration"):
         load["tasks"] = len(run.tasks)
     load |= {f"--{name.replace('_', '-')}": info.settings[name] for name in WORK_SETTINGS if name in info.settings}

@@ -72,6 +72,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         captured=is_captured(info),
         folder=str(folder) if folder else None,
         workload=info.workload,
+        api=info.api,
         vllm_version=info.server.vllm_version,
         model=info.server.model,
         card=info.card,

@@ -45,6 +45,7 @@ class Summary(Result, kw_only=True):
     captured: bool = False  # by `loadgen capture`: the traffic was the user's own
     folder: str | None = None
     workload: str | None
+    api: str | None = None
     vllm_version: str | None = None
     model: str | None
     card: str | None

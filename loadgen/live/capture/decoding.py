@@ -12,7 +12,7 @@ from loadgen.core.records import TOO_LONG, StepRecord
 from loadgen.live.agent import Clock
 from loadgen.live.capture.transcript import MAX_BODY_BYTES, Copy, Transcript
 from loadgen.live.http.failure import CUT_STREAM, STREAM_ERROR, http_failure, reply_failure
-from loadgen.workload.apis import anthropic, chat, responses
+from loadgen.workload.apis import CHAT, api_at
 from loadgen.workload.apis.replies import ReplyReader
 from loadgen.workload.traces.calls import Call
 from loadgen.workload.traces.dialects.bodies import answered, text_of
@@ -49,10 +49,8 @@ def decode(transcript: Transcript, clock: Clock) -> Decoded:
 
     if (status := transcript.status) not in (None, HTTPStatus.OK):
         return failed(http_failure(status or 0, _text(transcript.reply)).kind, f"HTTP {status}")
-    path = transcript.path
-    reader = (
-        anthropic.Reader() if b"/messages" in path else responses.Reader() if b"/responses" in path else chat.Reader()
-    )
+    api = api_at(transcript.path.decode(errors="replace")) or CHAT
+    reader = api.reader()
     if transcript.streamed:
         _time_stream(transcript, reader, step)
     elif transcript.ending == "whole":
@@ -65,7 +63,7 @@ def decode(transcript: Transcript, clock: Clock) -> Decoded:
         return failed(CUT_STREAM if transcript.ending == "whole" else transcript.ending)
     call = answered(reader, record)
     with suppress(InputError):  # the reply's counts still make a step
-        call.request = text_of(request, record)
+        call.request = text_of(request, record, api.name)
     if not (call.usage.prompt_tokens or (call.request and call.reply)):
         raise ValueError("neither counts nor text")
     call.start_s, call.end_s = start_s, step.end_s
@@ -87,11 +85,7 @@ def _request(transcript: Transcript) -> dict[str, Any]:
         request = json.loads(_text(transcript.request))
     except (ValueError, RecursionError, zlib.error):
         return {}
-    if not isinstance(request, dict):
-        return {}
-    if b"/messages" in transcript.path:
-        request["system"] = anthropic.without_billing_header(request.get("system"))
-    return request
+    return request if isinstance(request, dict) else {}
 
 
 def _time_stream(transcript: Transcript, reader: ReplyReader[Any], step: StepRecord) -> None:

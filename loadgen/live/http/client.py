@@ -31,7 +31,7 @@ from loadgen.live.http.failure import (
 from loadgen.live.http.read_timing import Pulse, ReadTimer
 from loadgen.live.http.take_turns import Turns
 from loadgen.live.settings import Endpoint, checked_url
-from loadgen.workload.apis import chat
+from loadgen.workload.apis import APIS, CHAT, MESSAGES, Api
 from loadgen.workload.apis.replies import Unreadable
 from loadgen.workload.conversation import Reply
 
@@ -43,6 +43,8 @@ MAX_PAGE_BYTES = 64 * 2**20
 MAX_SHOWN_CHARS = 500
 SPARE_FILES = 128
 FILES_FOR_SUBAGENTS = 10_240  # each has a connection of its own; macOS grants no more unasked
+
+_ANTHROPIC_VERSION = {"anthropic-version": "2023-06-01"}  # vLLM needs none, but gateways do
 
 
 @dataclass
@@ -62,9 +64,10 @@ class _Body(aiohttp.Payload):
 
     timer: ReadTimer | None = None
 
-    def __init__(self, data: bytes, exchange: Exchange, pulse: Pulse, turns: Turns) -> None:
+    def __init__(self, data: bytes, api: Api, exchange: Exchange, pulse: Pulse, turns: Turns) -> None:
         super().__init__(data, content_type="application/json")
         self._size = len(data)
+        self.api = api
         self._exchange = exchange
         self._pulse = pulse
         self._turns = turns
@@ -77,7 +80,7 @@ class _Body(aiohttp.Payload):
         if transport and not transport.is_closing():
             protocol = transport.get_protocol()
             self.timer = protocol if isinstance(protocol, ReadTimer) else ReadTimer(transport, self._pulse, self._turns)
-            self.timer.begin()
+            self.timer.begin(self.api.reader.last_event, ends_like_any=not self.api.writer.closing)
             self._exchange.new_connection = self.timer is not protocol
         self._exchange.sent_at = perf_counter()
         await writer.write(self._value)
@@ -90,7 +93,7 @@ class Client:
         self.in_flight = 0
         self.waited_s = 0.0  # by all requests to be sent, and by all replies to be read
         self._turns = Turns()
-        self._urls = {route: endpoint.api(route) for route in ("chat/completions", "completions")}
+        self._urls = {name: endpoint.api(api.route) for name, api in APIS.items()}
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         self._headers |= endpoint.headers_for(endpoint.api(""))
 
@@ -111,20 +114,21 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def stream(self, body: Mapping[str, Any]) -> Exchange:
-        url = self._urls["chat/completions" if "messages" in body else "completions"]
+    async def stream(self, body: Mapping[str, Any], api: Api = CHAT, *, begins_with_token: bool = False) -> Exchange:
+        """`begins_with_token`: this server opens a reply only when it has the first token."""
+        url, headers = self._urls[api.name], _ANTHROPIC_VERSION | self._headers if api is MESSAGES else self._headers
         asked_at = perf_counter()
         await self._turns.to_send()
         exchange = Exchange(perf_counter())
         self.waited_s += exchange.sent_at - asked_at
-        data = _Body(_encoded(body), exchange, self.pulse, self._turns)
+        data = _Body(_encoded(body), api, exchange, self.pulse, self._turns)
         self.in_flight += 1
         try:
             async with (
                 asyncio.timeout(self.endpoint.timeout),
-                self._streams.post(url, data=data, headers=self._headers, allow_redirects=False) as response,
+                self._streams.post(url, data=data, headers=headers, allow_redirects=False) as response,
             ):
-                exchange.reply = await self._read(response, data, exchange)
+                exchange.reply = await self._read(response, data, exchange, begins_with_token)
         except (RequestFailure, Unreadable, ValidationError, aiohttp.ClientError, OSError) as error:
             exchange.failure = self._failure(error, f"--timeout {self.endpoint.timeout:g} s")
             exchange.ended_at = perf_counter()
@@ -158,20 +162,22 @@ class Client:
         except (RequestFailure, aiohttp.ClientError, OSError) as error:
             raise self._failure(error, f"--timeout {self.endpoint.timeout:g} s") from error
 
-    async def _read(self, response: aiohttp.ClientResponse, body: _Body, exchange: Exchange) -> Reply:
+    async def _read(
+        self, response: aiohttp.ClientResponse, body: _Body, exchange: Exchange, begins_with_token: bool
+    ) -> Reply:
         await _require_ok(response)
         if response.content_type in ("application/json", "text/html"):
             raise RequestFailure(BAD_STREAM, f"The reply is not an event stream: {await _text(response)}")
         chunked = "chunked" in response.headers.get("Transfer-Encoding", "")
         if body.timer is None:
             raise RequestFailure(BAD_STREAM, "The server replied before it had the request.")
-        reader = chat.Reader()
+        reader = body.api.reader()
         while not reader.done and (data := await response.content.readany()):
             exchange.ended_at = body.timer.read_at
             events = reader.events
             reader.feed(data)
             self.pulse.beat |= reader.events > events
-            if reader.chunks and exchange.first_token_at is None:
+            if exchange.first_token_at is None and (reader.chunks or (begins_with_token and reader.begun)):
                 exchange.first_token_at = exchange.ended_at
             if chunked and reader.chunks and not reader.done and not response.content.is_eof():
                 body.timer.hold()
@@ -252,7 +258,7 @@ async def _text(response: aiohttp.ClientResponse) -> str:
 
 
 async def _let_body_end(response: aiohttp.ClientResponse) -> None:
-    """The body's last bytes follow [DONE]. Without them the connection could not be used again."""
+    """The body's last bytes follow its last event. Without them the connection could not be used again."""
     if not response.content.is_eof():
         with suppress(TimeoutError, aiohttp.ClientError):
             async with asyncio.timeout(END_OF_BODY_S):

@@ -1,11 +1,17 @@
 """A request as this server takes it: vLLM's extensions where it accepts them, and stand-ins where it does not."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import NAMESPACE_OID, uuid4, uuid5
 
+from msgspec import structs
+
+from loadgen.live.http.client import Client, Exchange
 from loadgen.live.settings import Sampling
+from loadgen.workload.apis import APIS, CHAT
+from loadgen.workload.apis.replies import without
 from loadgen.workload.conversation import Reply, ReplyLimit, Request
 from loadgen.workload.messages import Message
 from loadgen.workload.replay import ORDINARY_TOKEN_IDS
@@ -25,6 +31,7 @@ def new_salt() -> str:
 class Dialect:
     model: str
     sampling: Sampling
+    api: str = CHAT.name
     max_model_len: int | None = None
     is_vllm: bool = False
     refused: frozenset[str] = frozenset()
@@ -33,7 +40,24 @@ class Dialect:
     forced_tool_choice: str = "none"  # with which vLLM keeps the tools in the prompt, and needs no tool parser
     omits_zero_cached: bool = False  # shown to report cached tokens on a hit, and nothing on a miss
 
-    def body(self, request: Request) -> dict[str, Any]:
+    async def send(self, client: Client, request: Request, max_tokens: int | None = None) -> Exchange:
+        # The tokens of a forced reply may have no text. In chat their ids show them, and in Messages only its opening.
+        unseen = self.is_vllm and bool(request.forced_tokens)
+        return await client.stream(self.body(request, max_tokens), APIS[self.api], begins_with_token=unseen)
+
+    def body(self, request: Request, max_tokens: int | None = None) -> dict[str, Any]:
+        """A logged prompt goes as it was logged, where it is for this API and the run need not change it."""
+        changed = self.salt_in_prompt or self.sampling.strict_tools
+        logged = request.logged.prompt if request.logged and request.logged.api == self.api and not changed else None
+        body = self.chat_body(structs.replace(request, messages=()) if logged else request)
+        body = APIS[self.api].from_chat(body | {"max_tokens": max_tokens} if max_tokens else body)
+        if logged:
+            body |= json.loads(logged)
+            if not (request.tools and body.get("tools")):
+                body = without(body, "tools", "tool_choice")
+        return body
+
+    def chat_body(self, request: Request) -> dict[str, Any]:
         body: dict[str, Any] = {
             "model": self.model,
             "stream": True,
@@ -48,7 +72,7 @@ class Dialect:
             body |= self._chat(request)
         if request.forced_tokens:
             body |= self._forcing(request)
-        return {name: value for name, value in body.items() if name not in self.refused}
+        return without(body, *self.refused)
 
     def cached_tokens(self, reply: Reply) -> int | None:
         if reply.cached_tokens is None and self.omits_zero_cached and reply.prompt_tokens is not None:

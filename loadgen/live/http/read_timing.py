@@ -5,6 +5,7 @@ most of what a streaming client costs, so those reads are set aside and handed t
 """
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +13,6 @@ from time import perf_counter
 from typing import NamedTuple, cast
 
 from loadgen.live.http.take_turns import Turns
-from loadgen.workload.apis.replies import DONE
 
 # A chunked body cannot end with a read that ends like this. Any other read is passed on promptly, so a server that
 # frames its events differently costs more to read, but is read no less correctly.
@@ -48,9 +48,10 @@ class ReadTimer(asyncio.Protocol):
         self._reader = cast(asyncio.Protocol, transport.get_protocol())
         transport.set_protocol(self)
 
-    def begin(self) -> None:
-        """A request is about to be sent."""
+    def begin(self, last_event: re.Pattern[bytes], ends_like_any: bool) -> None:
+        """A request is about to be sent. Chat's last event ends unlike the others, so its reads need no search."""
         self._holding = self._done = False
+        self._last_event, self._searching = last_event.search, ends_like_any
 
     def hold(self) -> None:
         """Set reads aside until the stream may have ended."""
@@ -59,7 +60,12 @@ class ReadTimer(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         held = self._held
         held.append(data)
-        if self._holding and data.endswith(_ENDS_ON_AN_EVENT) and len(held) < _MAX_HELD_READS:
+        if (
+            self._holding
+            and data.endswith(_ENDS_ON_AN_EVENT)
+            and len(held) < _MAX_HELD_READS
+            and not (self._searching and (self._done or self._last_event(data)))
+        ):
             self._pulse.beat = True
         else:
             self._end_piece()
@@ -99,7 +105,7 @@ class ReadTimer(asyncio.Protocol):
             piece = self._pieces.popleft()
             reads += piece.reads
             if not self._done:
-                self.read_at, self._done = piece.arrived_at, DONE + b"\n" in piece.reads[-1]
+                self.read_at, self._done = piece.arrived_at, bool(self._last_event(piece.reads[-1]))
         if data := b"".join(reads):
             whole_chunks, self._between_chunks = self._between_chunks, data.endswith(_ENDS_ON_AN_EVENT)
             self._reader.data_received(as_one_chunk(data) if whole_chunks and len(reads) > 1 else data)

@@ -8,15 +8,18 @@ from loadgen.analysis.run.cures import cures_for, no_cached_count
 from loadgen.core.errors import InputError, ServerError, suggest
 from loadgen.core.records import TOO_LONG
 from loadgen.core.shape import Segment
+from loadgen.core.vllm.releases.release import nearest_release
+from loadgen.core.vllm.releases.versions import is_version
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import Dialect, new_salt
 from loadgen.live.http.discovery import Discovery, explain
 from loadgen.live.http.failure import RequestFailure
 from loadgen.live.preflight.negotiation import TOOL_CALLING_OFF, Negotiator
-from loadgen.live.preflight.template_check import template_warnings
+from loadgen.live.preflight.template_check import TASKS_SEARCHED, step_pairs, template_warnings
 from loadgen.live.preflight.warm_up import warm_up
 from loadgen.live.settings import Sampling
+from loadgen.workload.apis import APIS, CHAT, COMPLETIONS, MESSAGES
 from loadgen.workload.conversation import Reply, Request, Workload
 from loadgen.workload.plain import filler
 from loadgen.workload.replay import seeded_tokens
@@ -47,13 +50,18 @@ class Preflight:
     async def check(self) -> Dialect:
         """How to speak to this server, with a salt that has not been used. Raises `ServerError`."""
         request = self._workload.open(0).begin()
+        await self._choose_api(request)
         first = await self._check_first_request(request)
         self._check_context(first)
+        if request.forced_tokens:
+            self._require_min_tokens()
         if request.forced_tokens and self._workload.kind != "plain":
             await self._require_forced_lengths(request)
         lost_reuse = await self._check_cache(as_token_ids=bool(request.token_ids))
         if lost_reuse and self._workload.kind != "plain":
             self.warnings.append(lost_reuse)
+        if not lost_reuse and self._talk.dialect.api == MESSAGES.name:
+            await self._check_inline_system()
         if self._talk.dialect.salt_in_prompt:
             self.warnings.append(
                 Caveat(
@@ -68,6 +76,33 @@ class Preflight:
 
     async def warm_up(self, agents: int) -> None:
         await warm_up(self._talk.send_shortened, self._workload, agents)
+
+    async def _choose_api(self, request: Request) -> None:
+        """An agent reaches a server that lacks its API through a gateway that translates to chat, and so do we."""
+        asked = self._talk.dialect.sampling.api or self._client.endpoint.typed_api
+        if request.token_ids and asked not in (None, CHAT.name):
+            raise InputError(
+                f"The {asked} API takes text, and this workload has only lengths, which go to /v1/completions as token "
+                "ids. Leave out --api, or replay a log that holds whole requests."
+            )
+        own = request.logged.api if request.logged else CHAT.name
+        api = COMPLETIONS.name if request.token_ids else asked or own
+        self._talk.dialect = replace(self._talk.dialect, api=api)
+        if api in (CHAT.name, COMPLETIONS.name) or await self._talk.has_route():
+            return
+        lacking = f"The server has no /v1/{APIS[api].route}"
+        self._talk.dialect = replace(self._talk.dialect, api=CHAT.name)
+        if not await self._talk.has_route():  # then the model or the URL is wrong, which the first request will say
+            return
+        if asked:
+            raise ServerError(f"{lacking}. Let that route through the gateway, or give --api chat.")
+        self.warnings.append(
+            Caveat(
+                Kind.MENDED_INPUT,
+                f"{lacking}, so the log's requests are translated to chat, whose prompts may differ from their own.",
+                "Let that route through the gateway to replay them as they were.",
+            )
+        )
 
     async def _check_first_request(self, request: Request) -> Reply | None:
         exchange = await self._talk.send_first(request)
@@ -104,6 +139,38 @@ class Preflight:
                 )
             )
         return reply
+
+    def _require_min_tokens(self) -> None:
+        """A short probe can reach its length by chance, so where the release is known, that decides."""
+        version, dialect = self._found.server.version, self._talk.dialect
+        if (
+            dialect.api == MESSAGES.name
+            and is_version(version)
+            and not nearest_release(version).apis.messages_min_tokens
+        ):
+            natural = {"trace": "add --natural", "scripted": "leave out --scripted"}.get(self._workload.kind)
+            raise ServerError(
+                f"vLLM {version} cannot force a reply's length through /v1/messages, so it would do other work than "
+                f"this workload. Use vLLM 0.34 or later, or give --api chat{f', or {natural}' if natural else ''}."
+            )
+
+    async def _check_inline_system(self) -> None:
+        """Where a chat template wants its system message first, vLLM moves every later one there."""
+        tasks = range(min(TASKS_SEARCHED, self._workload.count or TASKS_SEARCHED))
+        if not any(_adds_system_message(*pair) for task in tasks for pair in step_pairs(self._workload, task)):
+            return
+        opening = [{"role": "user", "content": filler(Random(), self._cache_probe_lengths()[-1])}]
+        later = [{"role": role, "content": "Go on."} for role in ("assistant", "system", "user")]
+        await self._cached_tokens(Request(messages=opening))
+        if await self._cached_tokens(Request(messages=opening + later)) == 0:
+            self.warnings.append(
+                Caveat(
+                    Kind.LOST_REUSE,
+                    "The log adds system messages in mid-conversation, and this server's /v1/messages moves them to "
+                    "the start of the prompt, so after each one the whole history is computed again.",
+                    "Start vLLM with a --chat-template that takes a system message anywhere.",
+                )
+            )
 
     async def _require_forced_lengths(self, request: Request) -> None:
         """A server that is sent token ids may have no chat template with which to be asked."""
@@ -190,3 +257,7 @@ class Preflight:
     async def _cached_tokens(self, request: Request) -> int | None:
         reply = (await self._talk.send(request)).reply
         return reply.cached_tokens if reply else None
+
+
+def _adds_system_message(earlier: Request, later: Request) -> bool:
+    return any(message["role"] == "system" for message in later.messages[len(earlier.messages) :])

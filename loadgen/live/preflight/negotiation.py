@@ -17,6 +17,8 @@ TRIES_WHEN_RATE_LIMITED = 5
 
 TOOL_CALLING_OFF = re.compile(r"tool[ _-]choice|tool-call-parser|support tools", re.IGNORECASE)
 
+_QUESTION = [{"role": "user", "content": "Reply with the one word: yes"}]
+
 
 class Negotiator:
     """Sends short requests, and changes `dialect` by what comes of them."""
@@ -45,6 +47,10 @@ class Negotiator:
             self._refuse(dropped)
         return exchange
 
+    async def has_route(self) -> bool:
+        failure = (await self.send(Request(messages=_QUESTION))).failure
+        return not failure or failure.status not in (404, 405, 501)
+
     async def keep_tools_in_prompt(self, request: Request, first: Reply) -> bool:
         """Under `tool_choice: none` SGLang leaves the tools out, as vLLM can be told to. False if nothing helps."""
         if not (request.tools and request.forced_tokens and first.prompt_tokens):
@@ -61,8 +67,7 @@ class Negotiator:
 
     async def forces_lengths(self) -> bool:
         """A gateway can drop the fields without a word, so ask for an answer that would be shorter by itself."""
-        question = [{"role": "user", "content": "Reply with the one word: yes"}]
-        reply = (await self.send(Request(messages=question, forced_tokens=PROBE_TOKENS))).reply
+        reply = (await self.send(Request(messages=_QUESTION, forced_tokens=PROBE_TOKENS))).reply
         return not reply or reply.output_tokens in (None, PROBE_TOKENS)
 
     async def send(self, request: Request) -> Exchange:
@@ -75,14 +80,14 @@ class Negotiator:
 
     async def send_shortened(self, request: Request, tokens: int) -> Exchange:
         if not request.forced_tokens:
-            return await self._client.stream(self.dialect.body(request) | {"max_tokens": tokens})
+            return await self.dialect.send(self._client, request, tokens)
         shortened = msgspec.structs.replace(request, forced_tokens=min(tokens, request.forced_tokens))
-        return await self._client.stream(self.dialect.body(shortened))
+        return await self.dialect.send(self._client, shortened)
 
     def _blamed(self, failure: RequestFailure, request: Request) -> set[str]:
         if failure.status not in (400, 422) or failure.kind == TOO_LONG:
             return set()
-        sent = self.dialect.body(request).keys() & (set(EXTENSIONS) - self.dialect.sampling.extra_body.keys())
+        sent = self.dialect.chat_body(request).keys() & (set(EXTENSIONS) - self.dialect.sampling.extra_body.keys())
         named = {name for name in sent if name in failure.message}
         return named or (set() if TOOL_CALLING_OFF.search(failure.message) else sent)
 

@@ -64,11 +64,15 @@ def _telling_pairs(workload: Workload, thinking: bool) -> Iterator[tuple[Request
     """Steps that extend the one before: the first for each way of doing so, since templates go by roles."""
     seen = set()
     for task in range(min(TASKS_SEARCHED, workload.count or TASKS_SEARCHED)):
-        for earlier, later in pairwise(islice(_chat_requests(workload, task, thinking), STEPS_SEARCHED)):
+        for earlier, later in step_pairs(workload, task, thinking):
             way = (frozenset(map(_kind, earlier.messages)), _kind(earlier.messages[-1]), _kind(later.messages[-1]))
             if later.shared_tokens is None and way not in seen:
                 seen.add(way)
                 yield earlier, later
+
+
+def step_pairs(workload: Workload, task: int, thinking: bool = False) -> Iterator[tuple[Request, Request]]:
+    return pairwise(islice(_chat_requests(workload, task, thinking), STEPS_SEARCHED))
 
 
 def _chat_requests(workload: Workload, task: int, thinking: bool) -> Iterator[Request]:
@@ -86,7 +90,7 @@ def _kind(message: Message) -> tuple[str, bool]:
 
 
 async def _tokenize(client: Client, dialect: Dialect, request: Request, **options: bool) -> list[int]:
-    chat = dialect.body(request)
+    chat = dialect.chat_body(request)
     body = {name: chat[name] for name in _TEMPLATE_FIELDS if name in chat}
     body["messages"] = list(map(_with_current_names, chat["messages"]))
     page = await client.post(client.endpoint.root("tokenize"), body | options)

@@ -49,6 +49,7 @@ def subtitle(summary: Summary) -> str:
         ", ".join(filter(None, (f"{summary.replicas} replicas", summary.routing))) if summary.replicas > 1 else None,
         _load(summary),
         "task suite" if summary.workload == "graded" and summary.solved_basis != "graded" else summary.workload,
+        summary.api and f"{summary.api} API",
         seconds(summary.wall_s),
     ]
     return " · ".join(filter(None, parts))

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -18,10 +19,12 @@ from loadgen.sim.simulation import Simulation
 from loadgen.sim.stand_in import prompts
 from loadgen.sim.stand_in.answers import AnswerBook
 from loadgen.sim.stand_in.metrics import Metrics
-from loadgen.sim.stand_in.protocol import ApiError, Body, output_limit, read_body, required
+from loadgen.sim.stand_in.protocol import ApiError, Body, output_limit, plain_message, read_body, required
 from loadgen.sim.stand_in.realtime import Generation, RealTimeEngine
-from loadgen.sim.stand_in.replies import StreamedReply, filler_message
+from loadgen.sim.stand_in.replies import DealtReply, filler_message
 from loadgen.sim.timing.cost import StepCost
+from loadgen.workload.apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Api, responses
+from loadgen.workload.apis.replies import ReplyWriter
 from loadgen.workload.messages import Message
 from loadgen.workload.suite.families import Suite
 
@@ -56,7 +59,9 @@ class StandIn:
     def application(self) -> web.Application:
         app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
         app.cleanup_ctx.append(self._running)
-        app.router.add_post("/v1/chat/completions", self._chat)
+        for api in (CHAT, MESSAGES, RESPONSES):
+            app.router.add_post(f"/v1/{api.route}", partial(self._chat, api))
+        app.router.add_post("/v1/messages/count_tokens", self._count_tokens)
         app.router.add_post("/v1/completions", self._completion)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_get("/v1/models", self._models)
@@ -74,15 +79,15 @@ class StandIn:
         with suppress(asyncio.CancelledError):
             await engines
 
-    async def _chat(self, http: web.Request) -> web.StreamResponse:
-        received_s, body = self._clock.now(), await self._body(http)
-        messages = [message.plain() for message in required(body.messages, "messages")]
+    async def _chat(self, api: Api, http: web.Request) -> web.StreamResponse:
+        received_s, body = self._clock.now(), await self._body(http, api)
+        messages = list(map(plain_message, required(body.messages, "messages")))
         prompt = prompts.chat_prompt(messages, body.tools or ())
         limit = output_limit(body, tokens_in(prompt), self._server.engine.max_model_len)
         may_act = body.tools and body.tool_choice != "none" and not (body.ignore_eos or body.min_tokens)
         message = await self._answers.reply(messages, body.cache_salt) if may_act else None
         message = message or _filler(body, limit)
-        return await self._answer(http, body, prompt, message, prompts.reply_segment(message), limit, received_s)
+        return await self._answer(http, api, body, prompt, message, prompts.reply_segment(message), limit, received_s)
 
     async def _completion(self, http: web.Request) -> web.StreamResponse:
         received_s, body = self._clock.now(), await self._body(http)
@@ -91,11 +96,12 @@ class StandIn:
         limit = output_limit(body, tokens_in(prompt), self._server.engine.max_model_len)
         message = _filler(body, limit)
         output = Segment(prompts.GENERATED, prompts.reply_segment(message).tokens)
-        return await self._answer(http, body, prompt, message, output, limit, received_s)
+        return await self._answer(http, COMPLETIONS, body, prompt, message, output, limit, received_s)
 
     async def _answer(
         self,
         http: web.Request,
+        api: Api,
         body: Body,
         prompt: Prompt,
         message: Message,
@@ -103,16 +109,19 @@ class StandIn:
         limit: int,
         received_s: float,
     ) -> web.StreamResponse:
+        writer = api.writer(body.model or self._names[0], body.stream_options)
+        if isinstance(writer, responses.Writer) and not self._server.release.apis.responses_end_incomplete:
+            writer.length_event = "completed"
         await self._clock.sleep_until(received_s + self._cost.frontend_s(tokens_in(prompt)))
         engine = min(range(len(self._clocks)), key=lambda number: self._clocks[number].requests)
         with self._clocks[engine].generate(prompts.salted(prompt, body.cache_salt), output, limit) as generation:
-            reply = StreamedReply(body, body.model or self._names[0], message, generation.request, output.tokens)
+            reply = DealtReply(message, generation.request, output.tokens, bool(body.return_token_ids))
             progress = self._observed(engine, generation, received_s)
             if body.stream:
-                return await _stream(http, reply, progress)
+                return await _stream(http, writer, reply, progress)
             async for _ in progress:
                 pass
-            return _json(reply.whole())
+            return _json(writer.whole(reply.piece(generation.request.output_tokens)))
 
     async def _observed(self, engine: int, generation: Generation, received_s: float) -> AsyncIterator[int]:
         queued_s, last_s = self._clock.now(), None
@@ -129,9 +138,14 @@ class StandIn:
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         body = await self._body(http)
-        messages = [message.plain() for message in body.messages or ()]
+        messages = list(map(plain_message, body.messages or ()))
         prompt = prompts.chat_prompt(messages, body.tools or ()) if messages else self._raw_prompt(body)
         return _json({"count": tokens_in(prompt), "max_model_len": self._server.engine.max_model_len})
+
+    async def _count_tokens(self, http: web.Request) -> web.Response:
+        body = await self._body(http, MESSAGES)
+        prompt = prompts.chat_prompt(list(map(plain_message, body.messages or ())), body.tools or ())
+        return _json({"input_tokens": tokens_in(prompt)})
 
     async def _models(self, _: web.Request) -> web.Response:
         server = self._server
@@ -158,8 +172,8 @@ class StandIn:
     async def _metrics_page(self, _: web.Request) -> web.Response:
         return web.Response(body=self._metrics.page(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    async def _body(self, http: web.Request) -> Body:
-        body = read_body(await http.read())
+    async def _body(self, http: web.Request, api: Api = CHAT) -> Body:
+        body = read_body(await http.read(), api, self._server.release.apis)
         if body.model and body.model not in self._names:
             raise ApiError(f"The model `{body.model}` does not exist.", "model", 404)
         return body
@@ -174,21 +188,20 @@ def _filler(body: Body, limit: int) -> Message:
     return filler_message(limit if body.ignore_eos else min(limit, max(body.min_tokens, FILLER_TOKENS - 1)))
 
 
-async def _stream(http: web.Request, reply: StreamedReply, progress: AsyncIterator[int]) -> web.StreamResponse:
+async def _stream(
+    http: web.Request, writer: ReplyWriter, reply: DealtReply, progress: AsyncIterator[int]
+) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
     with suppress(ConnectionError):
         await response.prepare(http)
+        await response.write(b"".join(map(writer.framed, writer.opening())))
         try:
             async for tokens in progress:
-                await response.write(b"".join(map(_event, reply.events(tokens))))
+                await response.write(b"".join(map(writer.framed, writer.events(reply.piece(tokens)))))
         except ApiError as error:
-            await response.write(_event(error.body))
-        await response.write_eof(b"data: [DONE]\n\n")
+            await response.write(writer.framed(writer.error(error.details)))
+        await response.write_eof(writer.closing)
     return response
-
-
-def _event(content: object) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
 def _json(content: object, status: int = 200) -> web.Response:
@@ -201,7 +214,10 @@ async def _health(_: web.Request) -> web.Response:
 
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    writer = MESSAGES.writer if "/messages" in request.path else CHAT.writer
     try:
         return await handler(request)
+    except msgspec.ValidationError as error:
+        return _json(writer.error(ApiError(f"The request cannot be read: {error}").details), 400)
     except ApiError as error:
-        return _json(error.body, error.status)
+        return _json(writer.error(error.details), error.status)

@@ -6,6 +6,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from loadgen.core.records import Count, Positive
+from loadgen.core.vllm.releases.release import ApiRules
+from loadgen.workload.apis import MESSAGES, RESPONSES, Api
+from loadgen.workload.apis.replies import ChatMessage, Json, StreamOptions, as_text, text_in, texts_in
 from loadgen.workload.messages import Message
 
 T = TypeVar("T")
@@ -17,38 +20,7 @@ class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.status = status
-        self.body = {"error": {"message": message, "type": _ERROR_TYPES[status], "param": param, "code": status}}
-
-
-class _CalledFunction(Struct):
-    name: str
-    arguments: str = ""
-
-
-class _Call(Struct):
-    function: _CalledFunction
-
-
-class _ContentPart(Struct):
-    text: str  # images and sound are not modelled, so their parts are refused
-
-
-class ChatMessage(Struct):
-    role: str
-    content: str | list[_ContentPart] | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
-
-    def plain(self) -> Message:
-        text = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        reasoning, calls = self.reasoning or self.reasoning_content, msgspec.to_builtins(self.tool_calls or [])
-        return {"role": self.role, "content": text or "", "reasoning": reasoning, "tool_calls": calls}
-
-
-class StreamOptions(Struct):
-    include_usage: bool | None = False
-    continuous_usage_stats: bool | None = False
+        self.details = {"message": message, "type": _ERROR_TYPES[status], "param": param, "code": status}
 
 
 class Body(Struct, kw_only=True):
@@ -70,16 +42,35 @@ class Body(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=1)] | None = None
     logprobs: bool | int | None = None
     prompt_logprobs: int | None = None
+    previous_response_id: str | None = None
 
 
-def read_body(data: bytes) -> Body:
+def read_body(data: bytes, api: Api, rules: ApiRules) -> Body:
     try:
-        body = msgspec.json.decode(data, type=Body)
+        body = msgspec.convert(api.to_chat(msgspec.json.decode(data, type=Json)), Body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(f"The request cannot be read: {error}") from error
+    if (api is MESSAGES and not rules.messages_min_tokens) or (api is RESPONSES and not rules.responses_min_tokens):
+        body.min_tokens = 0
+    if body.previous_response_id:
+        raise ApiError("The stand-in server stores no responses, like vLLM by default.", "previous_response_id", 404)
     if body.prompt_logprobs is not None or not (body.logprobs is None or body.logprobs is False):
         raise ApiError("This is loadgen's stand-in server: it runs no model, so it has no logprobs.", "logprobs")
     return body
+
+
+def plain_message(message: ChatMessage) -> Message:
+    if None in texts_in(message.content):
+        raise ApiError("The stand-in server models only text, and no images or sound.", "messages")
+    calls = [
+        {"name": call.function.name, "arguments": as_text(call.function.arguments)} for call in message.tool_calls or ()
+    ]
+    return {
+        "role": message.role,
+        "content": text_in(message.content),
+        "reasoning": message.reasoning or message.reasoning_content or None,
+        "tool_calls": [{"function": call} for call in calls],
+    }
 
 
 def required(value: T | None, name: str) -> T:

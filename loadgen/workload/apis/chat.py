@@ -1,10 +1,25 @@
 """OpenAI's chat completions, and the plain completions to which token ids are sent."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 
 from msgspec import Struct
 
-from loadgen.workload.apis.replies import ChatCall, ChatMessage, Function, Json, ReplyReader, Usage, as_text, read_as
+from loadgen.workload.apis.replies import (
+    DONE,
+    ChatCall,
+    ChatMessage,
+    Function,
+    Json,
+    ReplyReader,
+    ReplyWriter,
+    Usage,
+    as_text,
+    read_as,
+)
+from loadgen.workload.conversation import Reply
+from loadgen.workload.messages import assistant_message
 
 
 class _CallDelta(Struct, gc=False):
@@ -45,6 +60,7 @@ class Reader(ReplyReader[_Chunk]):
     """Of several choices, it keeps the first."""
 
     event_type = _Chunk
+    last_event = re.compile(rb"\[DONE\]\r?\n")
 
     def __init__(self) -> None:
         super().__init__()
@@ -103,4 +119,70 @@ class Reader(ReplyReader[_Chunk]):
             call.id = call.id or part.id or ""
             if part.function:
                 call.name = call.name or part.function.name or ""
-                call.arguments.append(as_text(part.function.arguments or ""))
+                call.arguments.append(as_text(part.function.arguments))
+
+
+class CompletionWriter(ReplyWriter):
+    closing = b"data: %b\n\n" % DONE
+    _prefix, _whole_kind, _chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def events(self, piece: Reply) -> Iterator[Json]:
+        yield self._chunk(piece, [_choice(piece, self._delta(piece))])
+        if piece.finish_reason and self._options.include_usage:
+            yield self._chunk(piece, []) | _usage(piece)
+
+    def whole(self, reply: Reply) -> Json:
+        return self._head(self._whole_kind) | {"choices": [_choice(reply, self._content(reply))]} | _usage(reply)
+
+    def _content(self, reply: Reply) -> Json:
+        return {"text": reply.text}
+
+    def _delta(self, piece: Reply) -> Json:
+        return {"text": piece.text}
+
+    def _chunk(self, piece: Reply, choices: list[Json]) -> Json:
+        running_usage = self._options.include_usage and self._options.continuous_usage_stats
+        return self._head(self._chunk_kind) | {"choices": choices} | (_usage(piece) if running_usage else {})
+
+    def _head(self, kind: str) -> Json:
+        return {"id": f"{self._prefix}-{self._id}", "object": kind, "created": self._created, "model": self._model}
+
+
+class Writer(CompletionWriter):
+    _prefix, _whole_kind, _chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _calls = 0
+    _begun = False
+
+    def events(self, piece: Reply) -> Iterator[Json]:
+        if not self._begun:
+            self._begun = True
+            nothing = Reply(prompt_tokens=piece.prompt_tokens, output_tokens=0, cached_tokens=piece.cached_tokens)
+            yield self._chunk(nothing, [_choice(nothing, {"delta": {"role": "assistant", "content": ""}})])
+        yield from super().events(piece)
+
+    def _content(self, reply: Reply) -> Json:
+        return {
+            "message": {"tool_calls": []} | assistant_message(reply.text, reply.calls) | {"content": reply.text or None}
+        }
+
+    def _delta(self, piece: Reply) -> Json:
+        delta: Json = {"content": piece.text or None}
+        for call in piece.calls:
+            self._calls += bool(call.name)
+            part: Json = {"index": self._calls - 1, "function": {"arguments": call.arguments}}
+            if call.name:
+                part |= {"id": call.id, "type": "function"}
+                part["function"]["name"] = call.name
+            delta.setdefault("tool_calls", []).append(part)
+        return {"delta": delta}
+
+
+def _choice(reply: Reply, content: Json) -> Json:
+    ending = {"logprobs": None, "finish_reason": reply.finish_reason, "token_ids": reply.token_ids or None}
+    return {"index": 0} | content | ending
+
+
+def _usage(reply: Reply) -> Json:
+    prompt, output = reply.prompt_tokens or 0, reply.output_tokens or 0
+    counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+    return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": reply.cached_tokens}}}

@@ -1,8 +1,12 @@
-"""Reading a reply in any API: from a stream's bytes, from its events, or from a whole body."""
+"""What the APIs have in common: chat's messages, token counts, and the reading and writing of replies."""
 
 import json
+import re
+import time
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar
+from uuid import uuid4
 
 import msgspec
 from msgspec import Meta, Struct
@@ -96,14 +100,21 @@ class Usage(Struct, gc=False):
         return Counts(prompt_tokens, output_tokens, max((n for n in cached if n is not None), default=None))
 
 
+class StreamOptions(Struct):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
 class ReplyReader(ABC, Generic[E]):
     """Gathers one reply. A value of the wrong type raises `msgspec.ValidationError`."""
 
     event_type: type[E]
+    last_event: ClassVar[re.Pattern[bytes]]  # finds the end of a stream before it is parsed
 
     def __init__(self) -> None:
         self.events = 0
         self.chunks = 0  # events that carried output: text, reasoning, part of a tool call, or token ids
+        self.begun = False  # vLLM has the first token, even if its parsers hold that back. Others may say so earlier
         self.done = False
         self.error: object = None
         self.finish_reason: str | None = None  # in chat's words
@@ -131,7 +142,7 @@ class ReplyReader(ABC, Generic[E]):
             text=text_in(message.content),
             reasoning={key: text for key, text in reasoning.items() if text},
             calls=[
-                ToolCall(str(call.id or ""), call.function.name or "", as_text(call.function.arguments or ""))
+                ToolCall(str(call.id or ""), call.function.name or "", as_text(call.function.arguments))
                 for call in message.tool_calls or ()
             ],
             token_ids=self.token_ids,
@@ -198,19 +209,59 @@ class ReplyReader(ABC, Generic[E]):
             raise Unreadable(f"An event of the stream cannot be read: {error}") from error
 
 
+class ReplyWriter(ABC):
+    """Writes one reply as vLLM does. A piece of a reply holds what is new, and the counts so far.
+
+    In a piece, a call with a name opens, and one without goes on with the last.
+    """
+
+    closing = b""
+
+    def __init__(self, model: str, options: StreamOptions | None = None) -> None:
+        self._model, self._options = model, options or StreamOptions()
+        self._id, self._created = uuid4().hex[:16], int(time.time())
+
+    def opening(self) -> Iterator[Json]:
+        """The events that come before the prefill."""
+        return iter(())
+
+    @abstractmethod
+    def events(self, piece: Reply) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def whole(self, reply: Reply) -> Json: ...
+
+    @staticmethod
+    def error(details: Json) -> Json:
+        return {"error": details}
+
+    @staticmethod
+    def framed(event: Json) -> bytes:
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        return b"%bdata: %b\n\n" % (name.encode(), msgspec.json.encode(event))
+
+
+def only(fields: Json, *names: str) -> Json:
+    return {name: fields[name] for name in names if fields.get(name) is not None}
+
+
+def without(fields: Json, *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
 def read_as(kind: type[T], value: object) -> T:
     """Loggers may keep a number as text."""
     return msgspec.convert(value, kind, strict=False)
 
 
 def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def texts_in(content: object) -> list[str | None]:
     """The text of each part of a message's content, or None for a part without any."""
     if not _is_parts(content):  # text, or a tool's result that was logged before it was made text
-        return ["" if content is None else as_text(content)]
+        return [as_text(content)]
     parts = [_Part(text=part) if isinstance(part, str) else part for part in read_as(list[_Part | str], content)]
     if foreign := next((part.type for part in parts if part.type in ("tool_use", "tool_result")), None):
         raise msgspec.ValidationError(f"a {foreign} part is in Anthropic's format, among messages in OpenAI's")

@@ -24,6 +24,7 @@ class CallText(Struct, gc=False):
     follows: str | None = None  # the `reply_id` of a call whose messages and reply the server puts before `turns`
     instructions: Turn | None = None  # a system prompt that stands first, and that no later call inherits
     max_tokens: int | None = None
+    body: Message | None = None  # the logged request itself, where it holds just this prompt
 
 
 class Call(Struct, kw_only=True, gc=False):

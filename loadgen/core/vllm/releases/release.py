@@ -23,6 +23,15 @@ class MetricRules:
     verified_tokens: bool = since("0.35")
 
 
+@dataclass(frozen=True, kw_only=True)
+class ApiRules:
+    """What only some releases' Messages and Responses APIs do."""
+
+    messages_min_tokens: bool = since("0.34")
+    responses_min_tokens: bool = since("0.36")
+    responses_end_incomplete: bool = since("0.33")  # before, the last event was `completed` at the length limit too
+
+
 @dataclass(frozen=True)
 class Release:
     version: str  # such as 0.36
@@ -31,6 +40,7 @@ class Release:
     sizing: SizingRules = field(compare=False, repr=False)
     drafting: DraftingRules = field(compare=False, repr=False)
     metrics: MetricRules = field(compare=False, repr=False)
+    apis: ApiRules = field(compare=False, repr=False)
     stands_for: str | None = field(default=None, compare=False)  # a release that is older or newer than all known ones
 
     def __str__(self) -> str:
@@ -64,7 +74,9 @@ class Release:
     def of(cls, table: FlagTable) -> Self:
         number = number_of(table.version)
         rules = rules_of(SchedulerRules, number), rules_of(SizingRules, number), rules_of(DraftingRules, number)
-        return cls(release_name(table.version), table, *rules, rules_of(MetricRules, number))
+        return cls(
+            release_name(table.version), table, *rules, rules_of(MetricRules, number), rules_of(ApiRules, number)
+        )
 
 
 RELEASES = {release.version: release for release in map(Release.of, TABLES)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct, ValidationError
 
-from loadgen.workload.apis import anthropic, chat, responses
+from loadgen.workload.apis import CHAT, MESSAGES, RESPONSES, Api, anthropic, chat, responses
 from loadgen.workload.apis.replies import ChatMessage, ReplyReader, read_as
 from loadgen.workload.traces.calls import Call, CallText, CallUsage
 from loadgen.workload.traces.chat_format import Tools, Turn, tool_schemas, turn_of
@@ -25,11 +25,13 @@ class _RequestBody(Struct):
     functions: Tools = None  # the form before `tools`
 
 
-def call_of(request: object, response: object, record: Record) -> Call:
-    """`response` is a body, a stream's events or its text. Either may be missing."""
+def call_of(request: object, response: object, record: Record, api: Api | None = None) -> Call:
+    """`response` is a body, a stream's events or its text. Either may be missing. `api` is that of a logged route."""
     with _blaming(record):
         call = answered(_read_reply(unquoted(response)), record)
-    call.request = text_of(request, record) if request else None
+    if request:
+        call.api = (api or _api_of(request, response)).name
+        call.request = text_of(request, record, call.api)
     return call
 
 
@@ -55,10 +57,10 @@ def is_request(body: object, response: object = None) -> bool:
     return isinstance(items, str) and (answered or any(key in body for key in _RESPONSES_KEYS))
 
 
-def text_of(request: object, record: Record) -> CallText | None:
+def text_of(request: object, record: Record, api: str) -> CallText | None:
     body = record.read(_RequestBody, request)
     turns = item_turns(body.input, record) if body.messages is None else turns_of(body.messages, record)
-    system = body.system or body.instructions
+    system = anthropic.without_billing_header(body.system) if api == MESSAGES.name else body.system or body.instructions
     salt = found(request, "cache_salt", "extra_body.cache_salt")
     text = CallText(
         turns,
@@ -68,6 +70,8 @@ def text_of(request: object, record: Record) -> CallText | None:
         instructions=turn_of(ChatMessage("system", system), record) if system else None,
         max_tokens=reply_limit(request),
     )
+    if isinstance(request, dict) and not (text.follows or isinstance(body.tools, str)):
+        text.body = request
     return text if turns or text.follows else None
 
 
@@ -86,6 +90,14 @@ def item_turns(items: object, record: Record) -> list[Turn]:
     """Of the items of a Responses request."""
     with _blaming(record):
         return [turn_of(message, record) for message in responses.as_chat(items)]
+
+
+def _api_of(request: object, response: object) -> Api:
+    if not isinstance(request, dict):
+        return CHAT
+    if request.get("messages") is None:
+        return RESPONSES
+    return MESSAGES if anthropic.is_own(request) or found(response, "type") == "message" else CHAT
 
 
 def _read_reply(response: object) -> ReplyReader[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from loadgen.workload.apis import api_at
 from loadgen.workload.traces.calls import Call, CallUsage
 from loadgen.workload.traces.dialects.bodies import call_of, is_request
 from loadgen.workload.traces.dialects.usage import usage_of
@@ -43,8 +44,7 @@ def request_in(fields: dict[str, Any]) -> dict[str, Any] | None:
 def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
     for record in records:
         fields = record.fields
-        route = str(found(fields, "request.url", "url", "request.path", "path")).partition("?")[0]
-        if (request := request_in(fields)) is None or route.endswith(_NOT_A_CALL):
+        if (request := request_in(fields)) is None or _route(fields).endswith(_NOT_A_CALL):
             notes.add("Records without `messages` {} are no chat requests, and were skipped.", record.where)
         else:
             yield logged_call(request, record)
@@ -54,11 +54,13 @@ def logged_call(request: dict[str, Any], record: Record) -> Call:
     fields = record.fields
     answer = {key: fields[key] for key in ("choices", "usage") if key in fields}
     response = found(fields, *_RESPONSES) or {}
-    call = call_of(request, answer | response if isinstance(response, dict) else response, record)
+    response = answer | response if isinstance(response, dict) else response
+    call = call_of(request, response, record, api_at(_route(fields)))
     if call.usage == CallUsage():
         call.usage = usage_of(found(fields, "usage", "response.usage"), record)
     if call.request and not call.reply and len(turns := call.request.turns) > 1 and turns[-1].role == "assistant":
         *call.request.turns, call.reply = turns
+        call.request.body = None
     call.failed |= bool(found(fields, "error", "response.error")) or any(
         _is_failure(found(fields, s)) for s in _STATUSES
     )
@@ -71,6 +73,10 @@ def logged_call(request: dict[str, Any], record: Record) -> Call:
             call.start_s = call.end_s - taken_s
     call.session, call.replica = record.name(*_SESSIONS), record.name(*_REPLICAS)
     return call
+
+
+def _route(fields: dict[str, Any]) -> str:
+    return str(found(fields, "request.url", "url", "request.path", "path")).partition("?")[0]
 
 
 def _is_failure(status: object) -> bool:

@@ -6,8 +6,9 @@ from array import array
 from collections.abc import Iterable, Sequence
 from math import inf
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
+from loadgen.workload.apis import APIS
 from loadgen.workload.messages import Message
 from loadgen.workload.tokens import Piece, TokenCounter, message_pieces, tool_pieces
 from loadgen.workload.traces.calls import Call, CallText
@@ -57,6 +58,7 @@ class DigestedCall(Struct, gc=False):
     reply_calls: int = 0
     reply_json: bytes | None = None  # where text is kept
     max_tokens: int | None = None
+    own_prompt: dict[str, Raw | list[Raw]] | None = None  # in the fields of its own API, where all text is kept
 
     @property
     def counted_tokens(self) -> int:
@@ -88,6 +90,7 @@ class Digester:
         self._digests: dict[int, Digest] = {}
         self._responses: dict[str, tuple[Digest, ...]] = {}
         self._last_tools: tuple[Sequence[Message], Digest | None] = ((), None)
+        self._own_parts: dict[bytes, Raw] = {}
         self._calls = 0
 
     def knows(self, reply_id: str) -> bool:
@@ -127,6 +130,15 @@ class Digester:
             self._last_tools = text.tools, self._tools(text.tools) if text.tools else None
         digested.tools = self._last_tools[1]
         digested.salt, digested.max_tokens = text.salt, text.max_tokens
+        if text.body and call.api and self._text_bytes == inf and (own_prompt := APIS[call.api].own_prompt):
+            digested.own_prompt = {
+                name: list(map(self._own_part, value)) if isinstance(value, list) else self._own_part(value)
+                for name, value in own_prompt(text.body).items()
+            }
+
+    def _own_part(self, value: object) -> Raw:
+        """Each request repeats the parts of those before it, so each is held once."""
+        return self._own_parts.setdefault(text := self._json(value), Raw(text))
 
     def _message(self, turn: Turn, where: str) -> Digest:
         if (digest := self._digests.get(key := hash(turn))) is None:
