@@ -5,12 +5,12 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from io import TextIOWrapper
+from io import Self, TextIOWrapper
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import Self, TextIO, TypeVar
 
 import msgspec
 
@@ -126,6 +126,24 @@ class JsonLinesFile:
     def close(self) -> None:
         with writing(self._path):
             self._file.close()
+
+
+class RecordFiles:
+    """A `JsonLinesFile` for each type of record."""
+
+    def __init__(self, folder: Path, names: Mapping[type, str]) -> None:
+        self.folder = folder
+        self._files = {kind: JsonLinesFile(folder / name) for kind, name in names.items()}
+
+    def add(self, record: object) -> None:
+        self._files[type(record)].add(record)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for file in self._files.values():
+            file.close()
 
 
 def pretty_json(value: object) -> bytes:

@@ -1,21 +1,20 @@
 """Writing a run to a folder as it goes, and reading one back, however it ended."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from loadgen.core.errors import InputError
-from loadgen.core.files import JsonLinesFile, decode_json, numbered_lines, pretty_json, read_stored, write_atomically
+from loadgen.core.files import RecordFiles, decode_json, numbered_lines, pretty_json, read_stored, write_atomically
 from loadgen.core.records import (
     FORMAT,
     TOO_LONG,
     Outcome,
-    Record,
     Run,
     RunInfo,
     Sample,
@@ -29,7 +28,7 @@ from loadgen.core.workload_file import TaskLine, line_of, shapes_of
 T = TypeVar("T")
 
 OPEN_TASKS = "open_tasks.jsonl"  # of a capture that has not stopped: its conversations so far, as in workload.jsonl
-_FILES = {StepRecord: "steps.jsonl", TaskRecord: "tasks.jsonl", Sample: "samples.jsonl", TaskShape: "workload.jsonl"}
+_FILES = {StepRecord: "steps.jsonl", TaskRecord: "tasks.jsonl", Sample: "samples.jsonl", TaskLine: "workload.jsonl"}
 
 
 def check_unused(out: Path | None) -> None:
@@ -54,27 +53,19 @@ def new_folder(out: Path | None, label: str) -> Path:
     return folder
 
 
-class RunWriter:
+class RunWriter(RecordFiles):
     """A `RecordSink` that hands each record to the operating system at once, so a killed client loses none."""
 
     def __init__(self, folder: Path, info: RunInfo) -> None:
-        self.folder = folder
-        self._files = {kind: JsonLinesFile(folder / name) for kind, name in _FILES.items()}
+        super().__init__(folder, _FILES)
         self.save_info(info)
 
-    def add(self, record: Record) -> None:
-        self._files[type(record)].add(line_of(record) if isinstance(record, TaskShape) else record)
+    def add(self, record: object) -> None:
+        super().add(line_of(record) if isinstance(record, TaskShape) else record)
 
     def save_info(self, info: RunInfo) -> None:
         stored = msgspec.structs.replace(info, warning_parts=[warning.parts for warning in info.warnings])
         write_atomically(self.folder / "run.json", pretty_json(stored))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for file in self._files.values():
-            file.close()
 
 
 def write_run(folder: Path, run: Run) -> None:
@@ -166,6 +157,12 @@ def _check_no_step_is_lost(run: Run, folder: Path) -> None:
             raise InputError(f"{folder / 'steps.jsonl'} lacks steps of task {task.task}. Copy the whole folder again.")
 
 
+def outcome_of_cut_task(steps: Iterable[StepRecord]) -> Outcome:
+    if (failure := next((step for step in steps if step.failed), None)) is None:
+        return "unfinished"
+    return "too_long" if failure.error_kind == TOO_LONG else "errored"
+
+
 def _with_missing_outcomes(run: Run, *, derive: bool) -> list[TaskRecord]:
     """Add a record for each task that has none: it is unfinished, unless outcomes are to be derived from the steps."""
     tasks = {task.task: task for task in run.tasks}
@@ -176,11 +173,8 @@ def _with_missing_outcomes(run: Run, *, derive: bool) -> list[TaskRecord]:
             unrecorded[step.task].append(step)
     for number, steps in unrecorded.items():
         shape = shapes.get(number)
-        failure = next((step for step in steps if step.failed), None)
-        outcome: Outcome = "unfinished"
-        if failure:
-            outcome = "too_long" if failure.error_kind == TOO_LONG else "errored"
-        elif derive and shape and len(steps) >= len(shape.all_steps):
+        outcome = outcome_of_cut_task(steps)
+        if outcome == "unfinished" and derive and shape and len(steps) >= len(shape.all_steps):
             outcome = "completed"
         tasks[number] = TaskRecord(
             task=number,

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from loadgen.core.errors import InputError
-from loadgen.core.files import JsonLinesFile, decode_json, numbered_lines, pretty_json, read_stored, write_atomically
+from loadgen.core.files import RecordFiles, decode_json, numbered_lines, pretty_json, read_stored, write_atomically
 from loadgen.core.records import Count, Positive, ServerInfo, Status
 from loadgen.core.warnings import Caveat
 
@@ -109,28 +109,17 @@ class Recording:
         return [reply for reply in self.replies.values() if reply.part == part.name]
 
 
-class RecordingWriter:
+class RecordingWriter(RecordFiles):
     def __init__(self, folder: Path, info: RecordingInfo) -> None:
-        self._folder = folder
+        super().__init__(folder, {RecordedReply: "replies.jsonl", Score: "scores.jsonl"})
         self._info = info
-        self._files = {
-            RecordedReply: JsonLinesFile(folder / "replies.jsonl"),
-            Score: JsonLinesFile(folder / "scores.jsonl"),
-        }
         self.save_info()
 
-    def add(self, record: RecordedReply | Score) -> None:
-        self._files[type(record)].add(record)
-
     def save_info(self) -> None:
-        write_atomically(self._folder / "recording.json", pretty_json(self._info))
-
-    def __enter__(self) -> Self:
-        return self
+        write_atomically(self.folder / "recording.json", pretty_json(self._info))
 
     def __exit__(self, *_: object) -> None:
-        for file in self._files.values():
-            file.close()
+        super().__exit__()
         self.save_info()
 
 

@@ -8,7 +8,7 @@ from loadgen.core.records import ServerInfo
 from loadgen.core.vllm.draft_methods import method_named
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
-from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.core.vllm.server_settings import read_settings, speculative_config
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.study.arm import Arm
 from loadgen.study.results import Role
@@ -18,6 +18,8 @@ BLOCKS_FLAG = "num-gpu-blocks-override"
 SEQUENCES_FLAG = "max-num-seqs"
 DEFAULT_SEQUENCES = (256, 1024)  # vLLM chooses by the card
 SMALLEST_CUT = 0.01  # two launches of one server can differ by less
+# Only these are read, since a real server may have others whose values the simulator would refuse.
+_IN_FLIGHT_FLAGS = ("max-num-batched-tokens", "pipeline-parallel-size", "async-scheduling", "async-scheduling-depth")
 
 
 @dataclass
@@ -92,13 +94,12 @@ def resized(control: Arm, reported: ServerInfo) -> Arm | None:
     return None if blocks == pool.blocks else replace(control, flags=_with_blocks(control.flags, pool, blocks))
 
 
-def _in_flight(arm: Arm) -> object:
-    """What sets how many tokens are scheduled and not yet done."""
+def _in_flight(arm: Arm) -> tuple[int | None, int]:
+    """The tokens of a step, and how many steps are scheduled and not yet done."""
     flags = arm.flags or Flags()
     method = method_named((speculative_config(flags) or {}).get("method"), arm.release)
-    overlapped = flags.values.get("async-scheduling") is not False and not (method and method.on_host)
-    depth = overlapped and (flags.text("async-scheduling-depth") or "2")
-    return flags.text("max-num-batched-tokens"), flags.text("pipeline-parallel-size") or "1", depth
+    settings = read_settings(Flags({name: flags.values[name] for name in _IN_FLIGHT_FLAGS if name in flags}))
+    return settings.max_num_batched_tokens, settings.steps_in_flight(method)
 
 
 def _control(candidate: Arm, role: Role, model: Arm, pool: KvPool, context: int, tokens: int) -> Arm:

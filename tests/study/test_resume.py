@@ -1,8 +1,6 @@
 import hashlib
 import json
 import shutil
-import time
-from datetime import UTC, datetime
 
 import pytest
 
@@ -143,18 +141,14 @@ def as_release_0_1_0_stored_it(launch, url, trace):
     write(launch / "launch.json", json.dumps(record))
 
 
-@pytest.mark.parametrize("trace", ["traces", "traces/a.jsonl"])
-def test_a_study_that_the_release_measured_resumes_until_something_changes(project, trace):
+def test_a_launch_of_format_1_is_measured_again_and_still_opens(project):
     with MockVllm() as server:
-        file = scenario(project, arms={"only": {"url": server.url}}, workload={"trace": trace, "agents": 1})
-        loadgen.run_study(file, out=project / "out")
-        as_release_0_1_0_stored_it(launch := project / "out/only/launch-1", server.url, project / trace)
-        loadgen.run_study(file, out=project / "out")
-        assert not was_redone(project / "out")
-        began = datetime.fromisoformat(json.loads((launch / "agents/run.json").read_text())["started_at"])
-        time.sleep(max(0, 1.1 - (datetime.now(UTC) - began).total_seconds()))
+        file = scenario(project, arms={"only": {"url": server.url}}, workload={"trace": "traces", "agents": 1})
+        first = loadgen.run_study(file, out=project / "out").arms["only"]
+        as_release_0_1_0_stored_it(project / "out/only/launch-1", server.url, project / "traces")
         write(project / "traces/a.jsonl", tasks(3))
         assert loadgen.run_study(file, out=project / "out").arms["only"].tasks == 3
+    assert loadgen.read_summary(project / "out/earlier/only/launch-1.1/agents").wall_s == first.wall_s
 
 
 @pytest.mark.parametrize(

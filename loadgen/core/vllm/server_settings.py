@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.records import Count, Positive, Share
 from loadgen.core.secrets import shown
+from loadgen.core.vllm.draft_methods import DraftMethod
 from loadgen.core.vllm.flags import Flags, expand_size
 from loadgen.core.vllm.manifests import config_words
 from loadgen.core.vllm.releases.flag_table import SWITCHES, TABLES, WITH_MANY_VALUES
@@ -139,6 +140,12 @@ class ServerSettings(Struct, kw_only=True, frozen=True, rename="kebab"):
         if self.kv_offloading_size is None:
             return self.kv_transfer_config.get("kv_connector")
         return NATIVE_CONNECTOR if self.kv_offloading_backend == "native" else "LMCacheMPConnector"
+
+    def is_async(self, method: DraftMethod | None) -> bool:
+        return self.async_scheduling is not False and not (method and method.on_host)
+
+    def steps_in_flight(self, method: DraftMethod | None) -> int:
+        return self.pipeline_parallel_size + (self.async_scheduling_depth - 1) * self.is_async(method)
 
 
 SPECULATION_KEYS = frozenset(

@@ -42,12 +42,7 @@ class DcgmMeter:
             values = [cards[uuid].values[name] for uuid in self._uuids if name in cards[uuid].values]
             return values if len(values) == len(self._uuids) else []
 
-        millijoules, watts, utilization = map(of_all_cards, (_MILLIJOULES, _WATTS, _UTILIZATION))
-        return Reading(
-            joules=sum(millijoules) / 1000 if millijoules else None,
-            watts=sum(watts) if watts else None,
-            utilization=min(utilization) / 100 if utilization else None,
-        )
+        return Reading.of_cards(*map(of_all_cards, (_MILLIJOULES, _WATTS, _UTILIZATION)))
 
 
 async def dcgm_meters(client: Client, exporters: Sequence[str], gpus: Sequence[str]) -> list[Meter]:

@@ -28,6 +28,15 @@ class Reading(NamedTuple):
     watts: float | None = None
     utilization: float | None = None  # of the least busy card
 
+    @classmethod
+    def of_cards(cls, millijoules: Sequence[float], watts: Sequence[float], percent_busy: Sequence[float]) -> "Reading":
+        """Each has a value for every card, or else none."""
+        return cls(
+            joules=sum(millijoules) / 1000 if millijoules else None,
+            watts=sum(watts) if watts else None,
+            utilization=min(percent_busy) / 100 if percent_busy else None,
+        )
+
 
 class Meter(Protocol):
     source: str

@@ -1,6 +1,6 @@
 """From a run's records, as they come, to Prometheus metrics whose totals are those of its summary."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from math import inf
 from typing import get_args
 
@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from loadgen.analysis.run.cache_layout import stated_match_unit
 from loadgen.analysis.run.reuse import Bucket, reuse_of
 from loadgen.core.records import TOO_LONG, Outcome, Record, RunInfo, Sample, StepRecord, TaskRecord
+from loadgen.core.run_folder import outcome_of_cut_task
 
 _ARM = ("arm", "source")
 _BOUNDS_S = [round(digit * 10**power, 3) for power in range(-2, 4) for digit in (1, 1.5, 2, 3, 5, 7)]
@@ -99,7 +100,7 @@ class RunTally:
 
     def end(self, info: RunInfo) -> None:
         for latest in filter(None, self._under_way.values()):
-            self._tasks[_outcome_of_cut_task(latest.values())].inc()
+            self._tasks[outcome_of_cut_task(latest.values())].inc()
         self._count_wall(info.wall_s or 0)
         self._under_way.clear()
         self._active.set(0)
@@ -162,9 +163,3 @@ class RunTally:
         if so_far > self._counted_joules:
             self._all.joules.labels(*self._labels).inc(so_far - self._counted_joules)
             self._counted_joules = so_far
-
-
-def _outcome_of_cut_task(last_steps: Iterable[StepRecord]) -> Outcome:
-    if (failure := next((step for step in last_steps if step.failed), None)) is None:
-        return "unfinished"
-    return "too_long" if failure.error_kind == TOO_LONG else "errored"

@@ -38,11 +38,7 @@ class NvmlMeter:
         rates = _each(pynvml.nvmlDeviceGetUtilizationRates, self._handles)
         if not millijoules and not milliwatts:
             raise NoEnergy("The card reports neither its energy nor its power.")
-        return Reading(
-            joules=sum(millijoules) / 1000 if millijoules else None,
-            watts=sum(milliwatts) / 1000 if milliwatts else None,
-            utilization=min(rate.gpu for rate in rates) / 100 if rates else None,
-        )
+        return Reading.of_cards(millijoules, [each / 1000 for each in milliwatts], [rate.gpu for rate in rates])
 
 
 def _servers_cards(gpus: Sequence[str]) -> list[Handle]:
@@ -76,11 +72,12 @@ def is_this_machine(url: str) -> bool:
     return True
 
 
-def _each(query: Callable[[Handle], T], handles: Sequence[Handle]) -> list[T] | None:
+def _each(query: Callable[[Handle], T], handles: Sequence[Handle]) -> list[T]:
+    """Empty where any card cannot answer."""
     try:
         return [query(handle) for handle in handles]
     except pynvml.NVMLError:
-        return None
+        return []
 
 
 def used_gpu_memory() -> list[int]:

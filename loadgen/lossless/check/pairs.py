@@ -1,6 +1,6 @@
 """Two recordings' replies, prompt by prompt, each pair judged against the noise."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -53,30 +53,22 @@ class ReplyPair:
 
 
 def pair_up(baseline: Recording, candidate: Recording) -> list[ReplyPair]:
-    """A request that failed on either side makes no pair."""
-    return [
-        ReplyPair(part, ours, theirs, first_divergence(ours, theirs))
-        for part in candidate.info.parts
-        for theirs in sorted(candidate.replies_in(part), key=lambda reply: reply.probe)
-        if (ours := baseline.replies.get((part.name, theirs.probe))) and not ours.failure and not theirs.failure
-    ]
+    return [pair for part in candidate.info.parts for pair in _pairs(baseline, part, candidate, part)]
 
 
 def alone_against_loaded(recording: Recording) -> list[ReplyPair]:
     """One server's replies to the same prompts, alone and under load: its noise within one start."""
-    alone = {
-        (part.material, reply.probe): reply
-        for part in recording.info.parts
-        if part.alone
-        for reply in recording.replies_in(part)
-    }
-    return [
-        ReplyPair(part, ours, theirs, first_divergence(ours, theirs))
-        for part in recording.info.parts
-        if not part.alone
-        for theirs in recording.replies_in(part)
-        if (ours := alone.get((part.material, theirs.probe))) and not ours.failure and not theirs.failure
-    ]
+    alone = {part.material: part for part in recording.info.parts if part.alone}
+    loaded = (part for part in recording.info.parts if not part.alone and part.material in alone)
+    return [pair for part in loaded for pair in _pairs(recording, alone[part.material], recording, part)]
+
+
+def _pairs(baseline: Recording, baselines_part: Part, candidate: Recording, part: Part) -> Iterator[ReplyPair]:
+    """A request that failed on either side makes no pair."""
+    for theirs in sorted(candidate.replies_in(part), key=lambda reply: reply.probe):
+        ours = baseline.replies.get((baselines_part.name, theirs.probe))
+        if ours and not ours.failure and not theirs.failure:
+            yield ReplyPair(part, ours, theirs, first_divergence(ours, theirs))
 
 
 def against_floor(pairs: Sequence[ReplyPair], floor: Sequence[ReplyPair]) -> tuple[list[ReplyPair], float]:

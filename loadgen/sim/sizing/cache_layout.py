@@ -11,7 +11,7 @@ from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.sim.engine.groups import CacheGroup, ChunkedGroup, DraftWindowGroup, FullGroup, StateGroup, WindowGroup
 from loadgen.sim.sizing.attention_backend import kernel_block_size
 from loadgen.sim.sizing.cards import Generation
-from loadgen.sim.sizing.drafter import Drafter, steps_in_flight
+from loadgen.sim.sizing.drafter import Drafter
 from loadgen.sim.sizing.layers import Attention, Layer
 from loadgen.sim.sizing.model import Model
 from loadgen.sim.sizing.state_cache import checkpoint_alignment, state_group, state_page_bytes
@@ -145,7 +145,7 @@ def _pages(
                 window=attention.span,
                 draft_tokens=drafter.tokens,
                 lookahead_tokens=drafter.lookahead_tokens,
-                steps_in_flight=steps_in_flight(model, drafter),
+                steps_in_flight=model.settings.steps_in_flight(drafter.kind),
             )
         token_bytes = attention.token_bytes + (attention.indexer.entry_bytes if attention.indexer else 0)
         yield _Page(kinds[attention.kind], block_size * token_bytes, index, (attention.kv_heads, attention.key_size))

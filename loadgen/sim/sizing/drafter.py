@@ -89,14 +89,6 @@ def make_drafter(config: Speculation | None, model: Model) -> Drafter:
     )
 
 
-def steps_in_flight(model: Model, drafter: Drafter) -> int:
-    return model.parallelism.pipeline + (model.settings.async_scheduling_depth - 1) * is_async(model, drafter)
-
-
-def is_async(model: Model, drafter: Drafter) -> bool:
-    return not drafter.kind.on_host and model.settings.async_scheduling is not False
-
-
 def _hashes_look_ahead(config: Speculation, model: Model) -> bool:
     rules = model.release.sizing
     by_connector = {None: rules.lookahead_block_hashes, NATIVE_CONNECTOR: rules.lookahead_hashes_with_offload}

@@ -7,7 +7,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.sizing.cache_layout import CacheLayout
 from loadgen.sim.sizing.cards import Card
-from loadgen.sim.sizing.drafter import Drafter, is_async
+from loadgen.sim.sizing.drafter import Drafter
 from loadgen.sim.sizing.model import Model
 from loadgen.sim.sizing.offload import host_tier
 
@@ -47,7 +47,7 @@ def configure_engine(
         adaptive_long_prefill=settings.long_prefill_token_threshold_adaptive,
         watermark=settings.watermark,
         reserve_full_prompt=settings.scheduler_reserve_full_isl,
-        async_scheduling=is_async(model, drafter),
+        async_scheduling=model.settings.is_async(drafter.kind),
         async_scheduling_depth=settings.async_scheduling_depth,
         prefill_interval=settings.prefill_schedule_interval if rules.prefill_interval else 1,
         cache_aware_window=settings.cache_aware_admission_window if settings.enable_prefix_caching else 0,

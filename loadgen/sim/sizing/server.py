@@ -18,7 +18,7 @@ from loadgen.sim.sizing.budget import Overhead, is_extensible, utilization
 from loadgen.sim.sizing.cache_labels import cache_labels
 from loadgen.sim.sizing.cache_layout import CacheLayout, lay_out_cache
 from loadgen.sim.sizing.cards import Card
-from loadgen.sim.sizing.drafter import Drafter, make_drafter, steps_in_flight
+from loadgen.sim.sizing.drafter import Drafter, make_drafter
 from loadgen.sim.sizing.engine_config import configure_engine
 from loadgen.sim.sizing.families import family_of
 from loadgen.sim.sizing.flag_rules import broken_rules
@@ -195,7 +195,7 @@ def draft_server(config: ModelConfig, card: Card, flags: Flags, release: Release
     max_num_seqs, token_budget = _batch_limits(model, card, context)
     kernel = choose_kernel(model, card)
     graphs = plan_graphs(model, drafter, kernel, card.generation, max_num_seqs, token_budget)
-    in_flight_tokens = token_budget * steps_in_flight(model, drafter)
+    in_flight_tokens = token_budget * model.settings.steps_in_flight(drafter.kind)
 
     stages = pipeline_stages(model, drafter)
     layouts = lay_out_cache(model, drafter, card.generation, in_flight_tokens, [stage.span for stage in stages])
