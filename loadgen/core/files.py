@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from io import Self, TextIOWrapper
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Self, TextIO, TypeVar
 

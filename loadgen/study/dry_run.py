@@ -19,11 +19,10 @@ from loadgen.study.findings import Findings
 from loadgen.study.folder import AGENTS, launch_folder, plain_folder
 from loadgen.study.real_bench import RealBench
 from loadgen.study.resume import Resume
-from loadgen.study.rounds import Rounds
-from loadgen.study.scenario.flag_checks import flag_warnings, version_started, why_unservable
-from loadgen.study.scenario.release_checks import why_not_on
+from loadgen.study.scenario.checks import flag_warnings, version_started, why_not_on, why_unservable
 from loadgen.study.scenario.scenario import Overrides, Scenario, load_scenario
 from loadgen.study.simulated_bench import SimulatedBench
+from loadgen.study.study import Rounds
 from loadgen.workload.sources import make_workload
 
 START_AND_STOP_S = 180.0  # assumed: a cold start of a 27B model, whose weights are on the disk

@@ -18,7 +18,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.discovery import discover
-from loadgen.live.launch.launcher import launched
+from loadgen.live.launcher import launched
 from loadgen.live.run import run
 from loadgen.live.settings import Endpoint
 from loadgen.lossless.record.record import record_lossless
@@ -28,8 +28,7 @@ from loadgen.study.arm import Arm, Job
 from loadgen.study.controls import resized
 from loadgen.study.folder import AGENTS, LOSSLESS, LOSSLESS_FLOOR, SERVER_LOG, LaunchRecord, make_room, plain_folder
 from loadgen.study.input_files import read_by_command
-from loadgen.study.scenario.flag_checks import flag_warnings, version_started, why_unservable
-from loadgen.study.scenario.release_checks import why_not_on_server
+from loadgen.study.scenario.checks import flag_warnings, version_started, why_not_on_server, why_unservable
 from loadgen.study.scenario.scenario import Scenario
 from loadgen.workload.load import Load
 

@@ -12,8 +12,7 @@ from typer.testing import CliRunner
 
 from loadgen import Endpoint, InputError, ServerError, compare_lossless, record_lossless
 from loadgen.cli.main import app
-from loadgen.lossless.record.prompts import Question, own_prompts
-from loadgen.lossless.record.script import make_script
+from loadgen.lossless.record.script import Question, make_script, own_prompts
 from loadgen.lossless.recording import Token, read_recording
 from tests.lossless.planted import PlantedServer, over_http, record_directly
 

@@ -13,8 +13,8 @@ import pytest
 
 import loadgen
 from loadgen.core.run_folder import read_run
-from loadgen.live.launch import launcher
-from loadgen.live.launch.server_log import ServerLog
+from loadgen.live import launcher
+from loadgen.live.launcher import ServerLog
 from loadgen.lossless.overview import overview
 from loadgen.lossless.recording import read_recording
 from loadgen.study.judging import host_drift

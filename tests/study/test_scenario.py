@@ -4,8 +4,8 @@ import subprocess
 import pytest
 
 from loadgen import InputError
+from loadgen.study.scenario.paths import shipped_scenarios
 from loadgen.study.scenario.scenario import Overrides, load_scenario
-from loadgen.study.scenario.shipped import shipped_scenarios
 
 ARMS = "arms:\n  base:\n  mtp: --spec-method mtp --spec-tokens 1\n"
 

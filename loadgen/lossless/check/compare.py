@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.lossless.check.evidence import Evidence
-from loadgen.lossless.check.findings import reply_findings
+from loadgen.lossless.check.findings import reply_findings, score_differences, score_findings, score_rows
 from loadgen.lossless.check.pairs import (
     FAULT_NATS,
     FLOOR_MARGIN,
@@ -18,7 +18,6 @@ from loadgen.lossless.check.pairs import (
     largest_swing,
     pair_up,
 )
-from loadgen.lossless.check.scores import score_differences, score_findings, score_rows
 from loadgen.lossless.overview import part_figures, recording_warnings
 from loadgen.lossless.recording import Part, Recording, read_recording
 from loadgen.lossless.results import Finding, LosslessComparison, PartComparison, Verdict

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from loadgen.core.records import TOO_LONG
-from loadgen.lossless.check.findings import answers_lost, degenerate
+from loadgen.lossless.check.findings import answers_lost, degenerate, is_nan, score_differences
 from loadgen.lossless.check.pairs import ReplyPair, judged
-from loadgen.lossless.check.scores import is_nan, score_differences
 from loadgen.lossless.recording import NAN, Material, Part, Recording
 
 LEAST_PROMPTS = 40  # some 70 replies then run beside others: a fault in one of 20 shows 97 times in 100

@@ -16,7 +16,7 @@ from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import new_salt
 from loadgen.live.http.discovery import Discovery, explain
 from loadgen.live.http.failure import BAD_STREAM, RATE_LIMITED, RequestFailure
-from loadgen.lossless.record.prompts import Question, ask
+from loadgen.lossless.record.script import Question, ask
 from loadgen.lossless.recording import NAN, RecordedReply, Token
 
 T = TypeVar("T")

@@ -1,16 +1,17 @@
-"""Recording one server's behaviour, part by part."""
+"""Recording one server's behaviour part by part, alone and beside other traffic."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from datetime import UTC, datetime
 from itertools import accumulate
 from pathlib import Path
+from random import Random
 from uuid import uuid4
 
 from loadgen.core.errors import Interrupted, ServerError
 from loadgen.core.event_loop import run_to_end
 from loadgen.core.observer import Observer
-from loadgen.core.records import TOO_LONG, TaskRecord
+from loadgen.core.records import TOO_LONG, ServerInfo, TaskRecord
 from loadgen.core.run_folder import check_unused, new_folder
 from loadgen.core.vllm import counters
 from loadgen.core.warnings import Caveat, Kind
@@ -24,9 +25,7 @@ from loadgen.live.telemetry.metrics import CounterWindow
 from loadgen.live.telemetry.monitor import scrape
 from loadgen.lossless.overview import overview
 from loadgen.lossless.record.asking import Asker
-from loadgen.lossless.record.background import Background
-from loadgen.lossless.record.prompts import Question, scored_text
-from loadgen.lossless.record.script import Chain, RecordingScript, make_script
+from loadgen.lossless.record.script import Chain, Question, RecordingScript, ask, make_script, scored_text, shrunk
 from loadgen.lossless.recording import (
     NAN,
     Failure,
@@ -38,10 +37,15 @@ from loadgen.lossless.recording import (
     read_recording,
 )
 from loadgen.lossless.results import LosslessRecording
+from loadgen.workload.plain import filler
 
 GAUGE_INTERVAL_S = 0.5
 MOST_FAILURES_IN_A_ROW = 20
 SHOWN_PROMPT_CHARS = 240
+
+PREFIXES = 2
+PREFIX_BLOCKS = 2  # leaves a block to hit even where speculation drops the last
+PAUSE_AFTER_FAILURE_S = 0.2
 
 
 def record_lossless(
@@ -193,3 +197,45 @@ class Recorder:
 def _shown(probe: Question) -> str:
     text = str(probe.messages[-1].get("content"))
     return text if len(text) <= SHOWN_PROMPT_CHARS else f"…{text[-SHOWN_PROMPT_CHARS:]}"
+
+
+class Background:
+    def __init__(self, asker: Asker, script: RecordingScript, server: ServerInfo, part: Part) -> None:
+        self._asker = asker
+        self._part = part
+        self._salt = new_salt()
+        self._rng = Random(f"{script.seed}/background/{part.name}")
+        room = (server.max_model_len or 8192) // 3
+        self._longest_prompt = min(room, shrunk(400, script.limit, least=12))
+        self._longest_reply = min(room, shrunk(160, script.limit, least=12))
+        shared = PREFIX_BLOCKS * server.block_size if server.block_size else shrunk(2000, script.limit, least=200)
+        self._prefixes = [filler(self._rng, min(room, shared)) for _ in range(PREFIXES)]
+        self._under_way = asyncio.Event()
+        self._stopping = False
+
+    async def around(self, probing: Coroutine[None, None, None]) -> None:
+        """Probe once the traffic has begun to turn over. It is then drained, so that the next part starts idle."""
+        try:
+            await together([self._lead(probing), *(self._keep_sending() for _ in range(self._part.background))])
+        finally:
+            probing.close()
+
+    async def _lead(self, probing: Coroutine[None, None, None]) -> None:
+        await self._under_way.wait()
+        await probing
+        self._stopping = True
+
+    async def _keep_sending(self) -> None:
+        while not self._stopping:
+            try:
+                await self._asker.occupy(self._next_request(), self._salt)
+                self._part.background_finished += 1
+            except RequestFailure:
+                self._part.background_failed += 1
+                await asyncio.sleep(PAUSE_AFTER_FAILURE_S)
+            self._under_way.set()
+
+    def _next_request(self) -> Question:
+        prefix = self._rng.choice([*self._prefixes, "", ""])
+        words = filler(self._rng, self._rng.randint(4, self._longest_prompt))
+        return ask(f"{prefix} {words}".strip(), self._rng.randint(2, self._longest_reply))

@@ -10,7 +10,7 @@ from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.flag_table import SPELLINGS
 from loadgen.core.vllm.server_settings import ServerSettings
-from loadgen.live.launch.launcher import ServerCommands
+from loadgen.live.launcher import ServerCommands
 from loadgen.study.scenario.keys import ServerKeys
 
 DEFAULT_PORT = 8000

@@ -1,14 +1,40 @@
-"""A scenario's paths count from its own folder."""
+"""Where a scenario is, shipped or not, and the paths in it, which count from its own folder."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.resources import files
 from pathlib import Path
 
-from loadgen.core.errors import InputError
+from loadgen.core.errors import InputError, suggest
+from loadgen.core.files import read_text
+from loadgen.core.secrets import mask_text
 from loadgen.sim.sizing.cards import find_card
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.workload.long_shapes import LONG_SHAPES
 from loadgen.workload.suite.families import BUILT_IN, DEFAULT_SUITE
+
+SHIPPED = Path(str(files("loadgen.scenarios")))
+
+
+def shipped_scenarios() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def find_scenario(name: Path | str) -> Path:
+    if (path := Path(name).expanduser()).is_file() or path.suffix in (".yaml", ".yml"):
+        return path
+    if str(name) not in shipped_scenarios():
+        raise InputError(f"{name} is neither a file nor a shipped scenario. {suggest(str(name), shipped_scenarios())}")
+    return SHIPPED / f"{name}.yaml"
+
+
+def scenario_text(name: Path | str) -> str:
+    """A shipped scenario's own files are named in full, so that a copy finds them from anywhere."""
+    path = find_scenario(name)
+    text = mask_text(read_text(path))
+    for file in SHIPPED.glob("*/*") if path.parent == SHIPPED else ():
+        text = text.replace(f": {file.relative_to(SHIPPED)}\n", f": {file}\n")
+    return text
 
 
 def beside(scenario: Path, name: Path | str) -> Path:

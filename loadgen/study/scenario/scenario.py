@@ -23,8 +23,7 @@ from loadgen.study.folder import is_study, read_study
 from loadgen.study.scenario.arms import Versions, make_arms, with_flags
 from loadgen.study.scenario.commands import DEFAULT_PORT, Commands
 from loadgen.study.scenario.keys import MAX_LAUNCHES, ArmKeys, LosslessKeys, ScenarioFile
-from loadgen.study.scenario.paths import at_key, beside, card_in, families_in, model_in
-from loadgen.study.scenario.shipped import SHIPPED, find_scenario
+from loadgen.study.scenario.paths import SHIPPED, at_key, beside, card_in, families_in, find_scenario, model_in
 from loadgen.study.scenario.simulated_server import SimulatedServer
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload

@@ -7,9 +7,8 @@ import pynvml
 import pytest
 
 from loadgen import InputError, Metering
-from loadgen.live.telemetry.dcgm import dcgm_meters
 from loadgen.live.telemetry.energy import EnergyLog, NoEnergy, Reading
-from loadgen.live.telemetry.nvml import NvmlMeter
+from loadgen.live.telemetry.meters import NvmlMeter, dcgm_meters
 from tests.mock_vllm import MockVllm, Say
 
 
@@ -111,7 +110,7 @@ def test_a_local_card_is_not_metered_for_a_server_elsewhere(cards, measure, monk
     def not_ours(*_arguments, **_options):
         raise OSError
 
-    monkeypatch.setattr("loadgen.live.telemetry.nvml.socket", SimpleNamespace(getaddrinfo=not_ours, SOCK_STREAM=1))
+    monkeypatch.setattr("loadgen.live.telemetry.meters.socket", SimpleNamespace(getaddrinfo=not_ours, SOCK_STREAM=1))
     summary = measure()
     assert summary.joules is summary.joules_per_task is summary.mean_watts is None
     assert "on another machine" in summary.warnings[-1]

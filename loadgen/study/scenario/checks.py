@@ -1,17 +1,19 @@
-"""What can be known against a real server's flags before it has taken minutes to start."""
+"""What can be known against an arm's flags and its release of vLLM, before a server has taken minutes to start."""
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from shutil import which
 from sysconfig import get_path
 
+from loadgen.core.errors import InputError
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.pasted import named_version
-from loadgen.core.vllm.releases.release import installed_version, nearest_release
+from loadgen.core.vllm.release_checks import foreign_flags
+from loadgen.core.vllm.releases.release import Release, installed_version, nearest_release
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.study.arm import Arm
-from loadgen.study.scenario.release_checks import why_not_on
 from loadgen.study.scenario.scenario import Scenario
 from loadgen.workload.long_shapes import LONG_SHAPES
 
@@ -21,6 +23,8 @@ _NOT_PLAIN_HTTP = ("uds", "ssl-certfile")
 _FOR_A_SHELL = re.compile(r"\$[A-Za-z_{(]|~/")
 _VLLM_ITSELF = re.compile(r"vllm serve|vllm-openai|vllm\.entrypoints")
 _CONTAINER = re.compile(r"\b(docker|podman) run\b")
+
+_BLOCKS = "num-gpu-blocks-override"
 
 
 def why_unservable(scenario: Scenario, arm: Arm) -> str | None:
@@ -113,3 +117,42 @@ def _lacks(scenario: Scenario, arm: Arm, switch: str) -> bool:
     flags, start = arm.flags or Flags(), scenario.commands_of(arm).keys.start.replace("_", "-")
     all_in_view = _VLLM_ITSELF.search(start) and "config" not in flags and not re.search(r"--config|\$\{?\w*ARG", start)
     return bool(all_in_view) and flags.values.get(switch) is not True and f"--{switch}" not in start
+
+
+def why_not_on(release: Release, scenario: Scenario, arm: Arm) -> str | None:
+    return next(_release_problems(release, scenario, arm), None)
+
+
+def why_not_on_server(version: str | None, scenario: Scenario, arm: Arm) -> str | None:
+    """A scenario for one release can be measured on any. One that compares releases needs each of them."""
+    if version is None:
+        return None
+    release, compares = nearest_release(version), len({each.stated_version for each in scenario.arms}) > 1
+    if compares and arm.stated_version not in (None, release.asked_for):
+        cure = "a url where that release runs" if arm.url else "a `start` of its own that runs that release"
+        return f"It is for vLLM {arm.stated_version}, and its server is {release.asked_for}. Give the arm {cure}."
+    return None if arm.url else why_not_on(release, scenario, arm)
+
+
+def _release_problems(release: Release, scenario: Scenario, arm: Arm) -> Iterator[str]:
+    flags = arm.flags or Flags()
+    if not release.stands_for:
+        foreign = foreign_flags(flags.without(*scenario.other_flags), release, "set vllm_version to")
+        yield from (sentence for _, sentence in foreign)
+    written_for = nearest_release(arm.written_for)
+    if flags.text(_BLOCKS) and not arm.most_kv_tokens and written_for != release:
+        before, now = (_block_size(scenario, flags, each) for each in (written_for, release))
+        if before != now:
+            yield (
+                f"--{_BLOCKS} counts blocks, and they have another size on {release} than on {written_for}, which the "
+                f"scenario is taken to be written for. Set `vllm_version: {written_for.version}` to stay on that "
+                f"release, or `vllm_version: {release.version}` if the count is right for this one. "
+                "--kv-cache-memory-bytes means the same on both."
+            )
+
+
+def _block_size(scenario: Scenario, flags: Flags, release: Release) -> object:
+    """Where the model cannot be sized, only the default is known."""
+    with suppress(InputError):
+        return scenario.simulated_server.setup(flags, release).draft().engine.block_size
+    return flags.text("block-size") or release.table.default_block_size

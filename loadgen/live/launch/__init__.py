@@ -1,1 +1,0 @@
-"""Starting and stopping a server."""
