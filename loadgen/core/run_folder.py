@@ -28,7 +28,12 @@ from loadgen.core.workload_file import TaskLine, line_of, shapes_of
 T = TypeVar("T")
 
 OPEN_TASKS = "open_tasks.jsonl"  # of a capture that has not stopped: its conversations so far, as in workload.jsonl
-_FILES = {StepRecord: "steps.jsonl", TaskRecord: "tasks.jsonl", Sample: "samples.jsonl", TaskLine: "workload.jsonl"}
+_FILES: dict[type, str] = {
+    StepRecord: "steps.jsonl",
+    TaskRecord: "tasks.jsonl",
+    Sample: "samples.jsonl",
+    TaskLine: "workload.jsonl",
+}
 
 
 def check_unused(out: Path | None) -> None:

@@ -10,7 +10,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from loadgen.core.errors import InputError, suggest
-from loadgen.core.records import Count
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import new_salt
@@ -18,6 +17,7 @@ from loadgen.live.http.discovery import Discovery, explain
 from loadgen.live.http.failure import BAD_STREAM, RATE_LIMITED, RequestFailure
 from loadgen.lossless.record.script import Question, ask
 from loadgen.lossless.recording import NAN, RecordedReply, Token
+from loadgen.workload.apis.replies import Usage
 
 T = TypeVar("T")
 
@@ -60,19 +60,9 @@ class _GreedyChoice(Struct):
     prompt_logprobs: list[dict[str, _Logprob] | None] | None = None
 
 
-class _CacheUse(Struct):
-    cached_tokens: Count | None = None
-
-
-class _GreedyUsage(Struct):
-    prompt_tokens: Count | None = None
-    completion_tokens: Count | None = None
-    prompt_tokens_details: _CacheUse | None = None
-
-
 class _Completion(Struct):
     choices: tuple[_GreedyChoice]
-    usage: _GreedyUsage | None = None
+    usage: Usage | None = None
     prompt_token_ids: list[int] | None = None
 
 
@@ -111,15 +101,15 @@ class Asker:
         if self._top_logprobs:
             body |= {"logprobs": True, "top_logprobs": self._top_logprobs[0]}
         completion = await self._post(self._client.endpoint.api("chat/completions"), body, _Completion)
-        (choice,), usage = completion.choices, completion.usage or _GreedyUsage()
+        (choice,), usage = completion.choices, (completion.usage or Usage()).counts()
         tokens, text = _tokens(choice), (choice.message and choice.message.content) or ""
         if choice.finish_reason in ("abort", "error") or not (tokens or text):
             raise RequestFailure(
                 BAD_STREAM, f"The reply is empty or unfinished (finish_reason {choice.finish_reason})."
             )
         reply.text, reply.tokens, reply.finish_reason = text, tokens, choice.finish_reason
-        reply.prompt_tokens, reply.output_tokens = usage.prompt_tokens, usage.completion_tokens or len(tokens) or None
-        reply.cached_tokens = (usage.prompt_tokens_details or _CacheUse()).cached_tokens
+        reply.prompt_tokens, reply.output_tokens = usage.prompt_tokens, usage.output_tokens or len(tokens) or None
+        reply.cached_tokens = usage.cached_tokens
         if completion.prompt_token_ids:
             reply.prompt_checksum = crc32(msgspec.json.encode(completion.prompt_token_ids))
 
