@@ -9,6 +9,7 @@ from loadgen.sim.engine.cache.kv_cache import KVCacheManager
 from loadgen.sim.engine.offload.connector import OffloadingConnector
 from loadgen.sim.engine.request import BlockTable, EngineRequest, Scheduled
 from loadgen.sim.engine.state_checkpoints import block_aligned_split
+from loadgen.sim.engine.text_tree import TextLine
 
 
 class _NotNow(Enum):
@@ -34,7 +35,7 @@ class Admission:
         waiting: deque[EngineRequest],
     ) -> None:
         self.config = config = cache.config
-        self.shortage: Shortage | None = None
+        self._shortage: Shortage | None = None
         self._cache, self._host, self._running = cache, host, running
         self._waiting = waiting  # those that hold blocks for a load come first
         self._passed: list[EngineRequest] = []
@@ -69,17 +70,47 @@ class Admission:
         """Whether it is known without a lookup that nobody gets in."""
         if not self._waiting or budget <= 0 or len(self._running) >= self.config.max_num_seqs:
             return True
-        if self._waiting[0].num_in_flight_tokens:
-            return False
-        if self._trusts_least and self._cache.least_blocks(self._waiting[0]) > self._cache.pool.free:
-            self.shortage = None
+        if (head := self._head()) is None:
             return True
-        if not self.shortage:
+        if head.num_in_flight_tokens:
             return False
-        request, blocks, changes, chunk_limits = self.shortage
-        if request is not self._waiting[0] or blocks <= self._cache.pool.free or changes != self._changes(request):
+        if self._trusts_least and self._cache.least_blocks(head) > self._cache.pool.free:
+            self._shortage = None
+            return True
+        if not self._shortage:
+            return False
+        request, blocks, changes, chunk_limits = self._shortage
+        if request is not head or blocks <= self._cache.pool.free or changes != self._changes(request):
             return False
         return not chunk_limits or (chunk_limits == (budget, longest_chunk) and decodes == len(self._running))
+
+    def _head(self) -> EngineRequest | None:
+        """The first that is not known to be waiting for the host."""
+        for request in self._waiting:
+            if not (self._host and self._awaits_host(request, self._host)):
+                return request
+        return None
+
+    def _awaits_host(self, request: EngineRequest, host: OffloadingConnector) -> bool:
+        if request.tables:
+            return host.awaits_load(request)
+        return request.is_deferred and request.deferred_at == self._changes(request)
+
+    def lines_that_matter(self) -> list[TextLine]:
+        """While the queue is shut: those from which an eviction could open it.
+
+        That never helps a request that needs a block for each of its tokens, unless it then has to wait for a copy.
+        """
+        shortage, lines = self._shortage, []
+        may_wait = self._host is not None and self._host.is_copying
+        if may_wait or (shortage and (shortage.chunk_limits or len(self.config.groups) > 1)):
+            head = self._head()
+            for request in self._waiting:
+                if not request.tables:
+                    lines += request.content.lines
+                if request is head:
+                    break
+        return lines
 
     def _changes(self, request: EngineRequest) -> int:
         return self._cache.changes + request.content.changes() + (self._host.changes if self._host else 0)
@@ -92,7 +123,7 @@ class Admission:
             for place, request in self.moves_by_hits():
                 self._waiting[place] = request
         while not self.is_shut(budget, longest_chunk, decodes):
-            self.shortage = None
+            self._shortage = None
             work = self._try(self._waiting[0], budget, longest_chunk, decodes, defers_prefills)
             if work is _NotNow.BLOCKS_THE_QUEUE:
                 break
@@ -125,7 +156,7 @@ class Admission:
         # this is why preemption happens at all.
         needed = spare + cache.blocks_to_allocate(tables, start, request.num_tokens, 0, whole_prompt=True)
         if config.reserve_full_prompt and needed > cache.pool.free:
-            self.shortage = Shortage(request, needed, self._changes(request), None)
+            self._shortage = Shortage(request, needed, self._changes(request), None)
             return _NotNow.BLOCKS_THE_QUEUE
 
         if hit < start:
@@ -141,8 +172,8 @@ class Admission:
         if (hit == start and tokens <= 0) or (hit and cache.states and any(table.defers_hit() for table in tables)):
             return _NotNow.BLOCKS_THE_QUEUE
         if needed > cache.pool.free:
-            if decodes == len(self._running) and not self._passed:
-                self.shortage = Shortage(request, needed, self._changes(request), (budget, longest_chunk))
+            if decodes == len(self._running):
+                self._shortage = Shortage(request, needed, self._changes(request), (budget, longest_chunk))
             return _NotNow.BLOCKS_THE_QUEUE
 
         was_loaded, request.num_computed_tokens = bool(request.tables), start
@@ -174,6 +205,7 @@ class Admission:
         if host:
             whole_blocks = hit - hit % self.config.alignment
             if (on_host := host.lookup(request, whole_blocks)) is None:
+                request.deferred_at = self._changes(request)
                 return None
             if on_host > hit:
                 hit, start = whole_blocks, on_host

@@ -4,8 +4,10 @@ A block without a hash has no identity, so those are only counted. Cached blocks
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from operator import attrgetter
+
+from loadgen.sim.engine.bit_sets import span, stretches, without
 
 _first = attrgetter("first")
 
@@ -28,13 +30,13 @@ class Unstored:
         self.first, self.end = 0, end
         self.held_from = held_from  # it never had the blocks before this one
         self.known = 0  # to the connector, before this step
-        self.lost: set[int] = set()
-        self.newly_lost: list[int] = []
+        self.lost = self.newly_lost = 0  # a bit for each block
 
     def lose(self, first: int, end: int) -> None:
-        blocks = range(max(first, self.first), min(end, self.end, self.known))
-        self.lost.update(blocks)
-        self.newly_lost += blocks
+        if self.first < self.end:
+            blocks = span(max(first, self.first), min(end, self.end, self.known))
+            self.lost |= blocks
+            self.newly_lost |= blocks
 
 
 class BlockRow:
@@ -117,8 +119,8 @@ class BlockPool:
         self._blank = self.capacity
         self._queue = _empty_queue()
         self._superseded = _empty_queue()
-        # Blank blocks are a stack. These have so many others under them, and are that block of a row.
-        self._unstored: list[tuple[int, Unstored, int]] = []
+        # Blank blocks are a stack. These have so many others under them, and are those blocks of a row.
+        self._unstored: list[tuple[int, Unstored, range]] = []
 
     @property
     def usage(self) -> float:
@@ -128,15 +130,31 @@ class BlockPool:
         """Blank blocks go first, then superseded states, then the cached ones that have been idle longest."""
         self.free -= count
         self._blank -= count
-        while self._unstored and self._unstored[-1][0] >= self._blank:
-            _, row, block = self._unstored.pop()
-            row.lose(block, block + 1)
+        while self._unstored and self._unstored[-1][0] + len(self._unstored[-1][2]) > self._blank:
+            under, row, blocks = self._unstored.pop()
+            kept = max(self._blank - under, 0)
+            row.lose(blocks.start + kept, blocks.stop)
+            if kept:
+                self._unstored.append((under, row, blocks[:kept]))
         if self._blank >= 0:
             return
         short, self._blank = -self._blank, 0
         if self._superseded.newer is not self._superseded:
             short = _evict(self._superseded, short)
         _evict(self._queue, short)
+
+    def unnoticed(self, most: int, lines: Container[CachedLine]) -> int:
+        """How many blocks, up to `most`, can be taken before one that is unstored or lies on one of `lines`."""
+        if self._unstored:
+            return min(most, max(0, self._blank - self._unstored[-1][0] - len(self._unstored[-1][2])))
+        blocks = self._blank
+        for queue in (self._superseded, self._queue):
+            run = queue.newer
+            while blocks < most and run is not queue:
+                if run.line in lines or any(row.first < row.end for row in run.unstored):
+                    return blocks
+                blocks, run = blocks + run.end - run.first, run.newer
+        return min(blocks, most)
 
     def deprioritize(self, run: BlockRun) -> None:
         if not run.holders:
@@ -150,15 +168,15 @@ class BlockPool:
         under = self._blank
         for row in rows:
             assert row.unstored
-            cached: set[int] = set()
+            blank = span(blocks.start, blocks.stop)
             for run in row.runs:
-                if run.first < blocks.stop and row.unstored not in run.unstored:
-                    run.unstored += (row.unstored,)
-                cached.update(range(run.first, run.end))
-            for block in blocks:
-                if block not in cached:
-                    self._unstored.append((under, row.unstored, block))
-                    under += 1
+                if run.first < blocks.stop:
+                    blank = without(blank, span(run.first, run.end))
+                    if row.unstored not in run.unstored:
+                        run.unstored += (row.unstored,)
+            for part in reversed(stretches(blank)):
+                self._unstored.append((under, row.unstored, part))
+                under += len(part)
 
     def free_blank(self, count: int) -> None:
         self.free += count

@@ -97,7 +97,9 @@ class Engine:
                 return ended
 
     def _decode_steadily(self, until_s: float) -> None:
-        steady = self._steady
+        steady, host = self._steady, self.scheduler.host
+        if host:
+            until_s = min(until_s, host.quiet_until_s())
         if until_s > self.now_s and (steps := steady.steps_alone()):
             width = 1 + self.config.draft_tokens
             lead = self._longest_lead(width, steady.requests, steady.context, ())

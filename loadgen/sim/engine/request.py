@@ -28,6 +28,7 @@ class EngineRequest:
         self.admission_number = 0  # its place in the order of admission while it runs, or else 0
         self.has_run = self.finished = False
         self.is_deferred = False  # others have been let past it in the queue
+        self.deferred_at = -1  # the count of changes to its blocks when a lookup last had to wait for the host
 
         self.shared_prefix_boundary = 0  # how far its lookup got in some groups, if others held it back
         self.known_hit = (-1, 0)  # its content's `changes` at the last look from the queue, and its hit then

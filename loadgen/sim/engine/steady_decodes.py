@@ -63,13 +63,9 @@ class SteadyDecodes:
                 request.num_in_flight_tokens == request.num_output_placeholders == ahead
                 and request.num_tokens > request.prompt_tokens
             )
-            if (
-                not is_steady
-                or request.num_tokens + 2 >= request.stop
-                or (scheduler.host and scheduler.host.owes(request))
-            ):
-                continue
-            if self._set_aside(request):
+            if is_steady and request.num_tokens + 2 < request.stop and self._set_aside(request):
+                if scheduler.host:
+                    scheduler.host.set_aside(request)
                 scheduler.active.remove(request)
                 for plan in self._in_flight:
                     plan.remove((request, width, width - 1, False))
@@ -174,22 +170,22 @@ class SteadyDecodes:
 
     def steps_alone(self) -> int:
         """For how many steps the scheduler has nothing to do, given that every running request is set aside."""
-        scheduler, steps, spare = self._scheduler, min(self._due) - self._step, self._cache.pool.free
-        host = scheduler.host
-        if not steps or self._cache.deferred_frees or (host and (host.busy or host.draining)):
+        scheduler, steps = self._scheduler, min(self._due) - self._step
+        if not steps or self._cache.deferred_frees or (scheduler.waiting and not self._nobody_gets_in()):
             return 0
         if self._config.prefill_interval > 1 and scheduler.capacity_bound != scheduler.has_backlog():
             return 0
-        if scheduler.waiting:
-            if not self._nobody_gets_in():
-                return 0
-            # Evicting what a waiting request would hit never helps it, if it needs a block for each of its tokens.
-            shortage = scheduler.admission.shortage
-            if (shortage and (shortage.chunk_limits or len(self._config.groups) > 1)) or scheduler.admission.sortable():
-                spare = 0
-        if spare < steps * self.requests * self._most_for_a_decode and sum(self._taken[:steps]) > spare:
+        if (taken := sum(self._taken[:steps])) and (spare := self._spare_blocks(taken)) < taken:
             return bisect_right(list(accumulate(self._taken[:steps])), spare)
         return steps
+
+    def _spare_blocks(self, most: int) -> int:
+        """How many can be taken before that could change what the queue or the host's connector does."""
+        scheduler, pool = self._scheduler, self._cache.pool
+        if scheduler.admission.sortable():
+            return 0
+        lines = scheduler.admission.lines_that_matter()
+        return pool.unnoticed(most, lines) if lines or (scheduler.host and scheduler.host.has_retries) else pool.free
 
     def _nobody_gets_in(self) -> bool:
         budget = self._scheduler.budget_beside(self.requests)
@@ -227,6 +223,8 @@ class SteadyDecodes:
                 self._slide(step)
                 if self._scheduler.waiting and not self._nobody_gets_in():
                     return
+                if (host := self._scheduler.host) and host.has_retries and not host.retries_in_vain():
+                    return
             yield context
 
     def advance(self, steps: int) -> None:
@@ -260,6 +258,8 @@ class SteadyDecodes:
             request.verifier.skip(steps)
             self._stats.add_verified(accepted[:steps])
         insort(self._scheduler.active, request, key=_admission_number)
+        if self._scheduler.host:
+            self._scheduler.host.hand_back(request)
         for plan in self._in_flight:
             insort(plan, (request, width, width - 1, False), key=lambda work: work[0].admission_number)
         if steps and not config.state_groups:

@@ -230,6 +230,7 @@ class KVCacheManager:
         if self.defers_frees and request.num_in_flight_tokens:
             release = partial(self._release, tables[::-1], last_group_first=True)
             self.deferred_frees.append((self.executed_steps, release))
+            self.changes += 1  # the watermark goes with the last running request
         else:
             self._release(tables, last_group_first=False)
 
