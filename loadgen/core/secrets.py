@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 MASK = "***"
 
@@ -16,15 +17,36 @@ _ASSIGNMENT = re.compile(
 _FLAG_AND_VALUES = re.compile(rf"""((?<!\S)--{_NAME})(?:[ \t]+(?:"[^"]*"|'[^']*'|[^\s"'&|;<>-][^\s"';]*))+""", re.I)
 _CREDENTIAL = re.compile(r"\b(Bearer|Basic) +(?![a-z]+\b(?![-.~+/=]\w))[\w.~+/=-]{8,}")
 _ISSUED_KEY = re.compile(r"(?<![\w/.-])(?:hf_[A-Za-z\d]{16}|sk-[\w-]{12}|gh[ps]_\w{16})[\w-]*")
-_URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_URL_USER = re.compile(r"(?:(?<=://)|(?<=url: ))[^/\s]+(?=@)")
+# Any part of a path or a query may be a key, and nothing tells it from a name. So only what cannot be one is kept.
+_URL = re.compile(
+    r"""((?:\b(?:https?|wss?|ray)://|(?<=url: )(?!\S*://)["']?)[^/?#\s"']+)"""
+    r"""([/?#][^\s"'<>]*[^\s"'<>.,:;)])""",
+    re.I,
+)
+_URL_PART = re.compile(r"(?<=[/?&#])[^/?&#]+")
+_HARMLESS_PART = re.compile(
+    r".{1,3}|(?:openai|anthropic|chat|completions|messages|responses|models|metrics|health|version|tokenize|traces"
+    r"|prometheus|query|query_range)|api-version=[\d-]+(?:preview)?"
+)
+_PUBLIC_PAGES = re.compile(r"https://(?:docs\.vllm\.ai|github\.com|huggingface\.co|pytorch\.org|errors\.pydantic\.dev)")
 
 
 def mask_text(text: str, known: Iterable[str] = ()) -> str:
-    """Mask `--api-key X`, `HF_TOKEN=X`, `"password": "X"`, `Bearer X`, a URL's user, and each known secret."""
+    """Mask `--api-key X`, `HF_TOKEN=X`, `"password": "X"`, `Bearer X`, a URL's user, path and query, and each known secret."""
     for secret in sorted(filter(None, known), key=len, reverse=True):
         text = text.replace(secret, MASK)
+    text = _URL.sub(_masked_url, _URL_USER.sub(MASK, text))
     text = _CREDENTIAL.sub(rf"\1 {MASK}", _FLAG_AND_VALUES.sub(rf"\1 {MASK}", text))
-    return _URL_USER.sub(MASK, _ISSUED_KEY.sub(MASK, _ASSIGNMENT.sub(_masked_assignment, text)))
+    return _ISSUED_KEY.sub(MASK, _ASSIGNMENT.sub(_masked_assignment, text))
+
+
+def secrets_in_url(url: str) -> list[str]:
+    """What a gateway might echo by itself, as it was typed and as it was decoded."""
+    parts = urlsplit(url)
+    hidden = [part for part in _URL_PART.findall(f"{parts.path}?{parts.query}") if not _HARMLESS_PART.fullmatch(part)]
+    typed = [parts.password or parts.username or "", *(part.partition("=")[2] or part for part in hidden)]
+    return [*typed, *map(unquote, typed)]
 
 
 def mask_arguments(arguments: Sequence[str]) -> list[str]:
@@ -53,6 +75,12 @@ def mask_values(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [mask_values(item) for item in value]
     return mask_text(value) if isinstance(value, str) else value
+
+
+def _masked_url(match: re.Match[str]) -> str:
+    if _PUBLIC_PAGES.fullmatch(match[1]):
+        return match[0]
+    return match[1] + _URL_PART.sub(lambda part: part[0] if _HARMLESS_PART.fullmatch(part[0]) else MASK, match[2])
 
 
 def _masked_assignment(match: re.Match[str]) -> str:

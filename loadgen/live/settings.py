@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from string import punctuation
 from typing import Any, Literal, NamedTuple, get_args
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, urlsplit
 
 from loadgen.core.errors import MAX_SECONDS, InputError, listed, suggest
 from loadgen.core.files import decode_json
-from loadgen.core.secrets import mask_text
+from loadgen.core.secrets import mask_text, secrets_in_url
 from loadgen.core.settings import Settings, option
 
 KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
@@ -22,6 +23,7 @@ Routing = Literal["sticky", "round-robin"]
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OWN_FIELDS = ("model", "messages", "prompt", "input", "tools", "stream", "stream_options", "n")
+_URL_FIELDS = ("url", "metrics_url", "proxy")
 _API_ROUTE = re.compile(r"/(chat)/completions$|(?<=/v1)/(messages|responses)$")
 _SHORTEST_SECRET = 6  # masking a header value such as "1" would garble every message
 
@@ -59,16 +61,16 @@ class Endpoint(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for flag, url in (("--url", self.url), ("--metrics-url", self.metrics_url), ("--proxy", self.proxy)):
-            if url is not None:
-                checked_url(flag, url)
+        for name in _URL_FIELDS:
+            if (url := getattr(self, name)) is not None:
+                object.__setattr__(self, name, checked_url(f"--{name.replace('_', '-')}", url))
         for name, value in self.headers.items():
             if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
                 raise InputError("--header takes `Name: value` on one line, with no spaces in the name.")
 
     def api(self, route: str) -> str:
         """The URL of an OpenAI route, however much of `/v1/chat/completions` the user typed."""
-        parts = urlsplit(checked_url("--url", self.url))
+        parts = urlsplit(self.url)
         path = parts.path.rstrip("/")
         base = _API_ROUTE.sub("", path)
         if base == path and not path.endswith("/v1"):
@@ -78,7 +80,7 @@ class Endpoint(Settings):
     @property
     def typed_api(self) -> str | None:
         """The API whose route the URL ends in."""
-        route = _API_ROUTE.search(urlsplit(checked_url("--url", self.url)).path.rstrip("/"))
+        route = _API_ROUTE.search(urlsplit(self.url).path.rstrip("/"))
         return route and (route[1] or route[2])
 
     def root(self, route: str) -> str:
@@ -111,8 +113,8 @@ class Endpoint(Settings):
 
     def mask(self, text: str) -> str:
         """Gateways echo keys in their errors."""
-        password = unquote(urlsplit(self.api("")).password or "")
-        known = [self.api_key or "", password, *(value.rpartition(" ")[2] for value in self.headers.values())]
+        in_urls = (secret for name in _URL_FIELDS for secret in secrets_in_url(getattr(self, name) or ""))
+        known = [self.api_key or "", *in_urls, *(value.rpartition(" ")[2] for value in self.headers.values())]
         return mask_text(text, (secret for secret in known if len(secret) >= _SHORTEST_SECRET))
 
 
@@ -151,12 +153,12 @@ class Metering(Settings):
     )
 
     def __post_init__(self) -> None:
-        for url in self.exporters:
+        for url in listed(self.dcgm_url):
             checked_url("--dcgm-url", url)
 
     @property
     def exporters(self) -> Sequence[str]:
-        return listed(self.dcgm_url)
+        return list(map(with_scheme, listed(self.dcgm_url)))
 
     @property
     def cards(self) -> list[str]:
@@ -190,15 +192,21 @@ def place_of(url: str) -> Address:
     return Address(host, parts.port or (443 if parts.scheme == "https" else 80), parts.path.rstrip("/"), parts.query)
 
 
+def with_scheme(url: str) -> str:
+    """By which it is also known for a URL, and masked as one."""
+    return url.strip() if "://" in url else f"http://{url.strip()}"
+
+
 def checked_url(flag: str, url: str) -> str:
-    url = url.strip() if "://" in url else f"http://{url.strip()}"
+    url = with_scheme(url)
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         valid = False
     if not valid or " " in url or not url.isprintable():
-        raise InputError(f"{flag}: {mask_text(url)!r} is not a URL like http://localhost:8000.")
+        typed = mask_text(quote(url, safe=punctuation))  # a space would end what is masked
+        raise InputError(f"{flag}: {typed!r} is not a URL like http://localhost:8000.")
     return url
 
 

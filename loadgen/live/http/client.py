@@ -30,7 +30,7 @@ from loadgen.live.http.failure import (
 )
 from loadgen.live.http.read_timing import Pulse, ReadTimer
 from loadgen.live.http.take_turns import Turns
-from loadgen.live.settings import Endpoint, checked_url
+from loadgen.live.settings import Endpoint
 from loadgen.workload.apis import APIS, CHAT, MESSAGES, Api
 from loadgen.workload.apis.replies import Unreadable
 from loadgen.workload.conversation import Reply
@@ -110,7 +110,7 @@ class Client:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SOCKET_S, ssl=_trust(self.endpoint)),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),
-            proxy=checked_url("--proxy", self.endpoint.proxy) if self.endpoint.proxy else None,
+            proxy=self.endpoint.proxy,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 

@@ -13,6 +13,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.pasted import named_version
 from loadgen.core.vllm.releases.release import UNSTATED, Release, choose_release
 from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.live.settings import with_scheme
 from loadgen.sim.acceptance.given import GivenAcceptance, read_acceptance
 from loadgen.sim.fleet.routing import Deployment
 from loadgen.study.arm import Arm
@@ -73,7 +74,7 @@ def make_arms(
                 stated_version=stated_version,
                 written_for=written_for,
                 load=replace(load, agents=arm.agents) if arm.agents else load,
-                url=arm.url,
+                url=arm.url and with_scheme(arm.url),
                 start=arm.start,
                 stop=arm.stop,
                 deployment=Deployment(arm.replicas or keys.replicas, arm.routing or keys.routing),
