@@ -175,7 +175,7 @@ def _in_image(
 
 
 def _unit_commands(lines: list[str], variables: Mapping[str, str]) -> list[Command]:
-    environment, starts, has_file = {}, [], False
+    environment, starts, has_file = dict[str, str](), list[str](), False
     for key, _, value in (map(str.strip, line.partition("=")) for line in lines):
         if key == "Environment":
             environment |= assignments(split_words(value))

@@ -166,7 +166,8 @@ def _format_of(sample: Sequence[Record], file: Path) -> str:
     if not sample:
         raise InputError(f"{file} holds no tasks: it is empty.")
     if name := next(filter(None, (format_of(record.fields) for record in sample)), None):
-        return name
+        has_sessions = name == "mooncake" and any(FORMATS["aiperf"].tells(record.fields) for record in sample)
+        return "aiperf" if has_sessions else name
     raise sample[0].fault(
         "this is no trace that loadgen knows. A logged request or a conversation needs `messages`. "
         f"The formats are: {', '.join(sorted(FORMATS))}."

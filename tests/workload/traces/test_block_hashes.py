@@ -73,7 +73,7 @@ def test_mooncakes_partial_last_block_is_shared_too(tmp_path):
 
 
 def test_another_block_size_is_not_misread(tmp_path):
-    with pytest.raises(InputError, match=r"line 1: a prompt of 64 tokens cannot have 4 `hash_ids` for blocks of 512"):
-        workload_of(tmp_path, [mooncake(0, 64, [0, 1, 2, 3])])
+    with pytest.raises(InputError, match=r"line 2: a prompt of 64 tokens cannot have 4 `hash_ids` for blocks of 512"):
+        workload_of(tmp_path, [mooncake(0, 600, [0, 1]), mooncake(0, 64, [0, 1, 2, 3])])
     with pytest.raises(InputError, match="line 1, request 2: a prompt of 640"):
         workload_of(tmp_path, [{"requests": [hashed(64, [0]), hashed(640, [0])]}])

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
@@ -17,6 +17,8 @@ from loadgen.workload.traces.tasks.prefix_tree import Position, PrefixTree
 
 MOONCAKE_BLOCK = 512
 BAILIAN_BLOCK = 16
+LARGEST_BLOCK = 2**16
+LINES_THAT_TELL_THE_BLOCK = 1000
 
 BlockIds = list[int | str]
 
@@ -50,11 +52,33 @@ class BlockScope:
         return (*place.prompt(), Segment(name, rest))
 
 
+class _Blocks(Struct):
+    input_length: Tokens | None = None
+    hash_ids: BlockIds | None = None
+
+
+def fitting_scope(records: Iterable[Record], notes: Notes) -> tuple[BlockScope, Iterator[Record]]:
+    """No line states the size of a block. It is Mooncake's if that fits the first lines, or the roundest that does."""
+    records = iter(records)
+    sample = list(islice(records, LINES_THAT_TELL_THE_BLOCK))
+    least, most = 1, LARGEST_BLOCK
+    for line in (record.read(_Blocks) for record in sample):
+        if line.input_length and (count := len(line.hash_ids or ())):
+            least = max(least, line.input_length // (count + 1) + 1)
+            most = min(most, (line.input_length - 1) // (count - 1) if count > 1 else most)
+    size = MOONCAKE_BLOCK
+    if least <= most and not least <= size <= most:
+        size = max(range(least, most + 1), key=lambda size: size & -size)
+        notes.add(f"The `hash_ids` do not fit blocks of {MOONCAKE_BLOCK} tokens, and are read as blocks of {size}.")
+    return BlockScope(PrefixTree(notes), size), chain(iter(sample), records)
+
+
 class _MooncakeLine(Struct):
     timestamp: Time  # in milliseconds
     input_length: Tokens
     output_length: Tokens
-    hash_ids: BlockIds
+    hash_ids: BlockIds | None = None
+    session_id: int | str | None = None
 
 
 def read_mooncake(records: Iterable[Record], limit: int | None, notes: Notes) -> Iterator[TaskShape]:
@@ -63,7 +87,7 @@ def read_mooncake(records: Iterable[Record], limit: int | None, notes: Notes) ->
         "A Mooncake trace names no conversations, so each request is a task of one step, and `reuse` is unknown. "
         "Read the cached fraction."
     )
-    scope = BlockScope(PrefixTree(notes), MOONCAKE_BLOCK)
+    scope, records = fitting_scope(records, notes)
     first_ms = None
     for task, (timestamp, step) in enumerate(by_arrival(_mooncake_steps(islice(records, limit), scope))):
         first_ms = timestamp if first_ms is None else first_ms
@@ -73,7 +97,10 @@ def read_mooncake(records: Iterable[Record], limit: int | None, notes: Notes) ->
 def _mooncake_steps(records: Iterable[Record], scope: BlockScope) -> Iterator[tuple[float, str, StepShape]]:
     for place, record in enumerate(records):
         line = record.read(_MooncakeLine)
-        prompt = scope.prompt(line.hash_ids, line.input_length, f"{place}.0", record)
+        if line.session_id is not None:
+            raise record.fault("this line names a session, as AIPerf's do. Give --trace-format aiperf.")
+        name, tokens = f"{place}.0", line.input_length
+        prompt = scope.prompt(line.hash_ids, tokens, name, record) if line.hash_ids else (Segment(name, tokens),)
         yield line.timestamp, record.where, StepShape(prompt, Segment(f"{place}.0:out", line.output_length))
 
 
@@ -106,7 +133,7 @@ class _Agent(Struct):
 
 
 class _Conversation(Struct):
-    block_size: Annotated[int, Meta(ge=1, le=2**16)] = 64
+    block_size: Annotated[int, Meta(ge=1, le=LARGEST_BLOCK)] = 64
     hash_id_scope: Literal["local", "global"] | None = None
 
 

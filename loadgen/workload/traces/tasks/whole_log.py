@@ -86,7 +86,8 @@ class LogTasks:
             dialogue = tasks.pop()
             family = "sub-agent" if dialogue.calls[0].call.parent else self._family
             self._tasks += 1
-            arrival_s = round((dialogue.calls[0].call.start_s or 0.0) - first_s, 6) if keeps_arrivals else None
+            start_s = dialogue.calls[0].call.start_s
+            arrival_s = round(start_s - first_s, 6) if keeps_arrivals and start_s is not None else None
             yield TaskShape(self._tasks - 1, family, self._shaped(dialogue), arrival_s), dialogue
 
     def _digested(self, calls: Iterable[Call]) -> Iterator[DigestedCall]:
