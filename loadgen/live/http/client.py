@@ -136,18 +136,18 @@ class Client:
             self.in_flight -= 1
         return exchange
 
-    async def get(self, url: str) -> str:
+    async def get(self, url: str, timeout_s: float = PAGE_TIMEOUT_S) -> str:
         """A page that is not timed. Raises `RequestFailure`."""
         headers = self.endpoint.headers_for(url)
         try:
             async with (
-                asyncio.timeout(PAGE_TIMEOUT_S),
+                asyncio.timeout(timeout_s),
                 self._pages.get(url, headers=headers, allow_redirects=False) as response,
             ):
                 await _require_ok(response)
                 return await _text(response)
         except (RequestFailure, aiohttp.ClientError, OSError) as error:
-            raise self._failure(error, f"{PAGE_TIMEOUT_S:g} s") from error
+            raise self._failure(error, f"{timeout_s:g} s") from error
 
     async def post(self, url: str, body: Mapping[str, Any]) -> str:
         """A JSON request that is neither streamed nor timed. Raises `RequestFailure`."""

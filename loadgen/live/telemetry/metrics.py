@@ -18,7 +18,7 @@ _KV_USAGE = "vllm:kv_cache_usage_perc"
 _RUNNING = "vllm:num_requests_running"
 _WAITING = "vllm:num_requests_waiting"
 _CACHE_CONFIG = "vllm:cache_config_info"
-_OLD_NAMES = {
+OLD_NAMES = {
     "vllm:gpu_prefix_cache_queries_total": counters.CACHE_QUERIES,
     "vllm:gpu_prefix_cache_hits_total": counters.CACHE_HITS,
     "vllm:gpu_cache_usage_perc": _KV_USAGE,
@@ -52,7 +52,7 @@ class Scrape:
         samples = list(read_samples(page, _WANTED_LINE))
         names = {sample.name for sample in samples}
         for sample in samples:
-            name = _OLD_NAMES.get(sample.name, sample.name)
+            name = OLD_NAMES.get(sample.name, sample.name)
             if name != sample.name and name in names:
                 continue
             if name == _CACHE_CONFIG:

@@ -1,6 +1,7 @@
 """The stand-in server's /metrics page, with vLLM's names, labels and buckets."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
@@ -17,13 +18,15 @@ _FIRST_TOKEN_S = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
 )
-_BUCKETS = {
+_SECONDS = {
     "time_to_first_token": _FIRST_TOKEN_S,
     "inter_token_latency": _TOKEN_S,
     "request_time_per_output_token": _TOKEN_S,
     "e2e_request_latency": _REQUEST_S,
     **{f"request_{phase}_time": _REQUEST_S for phase in ("queue", "prefill", "decode", "inference")},
 }
+_STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
+_LENGTHS = ("prompt", "generation", "prefill_kv_computed")
 _FINISH_REASONS = ("stop", "length", "abort", "error", "repetition")
 _HELP = "Simulated by loadgen."
 
@@ -35,19 +38,28 @@ class Metrics:
         self._model = model
         self._registry = CollectorRegistry()
         self._registry.register(self)
+        longest = server.engine.max_model_len
+        lengths = [bound for power in range(8) for digit in (1, 2, 5) if (bound := digit * 10**power) <= longest]
+        bounds: dict[str, Sequence[float]] = {
+            **{f"{name}_seconds": seconds for name, seconds in _SECONDS.items()},
+            **{f"request_{name}_tokens": lengths for name in _LENGTHS},
+            "iteration_tokens_total": _STEP_TOKENS,
+        }
         self._histograms = {
-            name: Histogram(f"vllm:{name}_seconds", _HELP, self._labels(0), registry=self._registry, buckets=buckets)
-            for name, buckets in _BUCKETS.items()
+            name: Histogram(f"vllm:{name}", _HELP, self._labels(0), registry=self._registry, buckets=buckets)
+            for name, buckets in bounds.items()
         }
         for histogram, engine in product(self._histograms.values(), range(len(clocks))):
             histogram.labels(**self._labels(engine))
+        for engine, clock in enumerate(clocks):
+            clock.on_output = partial(self._observe, engine, "iteration_tokens_total")
 
     def page(self) -> bytes:
         return generate_latest(self._registry)
 
     def observe_tokens(self, engine: int, waited_s: float, *, first: bool) -> None:
         name = "time_to_first_token" if first else "inter_token_latency"
-        self._histograms[name].labels(**self._labels(engine)).observe(waited_s)
+        self._observe(engine, f"{name}_seconds", waited_s)
 
     def observe_request(self, engine: int, request: EngineRequest, received_s: float, queued_s: float) -> None:
         decode_s = request.end_s - request.first_token_s
@@ -60,7 +72,13 @@ class Metrics:
             "request_time_per_output_token": decode_s / max(1, request.output_tokens - 1),
         }
         for name, seconds in durations.items():
-            self._histograms[name].labels(**self._labels(engine)).observe(max(0.0, seconds))
+            self._observe(engine, f"{name}_seconds", max(0.0, seconds))
+        lengths = (request.prompt_tokens, request.output_tokens, request.prompt_tokens - (request.cached_tokens or 0))
+        for name, tokens in zip(_LENGTHS, lengths, strict=True):
+            self._observe(engine, f"request_{name}_tokens", tokens)
+
+    def _observe(self, engine: int, name: str, value: float) -> None:
+        self._histograms[name].labels(**self._labels(engine)).observe(value)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()

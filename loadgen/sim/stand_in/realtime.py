@@ -1,7 +1,7 @@
 """The engine, held to the wall clock. Times are simulated seconds, which pass `speed` times as fast as real ones."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
@@ -37,6 +37,9 @@ class RealTimeEngine:
     def __init__(self, engine: Engine, speed: float, origin: float) -> None:
         """`origin` is the `perf_counter` at which simulated time starts."""
         self.engine = engine
+        self.on_output: Callable[[int], None] = lambda tokens: (
+            None
+        )  # of a step: its output and the prompts that it ended
         self._speed = speed
         self._origin = origin
         self._generations: set[Generation] = set()
@@ -89,7 +92,13 @@ class RealTimeEngine:
                 generation.changed.set()
             return
         await self.sleep_until(self.engine.now_s)
+        tokens = 0
         for generation in self._generations:
-            if generation.request.output_tokens > generation.shown:
-                generation.shown = generation.request.output_tokens
+            request = generation.request
+            if request.output_tokens > generation.shown:
+                prefilled = 0 if generation.shown else request.prompt_tokens - (request.cached_tokens or 0)
+                tokens += prefilled + request.output_tokens - generation.shown
+                generation.shown = request.output_tokens
                 generation.changed.set()
+        if tokens:
+            self.on_output(tokens)
