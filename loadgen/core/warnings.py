@@ -59,6 +59,11 @@ class Kind(StrEnum):
 
     UNKNOWN = auto()  # of a file that holds only the words
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Kind":
+        """A later release may have stored a kind of its own."""
+        return cls.UNKNOWN
+
 
 Parts = tuple[Kind, str, str]
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import loadgen
+from loadgen.core.warnings import Kind
 from tests.released.test_format_1 import PROSE, lost
 
 KEPT = Path(__file__).with_name("0.2.0")
@@ -33,6 +35,13 @@ def test_a_run_gives_the_summary_that_it_gave(command):
 def test_a_study_and_a_plan_keep_every_value(command, kind):
     assert not list(lost(stored(f"{kind}/{kind}.json"), command("report", kind, "--json").json))
     assert "vLLM 0.32" in command("report", kind, "--html", "page.html").out
+
+
+def test_the_warnings_of_a_study_keep_their_words():
+    then = {name: arm["warnings"] for name, arm in stored("study/study.json")["arms"].items()}
+    now = {name: arm.warnings for name, arm in loadgen.read_study("study").arms.items()}
+    assert now == then
+    assert {warning.kind for warnings in now.values() for warning in warnings} == {Kind.UNKNOWN}
 
 
 def test_a_scenario_starts_the_servers_that_it_started(command):

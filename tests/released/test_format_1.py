@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from loadgen.study.folder import read_launch
+
 KEPT = Path(__file__).with_name("format-1")
 PROSE = {"warnings", "sentence", "summary", "doubts"}  # a later release may word these better
 PROFILED_SERVER = (
@@ -52,6 +54,11 @@ def test_a_study_and_a_plan_keep_every_value(command, kind):
 def test_each_folder_shows_in_the_terminal_and_as_a_page(command, folder, figure):
     assert figure in command("report", folder, "--html", "page.html", "--csv", "table.csv").out
     assert figure in Path("page.html").read_text(encoding="utf-8")
+
+
+def test_each_launch_of_a_study_opens():
+    launches = sorted(Path("study").glob("*/launch-*"))
+    assert launches and [read_launch(launch).format for launch in launches] == [1] * len(launches)
 
 
 def test_the_arms_of_a_study_compare_as_they_did(command):
