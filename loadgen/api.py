@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import msgspec
 
 from loadgen.analysis.comparison.results import Comparison
+from loadgen.analysis.requirements import Rules, rules_for_a_run, with_requirements
 from loadgen.analysis.run.summarize import read_summary
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError, Interrupted
@@ -18,6 +19,7 @@ from loadgen.report import files
 from loadgen.report.saving import destinations
 from loadgen.study.compare import compare_as_study
 from loadgen.study.folder import is_study, read_study
+from loadgen.study.requirements import add_requirements, rules_for_a_study
 from loadgen.study.results import Study
 from loadgen.study.study import run_study as study_without_reports
 
@@ -52,6 +54,7 @@ def compare(
     control: Path | str | None = None,
     *,
     max_loss: float | None = None,
+    require: Rules = None,
     compare_loads: bool = False,
     html: Path | str | None = None,
     markdown: Path | str | None = None,
@@ -62,15 +65,16 @@ def compare(
     """Say how many more tasks an hour the candidate finishes than the baseline, and whether that is beyond the noise.
 
     Each is a run folder, or a folder that holds one for each launch. `control` is the baseline with its KV cache cut to
-    the candidate's size, and gives the share of a loss that is due to memory. `max_loss` fills `gate`. Runs of other
-    work get no verdict without `compare_loads`. `model`, `card` and `profile` serve only to simulate the draft
-    acceptance at which speculation would break even.
+    the candidate's size, and gives the share of a loss that is due to memory. `max_loss` fills `gate`, and
+    `require` fills `requirements`. Runs of other work get no verdict without `compare_loads`. `model`, `card` and
+    `profile` serve only to simulate the draft acceptance at which speculation would break even.
     """
     study = compare_as_study(
         baseline,
         candidate,
         control,
         max_loss=max_loss,
+        require=require,
         compare_loads=compare_loads,
         model=model,
         card=card,
@@ -86,15 +90,32 @@ def write_report(
     *,
     markdown: Path | str | None = None,
     csv: Path | str | None = None,
+    require: Rules = None,
 ) -> Summary | Study | Plan:
-    """Open a run's, a study's or a plan's folder, save it in the forms that are given a path, and return it."""
+    """Open a run's, a study's or a plan's folder, save it in the forms that are given a path, and return it.
+
+    `require` fills its `requirements`, in place of those that a study stored.
+    """
     folder = Path(folder)
     paths = destinations([folder], html=html, markdown=markdown, csv=csv)
     if inner := sorted([*folder.glob("agents/run.json"), *folder.glob("launch-*/agents/run.json")]):
         raise InputError(f"{folder} is part of a study. Give the study's folder, or a run such as {inner[0].parent}.")
     read = read_plan if (folder / PLAN_FILE).exists() else read_study if is_study(folder) else read_summary
-    files.export(result := read(folder), paths)
+    result = read(folder)
+    if require:
+        _judge(result, require)
+    files.export(result, paths)
     return result
+
+
+def _judge(result: object, require: Rules) -> None:
+    if isinstance(result, Summary):
+        with_requirements(result, rules_for_a_run(require))
+    elif isinstance(result, Study):
+        has_candidates = any(arm.baseline for arm in result.details.values())
+        add_requirements(result, rules_for_a_study(require, has_candidates=has_candidates))
+    else:
+        raise InputError("--require judges the summaries of a run or of a study, and this folder holds neither.")
 
 
 def read_steps(folder: Path | str) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from loadgen.cli import options
 from loadgen.cli.command import command
 
 
-@command(first="--max-loss --control --html --markdown --json")
+@command(first="--max-loss --require --control --html --markdown --json")
 def compare(
     baseline: Annotated[
         Path, typer.Argument(metavar="BASELINE", help="A run folder, or a folder that holds one for each launch.")
@@ -23,6 +23,7 @@ def compare(
         float | None,
         typer.Option(metavar="SHARE", help="Exit with 1 if the candidate is slower by more than this: 0.05 is 5%."),
     ] = None,
+    require: options.Require = None,
     compare_loads: Annotated[
         bool, typer.Option("--compare-loads", help="Give a verdict though the agents or the tasks differ.")
     ] = False,
@@ -44,6 +45,7 @@ def compare(
         candidate,
         control,
         max_loss=max_loss,
+        require=require,
         compare_loads=compare_loads,
         model=model,
         card=card,
@@ -52,4 +54,4 @@ def compare(
     save_comparison(study, html, markdown)
     comparison = study.comparisons["candidate"]
     show(comparison, comparison_document(study), as_json=as_json, saved=(html, markdown))
-    raise typer.Exit(comparison.gate is not None and not comparison.gate.passed)
+    raise typer.Exit(not study.passed_gates)

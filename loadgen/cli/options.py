@@ -14,6 +14,14 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing
 Out = Annotated[Path | None, Option(metavar="DIR", help="A new folder for the results.", show_default="under runs/")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Save a page that needs no other file.")]
 Markdown = Annotated[Path | None, Option(metavar="FILE", help="Save the verdict and tables as Markdown.")]
+Require = Annotated[
+    list[str] | None,
+    Option(
+        metavar="RULE",
+        help="Exit with 1 unless a figure of the summary meets this, such as 'cached_fraction>=0.7' or, against a "
+        "baseline, 'later_ttft_s.p95<=1.1x'. May be repeated.",
+    ),
+]
 VllmFlags = Annotated[
     list[str] | None, Argument(metavar="[-- VLLM_FLAGS...]", help="The server's flags, as `vllm serve` spells them.")
 ]

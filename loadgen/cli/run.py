@@ -22,6 +22,7 @@ def run(
     vllm_flags: options.RecordedFlags = None,
     out: options.Out = None,
     as_json: options.Json = False,
+    require: options.Require = None,
     load: Load = group(Load, "Workload"),
     probe: Annotated[bool, workload("--probe", help="A minute of short runs, for `loadgen calibrate`.")] = False,
     warm_up: Annotated[bool, workload(help="Send a few untimed requests first.")] = True,
@@ -36,6 +37,7 @@ def run(
     metrics_port: options.MetricsPort = None,
     metrics_host: options.MetricsHost = None,
 ) -> None:
+    from loadgen.analysis.requirements import rules_for_a_run, with_requirements
     from loadgen.analysis.run.summarize import read_summary
     from loadgen.analysis.run.summary import Summary
     from loadgen.cli.output import show
@@ -53,8 +55,12 @@ def run(
     ]
     if probe and load != Load(seed=load.seed):
         raise InputError("--probe chooses its own loads. Leave out --agents and the other workload flags.")
+    if probe and require:
+        raise InputError("--probe makes several runs, and --require judges one. Leave one of them out.")
     if probe and len(urls) > 1:
         raise InputError("--probe measures one server's costs. Give one --url.")
+
+    rules = rules_for_a_run(require)
 
     def measure(load: Load, folder: Path | None) -> Summary:
         with ProgressDisplay() as progress:
@@ -77,11 +83,11 @@ def run(
             show(probed, probe_document(probed), as_json=as_json)
             raise typer.Exit(any(summary.partial or not summary.tasks for summary in probed.runs.values()))
         try:
-            summary = measure(load, out)
+            summary = with_requirements(measure(load, out), rules)
         except Interrupted as interruption:
             if interruption.folder:
                 summary = read_summary(interruption.folder)
                 show(summary, run_document(summary), as_json=as_json)
             raise
         show(summary, run_document(summary), as_json=as_json)
-        raise typer.Exit(summary.partial or not summary.tasks)
+        raise typer.Exit(summary.partial or not summary.tasks or not all(each.passed for each in summary.requirements))

@@ -26,8 +26,8 @@ def seconds(value: float | None) -> str:
     return f"{number(value * 1000)} ms" if value < 1 else f"{number(value)} s"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+def counted(count: float, noun: str) -> str:
+    return f"{number(count) if count % 1 else whole(count)} {noun}" + "s" * (count != 1)
 
 
 def signed_percent(change: float) -> str:

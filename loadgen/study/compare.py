@@ -6,10 +6,12 @@ from pathlib import Path
 from loadgen.analysis.comparison.compare import check_max_loss, compare_runs, gate
 from loadgen.analysis.comparison.folders import read_launches
 from loadgen.analysis.comparison.launches import median_summary
+from loadgen.analysis.requirements import Rules, read_rules
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.warnings import Kind
 from loadgen.sim.resolve import resolve_hardware, resolve_model, resolve_setup
 from loadgen.study.break_even import add_break_even
+from loadgen.study.requirements import add_requirements
 from loadgen.study.results import ArmReport, Role, Study
 
 Name = Path | str | None
@@ -21,6 +23,7 @@ def compare_as_study(
     control: Name = None,
     *,
     max_loss: float | None = None,
+    require: Rules = None,
     compare_loads: bool = False,
     model: Name = None,
     card: Name = None,
@@ -28,6 +31,7 @@ def compare_as_study(
 ) -> Study:
     """`loadgen.compare`, in the form that every view takes. Its arms are named for their roles, and are not ranked."""
     check_max_loss(max_loss)
+    rules = read_rules(require)
     if model:  # they may not be needed, and a slip in one should not pass for that
         resolve_model(model, Flags(), None, ())
     if card or profile:
@@ -47,7 +51,7 @@ def compare_as_study(
         for (role, found), label in zip(launches.items(), labels, strict=False)
     }
     details["candidate"].baseline, details["candidate"].control = "baseline", "control" if control else None
-    return Study(
+    study = Study(
         name=f"{labels[1]} against {labels[0]}",
         source=comparison.source,
         status="finished",
@@ -57,6 +61,8 @@ def compare_as_study(
         details=details,
         warnings=[warning for warning in comparison.warnings if warning.kind is not Kind.NO_INTERVAL],
     )
+    add_requirements(study, rules)
+    return study
 
 
 def _labels(baseline: Path, candidate: Path) -> tuple[str, str]:

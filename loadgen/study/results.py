@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from loadgen.analysis.comparison.results import Comparison, Metric
-from loadgen.analysis.run.summary import Summary
+from loadgen.analysis.run.summary import Requirement, Summary
 from loadgen.core.records import Source
 from loadgen.core.result import Result
 from loadgen.core.warnings import Caveat
@@ -75,6 +75,7 @@ class Study(Result, kw_only=True):
     lossless: dict[str, LosslessComparison] = {}  # by candidate
     ranking: list[Rank] = []  # fastest first, and then those that cannot be judged
     recommendation: Recommendation | None = None
+    requirements: list[Requirement] = []
     warnings: list[Caveat] = []
 
     @property
@@ -87,13 +88,17 @@ class Study(Result, kw_only=True):
         return len({self.details[name].baseline or name for name in self.own_arms}) > 1
 
     @property
+    def passed_gates(self) -> bool:
+        """--max-loss and --require."""
+        gates = [comparison.gate for comparison in self.comparisons.values() if comparison.gate]
+        return all(gate.passed for gate in gates) and all(each.passed for each in self.requirements)
+
+    @property
     def failed(self) -> bool:
-        """One of the scenario's own arms finished no task, changed the answers, or did not pass --max-loss."""
+        """One of the scenario's own arms finished no task, changed the answers, or did not pass a gate."""
         changed_answers = any(check.verdict == "not_equivalent" for check in self.lossless.values())
-        stopped = any(each.gate and not each.gate.passed for each in self.comparisons.values())
-        return (
-            changed_answers or stopped or not all(name in self.arms and self.arms[name].tasks for name in self.own_arms)
-        )
+        all_worked = all(name in self.arms and self.arms[name].tasks for name in self.own_arms)
+        return changed_answers or not self.passed_gates or not all_worked
 
     @property
     def metric(self) -> Metric:

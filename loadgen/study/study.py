@@ -12,6 +12,7 @@ from loadgen.study.controls import plan_controls
 from loadgen.study.findings import Findings
 from loadgen.study.folder import LaunchRecord, claimed, launch_folder, launches_of, save_launch, save_study, shelve
 from loadgen.study.real_bench import RealBench
+from loadgen.study.requirements import add_requirements
 from loadgen.study.results import Study
 from loadgen.study.resume import Resume
 from loadgen.study.scenario.scenario import Overrides, Scenario, load_scenario
@@ -33,8 +34,8 @@ def run_study(
 
     `scenario` is a file or a shipped scenario's name. `overrides` are the options of `loadgen study`, such as `model`,
     `card` and `agents`, and win over it. Finished arms in `out` are kept. An arm that fails is reported in `details`.
-    With `max_loss`, `failed` is also true where a candidate is slower by more than that share. Ctrl-C raises
-    `Interrupted`, which names the folder.
+    With `max_loss`, `failed` is also true where a candidate is slower by more than that share, and with
+    `require` where it misses a rule. Ctrl-C raises `Interrupted`, which names the folder.
     """
     if simulate and metrics_port is not None:
         raise InputError("A simulation has nothing to watch. Leave out --metrics-port, or try it on `loadgen serve`.")
@@ -54,6 +55,7 @@ def _conduct(scenario: Scenario, bench: Bench, folder: Path, observer: Observer)
             rounds.run()
             observer.stage("Comparing")
             study = rounds.findings.study("finished")
+            add_requirements(study, scenario.rules)
         except BaseException as error:
             save_study(rounds.findings.study("interrupted"))
             if isinstance(error, KeyboardInterrupt):

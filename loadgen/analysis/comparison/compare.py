@@ -53,6 +53,7 @@ def compare_runs(
         verdict=estimate.verdict,
         why_no_interval=change.why_no_interval,
         too_short=change.too_short,
+        comparable=not why_not,
         launches=(len(before.launches), len(after.launches)),
         differences=servers,
         load_differences=loads,

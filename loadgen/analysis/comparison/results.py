@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from loadgen.analysis.estimate import Basis
 from loadgen.analysis.estimate import Verdict as Verdict
+from loadgen.analysis.run.summary import Requirement
 from loadgen.core.records import Source
 from loadgen.core.result import Result
 from loadgen.core.warnings import Caveat
@@ -50,7 +51,9 @@ class Comparison(Result, kw_only=True):
     verdict: Verdict
     why_no_interval: str | None = None  # a sentence; the verdict is then inconclusive
     too_short: bool = False  # that reason is only the runs' length
+    comparable: bool = True  # false where that reason spoils the ratio of any figure, as other work does
     gate: Gate | None = None
+    requirements: list[Requirement] = []
 
     launches: tuple[int, int] = (1, 1)  # of the baseline and of the candidate
     differences: list[Difference] = []  # between the servers

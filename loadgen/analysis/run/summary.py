@@ -37,6 +37,18 @@ class ReplicaLoad(Struct, frozen=True, kw_only=True):
     reuse: Reuse | None
 
 
+class Requirement(Struct, kw_only=True):
+    """The outcome of one --require."""
+
+    rule: str
+    value: bool | int | float | None  # what the limit was held against: the figure, or its ratio to the baseline's
+    passed: bool
+    figure: bool | int | float | None = None
+    baseline: bool | int | float | None = None
+    arm: str | None = None
+    reason: str | None = None  # why it could not be judged
+
+
 class Summary(Result, kw_only=True):
     source: Source
     status: Status
@@ -132,6 +144,7 @@ class Summary(Result, kw_only=True):
     energy_source: str | None
 
     loop_lag_s: float | None
+    requirements: list[Requirement] = []
     warnings: list[Caveat] = []
 
     @property

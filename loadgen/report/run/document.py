@@ -21,6 +21,7 @@ from loadgen.report.document import (
     Tile,
     Tiles,
 )
+from loadgen.report.requirements import requirement_lines
 from loadgen.report.run.commands import run_commands
 from loadgen.report.run.text import headline, reuse_chart, rows, subtitle
 from loadgen.report.run.verdicts import simulation_notes, verdicts
@@ -46,6 +47,7 @@ def run_document(summary: Summary, more: Sequence[Block] = ()) -> Document:
         headline(summary),
         blocks,
         lead=[Paragraph(meaning, shown_in=FILES), Paragraph(partial * summary.partial, "bad", shown_in=FILES)],
+        gates=list(requirement_lines(summary.requirements, summary.source, {})),
         subtitle=subtitle(summary),
         source=summary.source,
         warnings=summary.warnings,
@@ -76,7 +78,7 @@ def _tiles(summary: Summary) -> Iterator[Tile]:
         yield Tile("Prompt tokens", whole(summary.prompt_tokens), "cached ones included")
         yield Tile("Output tokens", whole(summary.output_tokens), "reasoning included")
     else:
-        yield Tile("Tasks an hour", number(summary.tasks_per_hour), f"{whole(summary.tasks)} completed")
+        yield Tile("Tasks an hour", number(summary.tasks_per_hour), f"from {counted(summary.tasks, 'task')}")
         yield Tile("Tokens a second", number(summary.output_tokens_per_s), "output")
     yield Tile("Cached", percent(summary.cached_fraction), "of prompt tokens")
     if summary.solved:

@@ -33,6 +33,10 @@ def headline(summary: Summary) -> str:
     if (rate := summary.output_tokens_per_s if plain else summary.tasks_per_hour) is None:
         return f"{counted(summary.tasks, 'task')} completed, but this run cannot give the server's rate"
     text = f"{number(rate)} {'output tokens a second' if plain else 'tasks an hour'}"
+    if summary.overloaded:
+        text = f"Overloaded: {number(summary.offered_per_hour)} tasks arrive an hour, and the server does about {text}"
+    if summary.tasks_per_hour_interval and not plain:
+        text += f" ({' to '.join(map(number, summary.tasks_per_hour_interval))})"
     if summary.solved is not None:
         text += f", {number(summary.solved_per_hour)} of them solved"
     return f"{text}, on a server that also had other traffic" if summary.other_traffic else text
@@ -58,7 +62,7 @@ def subtitle(summary: Summary) -> str:
 def rows(summary: Summary) -> Iterator[tuple[str, str]]:
     """Each figure's label and text."""
     yield "Tasks", _tasks(summary)
-    if summary.steady_tasks_per_hour is not None and summary.workload != "plain":
+    if summary.steady_tasks_per_hour is not None and summary.workload != "plain" and summary.warm_up_s is None:
         yield (
             "While arriving" if summary.wait_s else "All agents busy",
             f"{number(summary.steady_tasks_per_hour)} tasks an hour, over {seconds(summary.steady_s)}",
@@ -68,6 +72,8 @@ def rows(summary: Summary) -> Iterator[tuple[str, str]]:
     if summary.wait_s:
         yield "Wait to start", _percentiles(summary.wait_s)
     yield "Steps", _steps(summary)
+    if summary.waits_cut:
+        yield "Waits", f"{counted(summary.waits_cut, 'recorded wait')} cut to --max-wait"
     yield "Tokens", _tokens(summary)
     yield "First token", _percentiles(summary.ttft_s)
     if summary.first_ttft_s and summary.later_ttft_s:
@@ -122,6 +128,9 @@ def _tasks(summary: Summary) -> str:
         failed = summary.errored + summary.too_long
         return counted(summary.tasks, "conversation") + f", and {counted(failed, 'failed request')}" * bool(failed)
     parts = [f"{summary.tasks:,} completed"]
+    if summary.warm_up_s is not None:
+        window = f"a window of {seconds(summary.steady_s)}, after {seconds(summary.warm_up_s)} of warm-up"
+        parts = [f"the work of {counted(summary.tasks, 'task')} in {window}"]
     if summary.solved_basis:
         basis = {"graded": "", "assumed": " (assumed)", "carried_over": " (at a measured run's rate)"}
         parts.append(f"{whole(summary.solved)} solved{basis[summary.solved_basis]}")
@@ -133,6 +142,8 @@ def _steps(summary: Summary) -> str:
     text = whole(summary.steps)
     if summary.subagents:
         text += f", with those of {counted(summary.subagents, 'sub-agent')}"
+    if summary.compactions:
+        text += f", {counted(summary.compactions, 'compaction')} among them"
     if summary.tool_calls:
         bad = percent(summary.bad_tool_calls / summary.tool_calls)
         text += f", with {counted(summary.tool_calls, 'tool call')} ({bad} malformed)"

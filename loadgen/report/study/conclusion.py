@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from loadgen.analysis.comparison.results import Comparison, Gate
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.accuracy import STATUS_WORDS
+from loadgen.report.document import Paragraph
 from loadgen.report.run.text import provenance
 from loadgen.report.study import sentences
 from loadgen.report.study.sentences import Contest
@@ -95,8 +96,8 @@ def named(arm: ArmReport) -> str:
     return f"{arm.label}, with {joined(choices)}" if choices else arm.label
 
 
-def gate_sentences(study: Study) -> list[tuple[bool, str]]:
-    """For each outcome of --max-loss, whether it is a pass, and a sentence that names the candidates which had it."""
+def max_loss_lines(study: Study) -> Iterator[Paragraph]:
+    """For each outcome of --max-loss, a sentence that names the candidates which had it."""
     mark = " (simulated)" if study.source == "simulated" else ""
     outcomes = defaultdict(list)
     for name, comparison in study.comparisons.items():
@@ -105,7 +106,8 @@ def gate_sentences(study: Study) -> list[tuple[bool, str]]:
             is_known = comparison.change is not None and (comparison.interval or comparison.too_short)
             change = f" ({signed_percent(comparison.change or 0)})" if is_known else ""
             outcomes[gate.passed, lead, _gate_remark(gate, comparison)].append(study.details[name].label + change)
-    return [(passed, f"{lead}: {joined(arms)}{remark}.") for (passed, lead, remark), arms in sorted(outcomes.items())]
+    for (passed, lead, remark), arms in sorted(outcomes.items()):
+        yield Paragraph(f"{lead}: {joined(arms)}{remark}.", "good" if passed else "bad")
 
 
 def failures(study: Study) -> Iterator[str]:

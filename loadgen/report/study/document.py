@@ -28,6 +28,7 @@ from loadgen.report.document import (
 )
 from loadgen.report.html import palette
 from loadgen.report.lossless import answers_section
+from loadgen.report.requirements import requirement_lines
 from loadgen.report.run.text import reuse_chart
 from loadgen.report.study import conclusion, tables
 from loadgen.report.study.sentences import Contest, reasons
@@ -63,6 +64,7 @@ def study_document(study: Study, *, latency_in_terminal: bool = False) -> Docume
         _notes_on_single_runs(study),
         Section("How it was run", [Deferred(lambda: _commands(study))], shown_in=FILES),
     ]
+    labels = {name: arm.label for name, arm in study.details.items()}
     interrupted = "This study was interrupted. Run it again to do the rest." * (study.status == "interrupted")
     lead = [
         Paragraph(" ".join(more)),
@@ -75,7 +77,7 @@ def study_document(study: Study, *, latency_in_terminal: bool = False) -> Docume
         verdict,
         blocks,
         lead=lead,
-        gates=[Paragraph(text, "good" if passed else "bad") for passed, text in conclusion.gate_sentences(study)],
+        gates=[*conclusion.max_loss_lines(study), *requirement_lines(study.requirements, study.source, labels)],
         subtitle="\n".join(filter(None, (study.description, conclusion.subtitle(study)))),
         source=study.source,
         warnings=study.warnings,

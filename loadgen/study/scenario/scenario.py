@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from loadgen.analysis.comparison.compare import check_max_loss
+from loadgen.analysis.requirements import Rule
 from loadgen.core.errors import InputError
 from loadgen.core.settings import Settings, option
 from loadgen.core.user_files import UserFile, read_user_file
@@ -20,6 +21,7 @@ from loadgen.sim.resolve import resolve_hardware
 from loadgen.sim.resolve_names import require_same_model
 from loadgen.study.arm import Arm
 from loadgen.study.folder import is_study, read_study
+from loadgen.study.requirements import rules_for_a_study
 from loadgen.study.scenario.arms import Versions, make_arms, with_flags
 from loadgen.study.scenario.commands import DEFAULT_PORT, Commands
 from loadgen.study.scenario.keys import MAX_LAUNCHES, ArmKeys, LosslessKeys, ScenarioFile
@@ -48,6 +50,7 @@ class Scenario:
     warm_up: bool
     card_to_record: str | None
     max_loss: float | None
+    rules: Sequence[Rule]
     warnings: Sequence[Caveat]
 
     @property
@@ -114,6 +117,13 @@ class Overrides(Settings):
     max_loss: float | None = option(
         None, "SHARE", "Exit with 1 if a candidate is slower by more than this: 0.05 is 5%."
     )
+    require: Sequence[str] = option(
+        (),
+        "RULE",
+        "Exit with 1 unless each candidate meets this, such as 'cached_fraction>=0.7' or, against its baseline, "
+        "'later_ttft_s.p95<=1.1x'. May be repeated.",
+        read=tuple,
+    )
 
 
 def load_scenario(
@@ -172,6 +182,7 @@ def load_scenario(
         warm_up=_given(keys.workload).get("warm_up", True),
         card_to_record=card_to_record,
         max_loss=overrides.max_loss,
+        rules=rules_for_a_study(overrides.require, has_candidates=any(arm.baseline for arm in arms)),
         warnings=[*_warnings(keys, simulated, overrides), *_lone_shares(arms if simulated else ())],
     )
     _check_arms(scenario)
