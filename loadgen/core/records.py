@@ -39,9 +39,12 @@ class Work(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def amounts(self) -> tuple[float, ...]:
-        """The wait, and then all that a request's time may be proportional to."""
+        """All that time may be proportional to: the wait, five amounts of the prefill, and two of the decoding."""
         new, prompt, output = self.new_tokens, self.prompt_tokens, self.output_tokens
-        return self.wait_s, 1, new, new * prompt, output, output * prompt, prompt, prompt * prompt
+        return self.wait_s, 1, new, new * prompt, prompt, prompt * prompt, output, output * prompt
+
+
+NOMINAL_SECONDS = (1, 0.02, 1e-4, 0, 0, 0, 0.02, 0)  # for each of those amounts, on no server in particular
 
 
 class Window(Struct, kw_only=True):
@@ -52,6 +55,7 @@ class Window(Struct, kw_only=True):
     mean_task: list[float]  # the `amounts` of its steps' work, summed
     too_long: Count = 0  # sessions left out, since no summary makes them fit the context
     compacted_for: Positive | None = None  # the context, where a session outgrew it
+    spells: Share = 0  # the margin that spells of thrashing add to a short window, where the cache is about full
     counters: dict[str, float] | None = None  # how far they moved in the window
 
 

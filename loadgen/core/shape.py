@@ -30,7 +30,6 @@ class Origin(NamedTuple):
 
     step: int
     summary_step: int | None = None  # the logged step before which its history was last summarised
-    opening_tokens: int = 0  # kept before that summary
     summary_tokens: int = 0
     dropped_tokens: int = 0  # the logged prompt goes on from here
     tag: str = ""  # makes its text differ from that of the session's other turns

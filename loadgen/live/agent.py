@@ -6,13 +6,13 @@ They are handed their tasks, their clock and where to put records, and write no 
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from math import inf
 from time import perf_counter
 from typing import NamedTuple, Protocol, TypeVar
 
-from loadgen.core.records import TOO_LONG, RecordSink, StepRecord, TaskRecord
+from loadgen.core.records import TOO_LONG, Outcome, RecordSink, StepRecord, TaskRecord
 from loadgen.core.shape import StepSize, TaskShape
 from loadgen.live.concurrency import together
 from loadgen.live.http.client import Client
@@ -73,6 +73,7 @@ class Team:
     round_robin: bool  # each step goes to the replica after the last step's
     clock: Clock
     sink: RecordSink
+    closed: asyncio.Event  # a window has: no further request is sent
 
     async def work(self, agents: Sequence[int]) -> None:
         # Tools run off the event loop, so that a slow one delays no stream. An agent always gets the same thread,
@@ -92,6 +93,13 @@ class _OpenTask:
     first_request_s: float = inf
     last_reply_s: float = 0.0
     failure: str | None = None  # the kind of the first; it ends them all, each after the request that it has out
+    cut_short: bool = False  # by the end of a window
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.failure:
+            return "too_long" if self.failure == TOO_LONG else "errored"
+        return "unfinished" if self.cut_short else "completed"
 
 
 class _Finished(NamedTuple):
@@ -108,7 +116,7 @@ class Agent:
 
     async def work(self) -> None:
         while assignment := await self._team.source.take(self._number):
-            await _sleep(self._pause_s)
+            await rest(self._pause_s, self._team.closed)
             self._pause_s = 0.0
             await self._do(assignment)
 
@@ -118,6 +126,8 @@ class Agent:
         ending, shape = await self._converse(task, Subagent(0, conversation), assignment.replica, assignment.arrival_s)
         if shape:
             team.sink.add(shape)
+        if task.first_request_s == inf:
+            task.first_request_s = task.last_reply_s = team.clock.now()
         team.sink.add(
             TaskRecord(
                 task=task.number,
@@ -125,7 +135,7 @@ class Agent:
                 agent=self._number,
                 arrival_s=task.first_request_s if assignment.arrival_s is None else assignment.arrival_s,
                 end_s=round(task.last_reply_s, 6),
-                outcome="too_long" if task.failure == TOO_LONG else "errored" if task.failure else "completed",
+                outcome=task.outcome,
                 solved=ending.solved,
                 reason=ending.reason,
             )
@@ -140,8 +150,9 @@ class Agent:
         while isinstance(turn, Request):
             subagents = [self._converse(task, subagent, replica) for subagent in turn.subagents]
             awaited.append([finished.shape for finished in await together(subagents)] if subagents else [])
-            await _sleep(0 if task.failure else turn.delay_s)
-            reply = None if task.failure else await self._ask(task, talk, len(sizes), replica, turn)
+            await rest(0 if task.failure else turn.delay_s, team.closed)
+            task.cut_short = team.closed.is_set()
+            reply = None if task.failure or task.cut_short else await self._ask(task, talk, len(sizes), replica, turn)
             if task.failure or reply is None:
                 return _Finished(Ending(task.failure), None)
             prompt, output = reply.prompt_tokens, reply.output_tokens
@@ -171,6 +182,7 @@ class Agent:
             shared_tokens=request.shared_tokens,
             forced_tokens=request.forced_tokens,
             new_connection=exchange.new_connection,
+            role=request.role,
         )
         if exchange.first_token_at is not None:
             step.ttft_s = round(exchange.first_token_at - exchange.sent_at, 6)
@@ -202,6 +214,7 @@ def _pause_after(failure: RequestFailure) -> float:
     return min(PAUSE_AFTER_429_S if failure.retry_after_s is None else failure.retry_after_s, MAX_PAUSE_S)
 
 
-async def _sleep(seconds: float) -> None:
+async def rest(seconds: float, closed: asyncio.Event) -> None:
     if seconds:
-        await asyncio.sleep(seconds)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(closed.wait(), seconds)

@@ -1,24 +1,31 @@
 """The timed part of a live run: the agents, and all that watches them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from loadgen.analysis.run.steady_window import PRECISION, WindowSink
 from loadgen.core.errors import LoadgenError, ServerError
 from loadgen.core.observer import Observer
 from loadgen.core.records import Record, RecordSink, RunInfo, StepRecord
 from loadgen.core.run_folder import RunWriter
 from loadgen.core.warnings import Caveat, Kind
-from loadgen.live.agent import Target, Team
+from loadgen.live.agent import Clock, Target, Team
 from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.replicas import naming
 from loadgen.live.fleet.workers import WorkerLost, Workers
-from loadgen.live.task_queue import TaskQueue
+from loadgen.live.task_queue import TaskQueue, TurnQueue
 from loadgen.live.telemetry.energy import Meter
 from loadgen.live.telemetry.lag import noticeable_wait, short_pauses, worst
 from loadgen.live.telemetry.monitor import Monitor
 from loadgen.live.watchdog import Watchdog
 from loadgen.workload.conversation import Workload
+from loadgen.workload.sources import SteadyWorkload
+
+LONGEST_WINDOW_S = 600
+LOOK_INTERVAL_S = 0.05
+LOOK_AGAIN = 1.2  # at the interval, with so many times the steps
 
 
 @dataclass(kw_only=True)
@@ -35,22 +42,37 @@ class Measurement:
         """Write the records, and complete `info` however the run ends."""
         watchdogs = _Watchdogs(self.servers, info.agents)
         sinks = _Sinks(writer, watchdogs, self.observer)
+        if isinstance(self.workload, SteadyWorkload):
+            for shape in self.workload.sessions.shapes:
+                writer.add(shape)
         monitor = Monitor([server.client for server in self.servers], self.meters, sinks)
         if self.workers:
             info.settings["clock_error_s"] = round(await self.workers.set_clocks(), 6)
         clock = await monitor.begin()
         self.observer.describe(info)
-        self.observer.begin(self.workload.count, self.duration_s)
-        queue = TaskQueue(self.workload, self.duration_s, clock, len(self.servers), self.observer.take)
-        team = Team(queue, self.workload, self.servers, self.round_robin, clock, sinks)
+        workload, closed, companions = self.workload, asyncio.Event(), [monitor.watch, watchdogs.watch]
+        queue: TaskQueue | TurnQueue
+        sink: RecordSink = sinks
+        if isinstance(workload, SteadyWorkload):
+            info.window = workload.plays.window(info.server.kv_cache_tokens, info.server.engines)
+            sink = WindowSink(sinks, info.window, info.agents, workload.plays.work)
+            queue = TurnQueue(workload.plays, closed, len(self.servers), self.observer.take)
+            save = partial(writer.save_info, info)
+            companions.append(partial(self._keep_window, sink, clock, monitor, closed, save))
+            save()
+            self.observer.stage("Filling the cache with sessions under way")
+        else:
+            queue = TaskQueue(workload, self.duration_s, clock, len(self.servers), self.observer.take)
+            self.observer.begin(workload.count, self.duration_s)
+        team = Team(queue, workload, self.servers, self.round_robin, clock, sink, closed)
         waited_before_s = self._waited_s
         try:
             with short_pauses():
                 work = self.workers.work(team) if self.workers else team.work(range(info.agents))
-                await accompanied(work, monitor.watch(), watchdogs.watch())
+                await accompanied(work, *(companion() for companion in companions))
             await watchdogs.check_failures()
             info.status = "finished"
-            info.warnings += _backlog(queue.never_started())
+            info.warnings += _backlog(queue.never_started()) if isinstance(queue, TaskQueue) else []
         except asyncio.CancelledError:
             info.status = "interrupted"
             raise
@@ -62,12 +84,37 @@ class Measurement:
             window = sinks.window
             if window and info.status != "finished":  # requests were still out, as in a stall
                 window = window[0], max(window[1], clock.now())
+            if steady := info.window:
+                window = None if steady.start_s is None else (steady.start_s, steady.end_s or clock.now())
             info.wall_s = round(window[1] - window[0], 6) if window else None
             if lag := worst([monitor.lag.so_far(), self.workers.lag if self.workers else None]):
                 info.median_loop_lag_s, info.loop_lag_s = lag
             info.client_wait_fraction = noticeable_wait(self._waited_s - waited_before_s, sinks.served_s, sinks.steps)
             writer.save_info(info)
             await monitor.end(info, window)
+
+    async def _keep_window(
+        self, sink: WindowSink, clock: Clock, monitor: Monitor, closed: asyncio.Event, save: Callable[[], None]
+    ) -> None:
+        """Requests that are in flight when it closes are answered, and count by their part inside it."""
+        while not sink.is_open(clock.now()):
+            await clock.wait_until(clock.now() + LOOK_INTERVAL_S)
+        save()
+        self.observer.begin(None, self.duration_s or LONGEST_WINDOW_S)
+        await monitor.count_during(sink.window, self._until_known(sink, clock))
+        closed.set()
+
+    async def _until_known(self, sink: WindowSink, clock: Clock) -> None:
+        end_s = (sink.window.start_s or 0) + (self.duration_s or LONGEST_WINDOW_S)
+        looked_at = 0
+        while (now_s := clock.now()) < end_s:
+            await clock.wait_until(min(end_s, now_s + 1))
+            if not self.duration_s and len(sink.steps) > LOOK_AGAIN * looked_at:
+                looked_at = len(sink.steps)
+                answered_s = now_s - max(step.latency_s for step in sink.steps[-sink.least_steps :])
+                if await asyncio.to_thread(sink.shortfall, answered_s, PRECISION) <= 1:
+                    end_s = clock.now()
+        sink.window.end_s = end_s
 
     @property
     def _waited_s(self) -> float:

@@ -22,6 +22,7 @@ from loadgen.live.agent import Target
 from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.replicas import as_one_server, name_of, naming, require_alike, require_distinct
 from loadgen.live.fleet.worker_links import Link, worker_links
+from loadgen.live.fleet.worker_protocol import Fit
 from loadgen.live.fleet.workers import Workers
 from loadgen.live.http.client import Client, allow_open_files
 from loadgen.live.http.discovery import Discovery, discover, require_own_flags
@@ -33,7 +34,8 @@ from loadgen.live.telemetry.energy import Meter, NoEnergy
 from loadgen.live.telemetry.meters import open_meters
 from loadgen.live.watchdog import Watchdog
 from loadgen.workload.load import Load
-from loadgen.workload.sources import agent_count, make_workload
+from loadgen.workload.replay import ReplayWorkload
+from loadgen.workload.sources import agent_count, as_served, make_workload
 
 T = TypeVar("T")
 Job = Callable[[], Coroutine[Any, Any, T]]
@@ -125,10 +127,15 @@ class _LiveRun:
             if workers:
                 self.observer.stage("Starting the workers")
                 await workers.start(self.load, self.workload)
+            servers, fit = await self._prepare(clients, found, info)
+            workload = as_served(self.workload, self.load, fit.agents, fit.context, fit.scale)
+            info.warnings += [warning for warning in workload.warnings if warning not in info.warnings]
+            if workers:
+                await workers.fit(fit, workload)
             measurement = Measurement(
-                workload=self.workload,
+                workload=workload,
                 duration_s=self.load.duration,
-                servers=await self._prepare(clients, found, info),
+                servers=servers,
                 round_robin=self.fleet.routing == "round-robin",
                 meters=meters,
                 workers=workers,
@@ -143,7 +150,13 @@ class _LiveRun:
                     self.observer.end(info)
             return self.folder
 
-    async def _prepare(self, clients: Sequence[Client], found: Sequence[Discovery], info: RunInfo) -> list[Target]:
+    async def _prepare(
+        self, clients: Sequence[Client], found: Sequence[Discovery], info: RunInfo
+    ) -> tuple[list[Target], Fit]:
+        context = min(filter(None, (each.server.max_model_len for each in found)), default=None)
+        if isinstance(self.workload, ReplayWorkload):
+            self.workload.fit(context)
+            info.waits_cut = self.workload.waits_cut
         checks = [Preflight(*replica, self.workload, self.sampling) for replica in zip(clients, found, strict=True)]
         dialects = await self._on_each(clients, [preflight.check for preflight in checks])
         info.warnings += dict.fromkeys(warning for preflight in checks for warning in preflight.warnings)
@@ -158,7 +171,8 @@ class _LiveRun:
             share = -(-self.agents // self.replicas)
             await self._on_each(clients, [partial(preflight.warm_up, share) for preflight in checks])
         # One salt for all, so that replicas which pass cached blocks to each other can do so.
-        return list(map(Target, clients, (replace(dialect, salt=dialects[0].salt) for dialect in dialects)))
+        servers = list(map(Target, clients, (replace(dialect, salt=dialects[0].salt) for dialect in dialects)))
+        return servers, Fit(self.agents, context, checks[0].scale)
 
     async def _on_each(self, clients: Sequence[Client], jobs: Sequence[Job[T]]) -> list[T]:
         async def watched(client: Client, job: Job[T]) -> T:

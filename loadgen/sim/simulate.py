@@ -5,10 +5,11 @@ from dataclasses import asdict, replace
 from itertools import count, islice
 from pathlib import Path
 
+from loadgen.analysis.run.steady_window import PRECISION
 from loadgen.analysis.run.summarize import summarize
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import require_range
-from loadgen.core.records import SolveRate
+from loadgen.core.records import Run, SolveRate
 from loadgen.core.run_folder import check_unused, new_folder, write_run
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm.flags import Flags
@@ -19,13 +20,14 @@ from loadgen.sim.fleet.routing import ONE_SERVER, Deployment, SimulatedRouting
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
 from loadgen.sim.resolve import resolve_setup
 from loadgen.sim.setup import Setup
-from loadgen.sim.simulation import Simulation, typical_run
+from loadgen.sim.simulation import SimulatedWindow, Simulation, typical_run
 from loadgen.workload.conversation import Workload
 from loadgen.workload.load import Load
 from loadgen.workload.replay import ReplayWorkload
 from loadgen.workload.sources import agent_count, is_steady, make_workload, sessions_of
 
 MAX_SEEDS = 100
+MOST_STEPS_FOR_TASK_TIMES = 4000
 
 
 def simulate(
@@ -102,11 +104,11 @@ def simulate_setup(
     if is_steady(workload):
         sessions = sessions_of(load, workload)
         windows = (simulation.window(sessions, load.seed + offset) for offset in range(seeds or 1))
-        run = typical_run([window.run(duration_s=load.duration) for window in windows])
+        run = typical_run([_measured(window, load.duration) for window in windows])
         run.info.warnings += sessions.warnings
     else:
         if isinstance(workload, ReplayWorkload):
-            workload.context = server.engine.max_model_len
+            workload.fit(server.engine.max_model_len)
         run = simulation.run_seeds(shapes_of(workload), load.seed, seeds)
         run.info.warnings += workload.warnings
         run.info.waits_cut = workload.waits_cut if isinstance(workload, ReplayWorkload) else 0
@@ -121,6 +123,11 @@ def simulate_setup(
     folder = new_folder(folder, "simulated")
     write_run(folder, run)
     return summarize(run, folder)
+
+
+def _measured(window: SimulatedWindow, duration_s: float | None) -> Run:
+    window.advance(PRECISION, duration_s, None, whole_tasks=window.steps_to_time_tasks <= MOST_STEPS_FOR_TASK_TIMES)
+    return window.run
 
 
 def _deployment_of(recorded: RecordedRun) -> Deployment:

@@ -12,7 +12,7 @@ from msgspec.structs import astuple, replace
 from loadgen.analysis.run.cache_layout import match_unit
 from loadgen.analysis.run.reuse import Reuse, reuse_by_step, reuse_shares
 from loadgen.analysis.run.server_counters import moved
-from loadgen.analysis.run.steady_window import PRECISION, WindowSink, steady_rate
+from loadgen.analysis.run.steady_window import PRECISION, TASKS_TO_TIME, WindowSink, steady_rate
 from loadgen.analysis.run.summarize import summarize
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.accuracy import Drafts, Spread
@@ -139,31 +139,63 @@ class SimulatedWindow:
         frontend, rates = partial(Frontend, terms=cost.terms), drafts.rates if drafts else ()
         self._fleet = Fleet(server.engine, cost, simulation.deployment, server.engines, frontend, rates, seed)
         plays = sessions.plays(simulation.agents, server.engine.max_model_len, seed)
-        self._sink = WindowSink(self._run, plays.window(), simulation.agents, plays.work)
+        engines = len(self._fleet.engines)
+        window = plays.window(engines * server.pool.tokens, engines)
+        self._sink = WindowSink(self._run, window, simulation.agents, plays.work)
         self._team = Team(self._fleet, self._sink, _Turns(plays))
         if simulation.sampled:
             Sampler(self._fleet.engines, self._fleet.events, self._run)
         self._team.start(simulation.agents)
         while self._sink.window.start_s is None:
             self._fleet.events.run_next()
-        self._start_s = self._sink.window.start_s
+        self._warm_up_steps, self._steps = len(self._sink.steps), 0
         self._first = self._last = self._fleet.totals()
 
-    def measure(self, precision: float = PRECISION, duration_s: float | None = None) -> Summary:
-        return summarize(self.run(precision, duration_s))
+    def measure(
+        self,
+        precision: float | None = None,
+        duration_s: float | None = None,
+        *,
+        steps: int | None = None,
+        whole_tasks: bool = False,
+    ) -> Summary:
+        """Go on for `duration_s` in all, or until the interval is within `precision` or it holds `steps` requests.
 
-    def run(self, precision: float = PRECISION, duration_s: float | None = None) -> Run:
-        """Until the rate's interval is within `precision`, or for `duration_s` in all."""
-        sink, events = self._sink, self._fleet.events
+        Without any of them, the precision is 3%. With `whole_tasks` it also lasts long enough to time them.
+        """
+        self.advance(precision, duration_s, steps, whole_tasks)
+        return summarize(self.run)
+
+    def advance(self, precision: float | None, duration_s: float | None, steps: int | None, whole_tasks: bool) -> None:
+        least = self.steps_to_time_tasks if whole_tasks else 0
         if duration_s:
-            self._close_at(max(self._start_s + duration_s, events.now_s))
-        while not duration_s and (shortfall := sink.shortfall(self._last.wall_s, precision)) > 1:
-            if (steps := len(sink.steps)) >= (most := max(MOST_STEPS, 4 * sink.least_steps)):
-                break
-            wanted = min(most, max(sink.least_steps, steps * min(max(shortfall, LEAST_GROWTH), MOST_GROWTH)))
-            while len(sink.steps) < wanted:
-                events.run_next()
-            self._close_at(events.now_s)
+            self._close_at(max(self._first.wall_s + duration_s, self._fleet.events.now_s))
+        elif steps and not precision:
+            self._close_after(max(steps, min(least, MOST_STEPS)))
+        else:
+            self._until_known(precision or PRECISION, least, steps or max(MOST_STEPS, 4 * self._sink.least_steps))
+
+    @property
+    def steps_to_time_tasks(self) -> int:
+        return round((TASKS_TO_TIME + 1) * self._simulation.agents * self._sink.window.mean_task[1])
+
+    def _until_known(self, precision: float, least: int, most: int) -> None:
+        while (steps := self._steps) < most:
+            if (shortfall := self._sink.shortfall(self._last.wall_s, precision)) <= 1 and steps >= least:
+                return
+            growth = min(max(shortfall, LEAST_GROWTH), MOST_GROWTH)
+            self._close_after(min(most, max(least, self._sink.least_steps, round(growth * steps))))
+
+    def _close_after(self, steps: int) -> None:
+        if steps > self._steps:
+            while len(self._sink.steps) - self._warm_up_steps < steps:
+                self._fleet.events.run_next()
+            self._close_at(self._fleet.events.now_s)
+
+    @property
+    def run(self) -> Run:
+        """As far as it has been measured."""
+        sink = self._sink
         first, last, whole = self._first, self._last, self._fleet.totals()
         counted = {name: total - first.counters.get(name, 0) for name, total in last.counters.items()}
         info = replace(self._run.info, wall_s=whole.wall_s, counters=whole.counters, settings={})
@@ -178,7 +210,7 @@ class SimulatedWindow:
         """The load goes on until the window's last requests are answered."""
         events, sent_s = self._fleet.events, self._team.sent_s
         events.run_until(end_s)
-        self._last = self._fleet.totals()
+        self._last, self._steps = self._fleet.totals(), len(self._sink.steps) - self._warm_up_steps
         while next(iter(sent_s.values()), end_s) < end_s:
             events.run_next()
 
@@ -214,7 +246,7 @@ def _reuse(run: Run) -> tuple[float, ...]:
 
 def tasks_per_hour(run: Run) -> float:
     if run.info.window:
-        return steady_rate(run.steps, run.info.window).value
+        return steady_rate(run.steps, run.info.window, run.info.agents).value
     completed = sum(task.outcome == "completed" for task in run.tasks)
     wall_s = run.info.wall_s or max((step.end_s for step in run.steps), default=0)
     return 3600 * completed / wall_s if wall_s else 0

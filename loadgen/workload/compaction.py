@@ -78,7 +78,7 @@ class _Compactor:
             summary.text,
             *tokens_after(step.prompt, summary.reaches),
         )
-        origin = Origin(index, summary.step, self._opening, summary.text.tokens, summary.reaches)
+        origin = Origin(index, summary.step, summary.text.tokens, summary.reaches)
         return replace(step, prompt=prompt, origin=origin)
 
     def _summary_before(self, index: int) -> _Summary:

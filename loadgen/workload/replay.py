@@ -37,7 +37,7 @@ class ReplayWorkload:
         self._shapes, self._text = shapes, text
         self._load = load
         self.provenance = provenance
-        self.context: int | None = None  # the server's, once it is known
+        self.context: int | None = None
         self.count: int | None = min(len(shapes), load.limit or len(shapes))
         self.real_pauses = bool(load.rate) or any(self.arrival_s(n) for n in range(self.count))
         self.warnings = [*warnings, *too_few_tasks(len(shapes), load)]
@@ -54,9 +54,10 @@ class ReplayWorkload:
     @property
     def is_steady(self) -> bool:
         """Whether it is measured in a window. Otherwise each task plays once from its start."""
-        if self._load.limit or self.real_pauses or self.provenance not in ("log", "steady"):
+        if self._load.limit or self.real_pauses:
             return False
-        return any(len(shape.steps) > 1 for shape in self._shapes)
+        has_sessions = any(len(shape.steps) > 1 for shape in self._shapes)
+        return self.provenance == "steady" or (self.provenance == "log" and has_sessions)
 
     @property
     def max_wait_s(self) -> float:
@@ -76,6 +77,10 @@ class ReplayWorkload:
 
     def text_sample(self) -> TextSample:
         return self._text or TextSample()
+
+    def fit(self, context: int | None, scale: float = 1.0) -> None:
+        """Compact what outgrows this context. The server counted `scale` times our own count of a text."""
+        self.context = context
 
     def open(self, number: int) -> Conversation:
         return self.converse(number, self.shape(number))

@@ -4,14 +4,17 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, count, pairwise
+from math import sqrt
+from operator import mul
 from random import Random
+from statistics import fmean
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from loadgen.core.errors import InputError
-from loadgen.core.records import Window, Work
+from loadgen.core.records import NOMINAL_SECONDS, Window, Work
 from loadgen.core.shape import Origin, Segment, StepShape, TaskShape, conversations, first_tokens, shared_tokens
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.workload.compaction import USUAL_OPENING, compacted
@@ -20,8 +23,7 @@ from loadgen.workload.logged_text import TextSample
 SITTING_ENDS_S = 3600  # assumed: no cache in use keeps a conversation for longer
 COMMON_SHARE = 0.05  # of the sessions: text that opens so many of them is a system prompt, and no session's own
 LINKED_SHARE = 0.1
-# Only for choosing where agents start, which must not depend on the server.
-NOMINAL_PREFILL_S, NOMINAL_DECODE_S = 1e-4, 0.02
+SPELLS = 0.7  # of the deviation of the agents' contexts together, as benchmarks/steady_window.py finds
 
 Place = tuple[int, int]  # a sub-agent's number and a step's
 
@@ -101,6 +103,10 @@ class _Pool:
             self.sessions.append(_Session(source, shape, dict(self._work_of(shape)), is_followed=False))
         self.openers = [n for n in range(len(self.sessions)) if not (n and self.sessions[n - 1].is_followed)]
 
+    def sitting(self, first: int) -> range:
+        """A session and those that continue its conversation."""
+        return range(first, next(n for n in count(first) if not self.sessions[n].is_followed) + 1)
+
     def wait_s(self, step: StepShape) -> float:
         return 0.0 if self.ends_sitting(step) else step.delay_s
 
@@ -130,17 +136,34 @@ class _Pool:
         rng.shuffle(starts)
         return starts
 
+    def spells(self, agents: float, kv_tokens: float) -> float:
+        """Where the agents' contexts only sometimes fit, the cache thrashes in spells that a short window may miss."""
+        opening, mean, deviation = self._contexts
+        held, varying = opening + agents * (mean - opening), sqrt(agents) * deviation
+        is_about_full = abs(held - kv_tokens) < 3 * varying + kv_tokens / 10
+        return round(min(1, SPELLS * varying / held), 4) if is_about_full and agents > 1 else 0
+
+    @cached_property
+    def _contexts(self) -> tuple[float, float, float]:
+        """The tokens that all share, and the mean and deviation of a prompt at any moment."""
+        steps, ends_s = self._timeline
+        tokens, lengths_s = [step[0] for step in steps], [end - start for start, end in pairwise([0.0, *ends_s])]
+        mean = fmean(tokens, lengths_s)
+        opening = fmean(each.work[0, 0].prompt_tokens - each.work[0, 0].new_tokens for each in self.sessions)
+        return opening, mean, sqrt(fmean([(each - mean) ** 2 for each in tokens], lengths_s))
+
     @cached_property
     def _timeline(self) -> tuple[list[tuple[int, int, int, float]], list[float]]:
-        """The sessions' own steps from the shortest prompt to the longest, and their times end to end."""
+        """The sessions' own steps from the shortest prompt to the longest, and their nominal times end to end."""
         steps, lengths_s = [], {}
         for number, session in enumerate(self.sessions):
-            for index, step in enumerate(own := session.shape.steps):
+            for index in range(len(own := session.shape.steps)):
                 work, following = session.work[0, index], own[index + 1 : index + 2]
                 wait_s = self.wait_s(following[0]) if following else self.think_s
                 subagents = (sub for later in following for sub in later.subagents)
-                replies = step.output.tokens + max((sum(s.output.tokens for s in sub) for sub in subagents), default=0)
-                lengths_s[number, index] = NOMINAL_PREFILL_S * work.new_tokens + NOMINAL_DECODE_S * replies + wait_s
+                replies = max((sum(each.output.tokens for each in sub) for sub in subagents), default=0)
+                amounts = replace(work, wait_s=wait_s, output_tokens=work.output_tokens + replies).amounts
+                lengths_s[number, index] = sum(map(mul, amounts, NOMINAL_SECONDS))
                 steps.append((work.prompt_tokens, number, index, wait_s))
         steps.sort()
         return steps, list(accumulate(lengths_s[number, index] for _, number, index, _ in steps))
@@ -168,15 +191,20 @@ class Plays:
     """Numbered turns without end. Any process gets the same for a number. The first for each agent begins midway."""
 
     def __init__(self, pool: _Pool, agents: int, seed: int) -> None:
-        self._pool, self._seed = pool, seed
-        self._turns: list[_Turn] = []
-        self._rounds = self._next = 0
-        for agent, (session, step, since_s) in enumerate(pool.starts(agents, Random(f"{seed}/starts"))):
-            self._add_turns(_Turn(session, f"a{agent}", (step, since_s)))
+        self._pool, self._agents, self._seed = pool, agents, seed
+        self._orders: dict[int, list[int]] = {}  # of the sessions, in each round
+        self._next = 0
+        self._midway = [
+            _Turn(session, f"a{agent}", (step, since_s) if session == first else None)
+            for agent, (first, step, since_s) in enumerate(pool.starts(agents, Random(f"{seed}/starts")))
+            for session in pool.sitting(first)
+        ]
 
-    def window(self) -> Window:
+    def window(self, kv_tokens: int | None, engines: int) -> Window:
+        """The engines have `kv_tokens` together."""
         pool = self._pool
-        return Window(mean_task=pool.mean_task, too_long=pool.too_long, compacted_for=pool.compacted_for)
+        spells = pool.spells(self._agents / engines, kv_tokens / engines) / sqrt(engines) if kv_tokens else 0
+        return Window(mean_task=pool.mean_task, too_long=pool.too_long, compacted_for=pool.compacted_for, spells=spells)
 
     def take(self, last: int | None) -> int:
         """The turn for an agent that has ended `last`."""
@@ -228,17 +256,14 @@ class Plays:
         return replace(work, wait_s=work.wait_s + self.rest_s(number)) if step == len(steps) - 1 else work
 
     def _turn(self, number: int) -> _Turn:
-        while number >= len(self._turns):
-            openers, rng = self._pool.openers, Random(f"{self._seed}/round/{self._rounds}")
-            for session in openers if self._pool.is_linked else rng.sample(openers, len(openers)):
-                self._add_turns(_Turn(session, f"r{self._rounds}"))
-            self._rounds += 1
-        return self._turns[number]
-
-    def _add_turns(self, turn: _Turn) -> None:
-        self._turns.append(turn)
-        if self._pool.sessions[turn.session].is_followed:
-            self._add_turns(_Turn(turn.session + 1, turn.tag))
+        if number < len(self._midway):
+            return self._midway[number]
+        turn, place = divmod(number - len(self._midway), len(self._pool.sessions))
+        if turn not in self._orders:
+            openers, rng = self._pool.openers, Random(f"{self._seed}/round/{turn}")
+            order = openers if self._pool.is_linked else rng.sample(openers, len(openers))
+            self._orders[turn] = [session for opener in order for session in self._pool.sitting(opener)]
+        return _Turn(self._orders[turn][place], f"r{turn}")
 
     def _renewed(self, steps: Sequence[StepShape], tag: str, first: int = 0) -> list[StepShape]:
         """A cache knows text only by all that leads up to it, so a new name for its first own segment renews it all."""

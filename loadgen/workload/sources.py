@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace as replace_fields
 
 from loadgen.core.errors import InputError
-from loadgen.workload.conversation import Workload
+from loadgen.workload.conversation import Conversation, Workload
 from loadgen.workload.load import DEFAULT_AGENTS, Load
 from loadgen.workload.long_shapes import LONG_SHAPES, LongShapeWorkload, coding_context
 from loadgen.workload.plain import PlainWorkload
@@ -57,6 +57,33 @@ def sessions_of(load: Load, like: Workload | None = None, *, people: bool = Fals
         warnings=workload.warnings,
         text=workload.text_sample(),
     )
+
+
+class SteadyWorkload:
+    """Turns at a workload's sessions, for live agents."""
+
+    count = None
+
+    def __init__(self, source: ReplayWorkload, load: Load, agents: int) -> None:
+        self.sessions = sessions_of(load, source)
+        self.plays = self.sessions.plays(agents, source.context, load.seed)
+        self.kind, self.may_block, self.warnings = source.kind, source.may_block, self.sessions.warnings
+        self.text_sample, self.shape = source.text_sample, self.plays.shape
+        self._source = source
+
+    def arrival_s(self, number: int) -> None:
+        return None
+
+    def open(self, number: int) -> Conversation:
+        return self._source.converse(self.plays.source(number), self.plays.shape(number))
+
+
+def as_served(workload: Workload, load: Load, agents: int, context: int | None, scale: float) -> Workload:
+    """What live agents send to a server with this context. Every process makes the same."""
+    if not isinstance(workload, ReplayWorkload):
+        return workload
+    workload.fit(context, scale)
+    return SteadyWorkload(workload, load, agents) if workload.is_steady else workload
 
 
 def _without_text(load: Load) -> Workload:

@@ -1,13 +1,13 @@
 """The steady rate: the work done in a window, in tasks of the workload's average size.
 
 A window holds only a part of each long session, and those parts differ. So each step counts by the time that such a
-step takes on this server, fitted to the window's own steps, and a task by the mean over all sessions. The fit only
-weighs steps against each other: with any weights, a long window gives the true rate.
+step costs this server, fitted to what got done in each slice of the window, and a task by the mean over all sessions.
+The fit only weighs steps against each other: with any weights, a long window gives the true rate.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from math import sqrt
+from math import hypot, sqrt
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from loadgen.analysis.estimate import BATCHES, Estimate, student
 from loadgen.analysis.run.open_loop import first_requests_s, is_open_loop
-from loadgen.core.records import Record, RecordSink, Run, StepRecord, TaskRecord, Window, Work
+from loadgen.core.records import NOMINAL_SECONDS, Record, RecordSink, Run, StepRecord, TaskRecord, Window, Work
+from loadgen.core.shape import TaskShape
 
 Floats = NDArray[np.float64]
 
@@ -23,7 +24,14 @@ HOUR_S = 3600
 PRECISION = 0.03
 LEAST_STEPS = 200  # before an interval may end a window
 LEAST_STEPS_AN_AGENT = 12
+SETTLED_BY = 3  # times the warm-up's length, however few requests have followed it
 TASKS_TO_TIME = 3  # for each agent
+# These are set by benchmarks/steady_window.py, so that the interval holds the full replay's rate.
+SLICES = 4 * BATCHES
+RIDGE = 5e-4
+MOST_CORRECTION = 3
+UNSEEN_LUCK = 0.25  # over the root of the requests: a short window's batches are more alike than the workload is
+TASKS_TO_SEE_SPELLS = 4  # for each agent
 
 
 class WindowSink:
@@ -37,7 +45,8 @@ class WindowSink:
         self.steps: list[StepRecord] = []
         self._sink, self._work_of = sink, work_of
         self.least_steps = max(LEAST_STEPS, LEAST_STEPS_AN_AGENT * agents)
-        self._cold = self._settling = agents
+        self._agents = self._cold = self._settling = agents
+        self._warm_s = 0.0
 
     def add(self, record: Record) -> None:
         if isinstance(record, StepRecord):
@@ -45,10 +54,18 @@ class WindowSink:
             self.steps.append(record)
             if self._cold:
                 self._cold -= record.role == "warm_up"
-            elif self._settling:
+                self._warm_s = record.end_s
+            else:
                 self._settling -= 1
-                self.window.start_s = None if self._settling else record.end_s
-        self._sink.add(record)
+                self.is_open(record.end_s)
+        if not isinstance(record, TaskShape):
+            self._sink.add(record)
+
+    def is_open(self, now_s: float) -> bool:
+        settled = self._settling <= 0 or now_s > SETTLED_BY * self._warm_s
+        if self.window.start_s is None and settled and not self._cold:
+            self.window.start_s = now_s
+        return self.window.start_s is not None
 
     def shortfall(self, end_s: float, precision: float) -> float:
         """How many times as long the window must be, for all that can be told at `end_s`. 1 or less will do."""
@@ -56,47 +73,62 @@ class WindowSink:
         steps = sum(start_s <= step.start_s < end_s for step in self.steps)
         if steps < self.least_steps:
             return self.least_steps / max(steps, 1)
-        return (steady_rate(self.steps, replace(self.window, end_s=end_s)).margin / precision) ** 2
+        return (steady_rate(self.steps, replace(self.window, end_s=end_s), self._agents).margin / precision) ** 2
 
 
-def steady_rate(steps: Sequence[StepRecord], window: Window) -> Estimate:
+def steady_rate(steps: Sequence[StepRecord], window: Window, agents: int) -> Estimate:
     """Tasks an hour. The interval comes from leaving out each of several equal batches of time."""
     start_s, end_s = window.start_s or 0, window.end_s or 0
-    answered = [(step, step.work) for step in steps if step.work and not step.failed]
-    if end_s <= start_s or not answered:
+    if end_s <= start_s:
         return Estimate(0)
-    amounts = np.array([work.amounts for _, work in answered])
-    sent_s, latency_s = np.array([(step.start_s, step.latency_s) for step, _ in answered]).T
-    mean_task, edges = np.array(window.mean_task), np.linspace(start_s, end_s, BATCHES + 1)
-    waited = np.diff(_shares_done(sent_s + latency_s, amounts[:, 0], edges), axis=0)
-    served = np.diff(_shares_done(sent_s, latency_s, edges), axis=0)
-    served[:, [step.role == "warm_up" for step, _ in answered]] = 0
-
-    def rate_in(batches: NDArray[np.bool_]) -> float:
-        shares = served[batches].sum(axis=0)
-        weights = _seconds_for(amounts[:, 1:], latency_s, shares)
-        done_s = np.sum(shares * np.sum(amounts[:, 1:] * weights, axis=1)) + np.sum(waited[batches] * amounts[:, 0])
-        task_s = mean_task[0] + np.sum(mean_task[1:] * weights)
-        return float(done_s / task_s / np.sum(np.diff(edges)[batches]) * HOUR_S) if shares.any() else 0.0
-
-    rate = _rounded(rate_in(np.full(BATCHES, True)))
-    without_each = [rate_in(np.arange(BATCHES) != batch) for batch in range(BATCHES)]
-    if not all(without_each):
-        return Estimate(rate)
-    margin = _rounded(student(BATCHES - 1) * sqrt((BATCHES - 1) * np.var(np.log(without_each))))
-    return Estimate.within(rate, margin, margin, "batch_means")
+    mean_task, hours = np.array(window.mean_task), (end_s - start_s) / HOUR_S
+    done, served_s = _done_in_slices(steps, np.linspace(start_s, end_s, SLICES + 1))
+    batch = np.arange(SLICES) * BATCHES // SLICES
+    rate, *without_each = (
+        _tasks_a_slice(done[batch != left_out], served_s[batch != left_out].sum(), mean_task) * SLICES / hours
+        for left_out in range(-1, BATCHES)
+    )
+    if not all(without_each) or (requests := done[:, 1].sum()) < BATCHES:
+        return Estimate(_rounded(rate))
+    seen = student(BATCHES - 1) * sqrt((BATCHES - 1) * np.var(np.log(without_each)))
+    spells = window.spells * max(0, 1 - rate * hours / agents / TASKS_TO_SEE_SPELLS)
+    margin = _rounded(hypot(seen, UNSEEN_LUCK / sqrt(requests), spells))
+    return Estimate.within(_rounded(rate), margin, margin, "batch_means")
 
 
-def _seconds_for(amounts: Floats, latency_s: Floats, shares: Floats) -> Floats:
-    """What a unit of each amount takes, by least squares. None takes less than no time."""
-    root, scale = np.sqrt(shares), np.maximum(amounts.mean(axis=0), 1e-9)
-    rows, weights = amounts / scale * root[:, None], np.zeros(amounts.shape[1])
-    gram, target = rows.T @ rows, rows.T @ (latency_s * root)
-    kept = list(range(len(weights)))
-    while (found := np.linalg.lstsq(gram[np.ix_(kept, kept)], target[kept])[0]).min() < 0:
-        del kept[found.argmin()]
-    weights[kept] = found
-    return np.asarray(weights / scale)
+def _done_in_slices(steps: Sequence[StepRecord], edges: Floats) -> tuple[Floats, Floats]:
+    """A row of `amounts` for each slice, and its requests' seconds."""
+    answered = [(step, step.work) for step in steps if step.work and not step.failed]
+    amounts = np.array([work.amounts for _, work in answered]).reshape(-1, len(NOMINAL_SECONDS))
+    times = [(step.start_s, step.ttft_s or 0, step.latency_s, step.role != "warm_up") for step, _ in answered]
+    sent_s, ttft_s, latency_s, counts = np.array(times).reshape(-1, 4).T
+    waited, prefilled, decoded = (
+        np.diff(_shares_done(starts_s, lengths_s, edges), axis=0)
+        for starts_s, lengths_s in (
+            (sent_s + latency_s, amounts[:, 0]),
+            (sent_s, ttft_s),
+            (sent_s + ttft_s, latency_s - ttft_s),
+        )
+    )
+    prefilled, decoded = prefilled * counts, decoded * counts
+    done = np.hstack([waited @ amounts[:, :1], prefilled @ amounts[:, 1:-2], decoded @ amounts[:, -2:]])
+    return done, prefilled @ ttft_s + decoded @ (latency_s - ttft_s)
+
+
+def _tasks_a_slice(done: Floats, served_s: float, mean_task: Floats) -> float:
+    """Equal slices took equal time, so the weights are those near a first guess that make their work most alike."""
+    seconds = np.array(NOMINAL_SECONDS)
+    if not (nominal_s := done[:, 1:].sum(axis=0) @ seconds[1:]) or not served_s:
+        return 0.0
+    seconds[1:] *= served_s / nominal_s
+    shares = seconds * mean_task / (seconds @ mean_task)  # of a task's time
+    tasks = done / np.maximum(mean_task, 1e-12)  # by each amount alone
+    guess = (tasks @ shares).mean()
+    tasks /= guess
+    pull = RIDGE * len(tasks) * np.eye(len(shares))
+    shares += np.linalg.solve(tasks.T @ tasks + pull, tasks.T @ (1 - tasks @ shares))
+    correction = (tasks @ shares).mean() / shares.sum()
+    return float(guess * (correction if 1 / MOST_CORRECTION < correction < MOST_CORRECTION else 1))
 
 
 def _rounded(value: float) -> float:

@@ -22,7 +22,7 @@ class SharedPrefixEstimate:
 
     def _restated(self, shape: TaskShape) -> TaskShape:
         sizes = [StepSize(step.prompt_tokens, step.output.tokens, step.delay_s) for step in shape.steps]
-        if self._load.trace:
+        if self._workload.kind in ("trace", "natural"):
             return with_subagents(self._workload.open(shape.task).shape(sizes), (s.subagents for s in shape.steps))
         estimate = sum(tokens for name, tokens in shape.steps[0].prompt if name == f"family:{shape.family}")
         prefix = self._prefix_tokens.setdefault(shape.family, estimate)

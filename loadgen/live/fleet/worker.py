@@ -19,8 +19,10 @@ from loadgen.live.agent import Assignment, Clock, Target, Team
 from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.worker_protocol import (
     READ_BYTES,
+    Close,
     Decoder,
     Done,
+    Fit,
     Grant,
     News,
     Ping,
@@ -36,7 +38,7 @@ from loadgen.live.http.client import Client, allow_open_files
 from loadgen.live.http.failure import RequestFailure
 from loadgen.live.settings import KEY_VARIABLES, THIS_MACHINE, Endpoint, place_of
 from loadgen.live.telemetry.lag import LoopLag, short_pauses
-from loadgen.workload.sources import make_workload
+from loadgen.workload.sources import as_served, make_workload
 
 T = TypeVar("T")
 
@@ -48,6 +50,7 @@ class _Main:
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.waited_s = 0.0
+        self.closed = asyncio.Event()
         self._reader = reader
         self._writer = writer
         self._orders = asyncio.Queue[object]()
@@ -83,6 +86,8 @@ class _Main:
         match message:
             case Ping():
                 self.add(Pong(perf_counter()))
+            case Close():
+                self.closed.set()
             case Grant(agent, assignment):
                 if not (answer := self._wants.pop(agent)).cancelled():
                     answer.set_result(assignment)
@@ -113,10 +118,13 @@ async def _work(main: _Main) -> None:
         clients = [await stack.enter_async_context(Client(endpoint)) for endpoint in _with_keys(setup)]
         await together(_require_reachable(client, setup.host) for client in clients)
         main.add(Ready(fingerprint(workload)))
+        fit = await main.order(Fit)
+        workload = as_served(workload, setup.load, fit.agents, fit.context, fit.scale)
+        main.add(Ready(fingerprint(workload)))
         stack.enter_context(short_pauses())
         start = await main.order(Start)
         servers = list(map(Target, clients, start.dialects))
-        team = Team(main, workload, servers, start.round_robin, Clock(start.origin), main)
+        team = Team(main, workload, servers, start.round_robin, Clock(start.origin), main, main.closed)
         lag = LoopLag()
         await accompanied(team.work(setup.agents), lag.keep_measuring(), _keep_telling(main, clients, lag))
         _tell(main, clients, lag)

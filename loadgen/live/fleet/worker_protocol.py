@@ -50,12 +50,26 @@ class Pong:
 
 
 @dataclass
+class Fit:
+    """The arguments of `as_served`. Answered by `Ready`."""
+
+    agents: int
+    context: int | None
+    scale: float
+
+
+@dataclass
 class Start:
     """Answered by `Done`, when the queue is empty and the last task has ended."""
 
     origin: float  # of the run, on the worker's own `perf_counter`
     dialects: Sequence[Dialect] = field(repr=False)
     round_robin: bool
+
+
+@dataclass
+class Close:
+    """The window has closed."""
 
 
 @dataclass

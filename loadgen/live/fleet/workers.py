@@ -17,8 +17,10 @@ from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.shared_prefix_estimate import SharedPrefixEstimate
 from loadgen.live.fleet.worker_links import Link
 from loadgen.live.fleet.worker_protocol import (
+    Close,
     Decoder,
     Done,
+    Fit,
     Grant,
     News,
     Ping,
@@ -70,6 +72,10 @@ class Workers:
         keys = [endpoint.api_key for endpoint in endpoints]
         here, host, expected = Path.cwd(), socket.gethostname(), fingerprint(workload)
         await together(w.start(WorkerSetup(load, endpoints, keys, here, w.agents, host), expected) for w in self._all)
+
+    async def fit(self, fit: Fit, workload: Workload) -> None:
+        expected = fingerprint(workload)
+        await together(worker.require_same_tasks(fit, expected) for worker in self._all)
 
     async def set_clocks(self) -> float:
         """How far any worker's clock may be from ours, at most."""
@@ -127,7 +133,10 @@ class _Worker:
     async def start(self, setup: WorkerSetup, expected: str) -> None:
         self._name += f" on {await self._link.open()}"
         self._listening = asyncio.create_task(self._listen())
-        if (await self._ask(setup, Ready)).fingerprint != expected:
+        await self.require_same_tasks(setup, expected)
+
+    async def require_same_tasks(self, order: WorkerSetup | Fit, expected: str) -> None:
+        if (await self._ask(order, Ready)).fingerprint != expected:
             raise InputError(
                 f"{self._name} makes other tasks from the same flags. Give every machine the same loadgen and the same "
                 "files, and let a task family draw only on the `rng` that it is handed."
@@ -148,6 +157,7 @@ class _Worker:
         """Says what happened, if the worker was lost."""
         self._team, self._sink, self._working, self._heard_at = team, sink, True, perf_counter()
         dialects = [server.dialect for server in team.servers]
+        self._in_background(self._pass_closing_on())
         try:
             await self._ask(Start(team.clock.origin + self._ahead_s, dialects, team.round_robin), Done)
         except WorkerLost as loss:
@@ -160,6 +170,10 @@ class _Worker:
         finally:
             self._working = False
         return None
+
+    async def _pass_closing_on(self) -> None:
+        await self._team.closed.wait()
+        await self._link.send(encode(Close()))
 
     def give_up_if_silent(self) -> None:
         if self._working and self.silent_s > LOST_AFTER_S:

@@ -38,6 +38,7 @@ class Preflight:
 
     def __init__(self, client: Client, found: Discovery, workload: Workload, sampling: Sampling) -> None:
         self.warnings: list[Caveat] = []
+        self.scale = 1.0  # the server's count of the first prompt, over ours
         self._client = client
         self._found = found
         self._workload = workload
@@ -199,9 +200,9 @@ class Preflight:
             return
         shapes = [self._workload.shape(task) for task in range(min(TASKS_SIZED, self._workload.count or TASKS_SIZED))]
         # Our sizes are estimates; the first reply shows how this server's tokenizer and template compare.
-        scale = 1.0
-        if first and first.prompt_tokens and self._workload.kind in ("graded", "scripted"):
-            scale = first.prompt_tokens / shapes[0].steps[0].prompt_tokens
+        if first and first.prompt_tokens:
+            self.scale = first.prompt_tokens / max(1, shapes[0].steps[0].prompt_tokens)
+        scale = self.scale if self._workload.kind in ("graded", "scripted") else 1.0
         needs = [max(round(s.prompt_tokens * scale) + s.output.tokens for s in shape.all_steps) for shape in shapes]
         too_long = sum(need > context for need in needs)
         cure = f"Its longest tasks need about {max(needs):,} tokens. {self._cures.longer_context}."

@@ -1,10 +1,10 @@
 """What is watched beside the agents: the replicas' metrics, the cards' energy and the client's own lag."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 
-from loadgen.core.records import RecordSink, RunInfo, Sample, known_sum
+from loadgen.core.records import RecordSink, RunInfo, Sample, Window, known_sum
 from loadgen.core.vllm import counters
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.agent import Clock
@@ -70,6 +70,13 @@ class Monitor:
         energy = (log.keep_reading(self._clock) for log in self._energy)
         await together([self._keep_sampling(), self.lag.keep_measuring(), *energy])
 
+    async def count_during(self, window: Window, period: Awaitable[None]) -> None:
+        """Enter how far the counters moved meanwhile."""
+        first, _ = await asyncio.gather(self._scrape(), period)
+        if first and (last := await self._scrape()):
+            (counted := CounterWindow(first)).add(last)
+            window.counters = None if counted.was_reset else counted.moved()
+
     async def end(self, info: RunInfo, window: tuple[float, float] | None) -> None:
         """Take the closing readings, and enter all that was measured in `info`."""
         patience_s = None if info.status == "finished" else LAST_READINGS_S
@@ -114,7 +121,8 @@ class Monitor:
             info.warnings.append(
                 Caveat(Kind.NO_METRICS, f"The server exports no {missing}, so the figures from that are unknown.")
             )
-        if info.source == "simulated" and (joules := window.moved_total(SIMULATED_JOULES)):
+        measured = info.window.counters if info.window else info.counters
+        if info.source == "simulated" and (joules := (measured or {}).get(SIMULATED_JOULES)):
             info.joules, info.energy_source = joules, "simulated"
 
     async def _scrape(self) -> Scrape | None:

@@ -2,19 +2,35 @@
 
 from collections.abc import Sequence
 from hashlib import sha256
+from itertools import accumulate
+from random import Random
 
 from msgspec.structs import replace
 
-from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, conversations, first_tokens, shared_tokens
+from loadgen.core.shape import (
+    Origin,
+    Segment,
+    StepShape,
+    StepSize,
+    TaskShape,
+    conversations,
+    first_tokens,
+    shared_tokens,
+)
 from loadgen.workload.conversation import Conversation, Ending, Reply, ReplyLimit, Request, Subagent
 from loadgen.workload.load import Load
+from loadgen.workload.messages import Message
+from loadgen.workload.plain import filler
 from loadgen.workload.replay import ReplayWorkload
 from loadgen.workload.traces.ruler import Ruler
+from loadgen.workload.traces.tasks.digests import SYSTEM_ROLES, DigestedCall
 from loadgen.workload.traces.tasks.whole_log import Dialogue
 from loadgen.workload.traces.trace import TextTrace
 
 REPLY_ROOM = 2  # times the longest reply in the log, for a request that states no limit
 SALT_CHARS = 16  # a logged salt is a secret, so only its hash is sent
+COUNTING_SLACK = 0.95  # of the context: the server counts later text a little otherwise than the first prompt
+SUMMARISE = "Summarise this conversation, so that the work can go on from the summary alone."
 
 
 class TextWorkload(ReplayWorkload):
@@ -28,6 +44,13 @@ class TextWorkload(ReplayWorkload):
         self.kind = "natural" if load.natural else "trace"
         longest = max(step.output.tokens for shape in shapes for step in shape.all_steps)
         self._room = REPLY_ROOM * longest if load.natural else None
+
+    def fit(self, context: int | None, scale: float = 1.0) -> None:
+        """A reply that is not forced needs room for its whole limit."""
+        if context and self._room:
+            limits = (call.max_tokens or self._room for dialogue in self._dialogues for call in dialogue.calls)
+            context -= min(max(limits), context // 2)
+        self.context = context and int(COUNTING_SLACK * context / max(1.0, scale))
 
     def converse(self, number: int, shape: TaskShape) -> Conversation:
         return TextConversation(self._dialogues[number], shape, self._ruler, self._room)
@@ -72,17 +95,28 @@ class TextConversation:
 
     def _request(self, shared: int | None) -> Request:
         step = self._shape.steps[self._index]
-        call = self._dialogue.calls[self._index]
+        origin = step.origin or Origin(self._index)
+        call = self._dialogue.calls[origin.step]
         tools, messages = call.as_sent()
+        if origin.summary_step is not None:
+            messages = _summarised(messages, self._dialogue.calls[origin.summary_step], origin)
+        if origin.tag:
+            own = next((place for place, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), 0)
+            messages[own] = _between(f"[{origin.tag}] ", messages[own], "")
+        if step.role == "compaction":
+            messages = _and_user_says(messages, SUMMARISE)
+        room = None if step.role else self._room
+        awaited = self._dialogue.awaited_by(origin.step + (step.role == "compaction"))
         return Request(
             messages=messages,
             tools=tools,
-            forced_tokens=max(1, step.output.tokens) if self._room is None else None,
-            limit=None if self._room is None else ReplyLimit(call.max_tokens or self._room, bool(call.max_tokens)),
+            forced_tokens=max(1, step.output.tokens) if room is None else None,
+            limit=None if room is None else ReplyLimit(call.max_tokens or room, bool(call.max_tokens)),
+            role=step.role,
             delay_s=step.delay_s,
             shared_tokens=shared,
             cache_salt=call.salt and sha256(call.salt.encode(errors="replace")).hexdigest()[:SALT_CHARS],
-            subagents=list(map(self._start, self._dialogue.awaited_by(self._index), step.subagents)),
+            subagents=list(map(self._start, awaited, step.subagents)),
         )
 
     def _start(self, dialogue: Dialogue, steps: tuple[StepShape, ...]) -> Subagent:
@@ -90,3 +124,29 @@ class TextConversation:
         self._last_number += sum(1 for _ in conversations(steps))
         shape = replace(self._shape, steps=steps)
         return Subagent(number, TextConversation(dialogue, shape, self._ruler, self._room, number))
+
+
+def _summarised(messages: list[Message], then: DigestedCall, origin: Origin) -> list[Message]:
+    """The opening, a summary and the latest turns. The call before which it was made decides, so that it stays put."""
+    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"] + [len(messages)]
+    scale = (then.call.usage.prompt_tokens or then.counted_tokens) / then.counted_tokens
+    starts = accumulate((sum(message.tokens) for message in then.messages), initial=then.tokens_before(0))
+    dropped = min(sum(scale * start < origin.dropped_tokens for start in starts), len(then.messages))
+    recent = next((place for place in replies if place >= dropped), len(messages))
+    summary = filler(Random(origin.summary_step), origin.summary_tokens)
+    return _and_user_says(messages[: replies[0]], summary) + messages[recent:]
+
+
+def _and_user_says(messages: list[Message], text: str) -> list[Message]:
+    """Some chat templates refuse two user messages in a row."""
+    if messages and messages[-1]["role"] == "user":
+        return [*messages[:-1], _between("", messages[-1], f"\n\n{text}")]
+    return [*messages, {"role": "user", "content": text}]
+
+
+def _between(before: str, message: Message, after: str) -> Message:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return {**message, "content": before + content + after}
+    first, last = ([{"type": "text", "text": text}] if text else [] for text in (before, after))
+    return {**message, "content": [*first, *content, *last]}
