@@ -15,7 +15,7 @@ from loadgen.core.observer import Observer
 from loadgen.core.records import RunInfo, ServerInfo
 from loadgen.core.secrets import MASK, mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
-from loadgen.core.warnings import Caveat, Kind
+from loadgen.core.warnings import Caveat, Kind, of_kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.discovery import discover
 from loadgen.live.launcher import launched
@@ -169,7 +169,8 @@ class RealBench:
             observer=self._watch(name, self._observer),
         )
         if summary.partial or not summary.tasks:
-            raise ServerError(summary.warnings[0] if summary.warnings else "No task was completed.")
+            causes = of_kind(summary.warnings, Kind.PARTIAL, Kind.FAILED_TASKS, Kind.TOO_LONG)
+            raise ServerError(causes[0] if causes else "No task was completed.")
 
 
 def _inherited(start: str) -> dict[str, str]:

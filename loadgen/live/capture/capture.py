@@ -72,7 +72,7 @@ def capture(
         with recorder, suppress(KeyboardInterrupt), short_pauses():
             run_to_end(_forward(endpoint, bound, recorder.line, lambda: on_ready(url, folder), observer))
     summary, found = read_summary(folder), Diagnosis.saved_in(folder) or Diagnosis()
-    if recorder.failure and not any(recorder.failure in warning for warning in summary.warnings):
+    if recorder.failure and summary.status != "failed":  # a recorder that could still write has said so itself
         summary.warnings.insert(0, Caveat(Kind.PARTIAL, f"Recording ended early. {recorder.failure}"))
     return Capture(
         **asdict(summary),

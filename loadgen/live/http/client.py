@@ -24,6 +24,7 @@ from loadgen.live.http.failure import (
     CUT_STREAM,
     TIMEOUT,
     RequestFailure,
+    UntrustedCertificate,
     http_failure,
     one_line,
     reply_failure,
@@ -196,12 +197,14 @@ class Client:
             failure = RequestFailure(CUT_STREAM, "The connection closed in the middle of the reply.")
         elif type(error) is TimeoutError:
             failure = RequestFailure(TIMEOUT, f"No complete reply within {time_limit}.")
+        elif isinstance(error, aiohttp.ClientConnectorCertificateError):
+            failure = UntrustedCertificate(CONNECTION, str(error.certificate_error))
         elif isinstance(error, aiohttp.ClientConnectorError):
             failure = RequestFailure(CONNECTION, _why_not_connected(error))
         else:
             failure = RequestFailure(CONNECTION, str(error) or type(error).__name__)
         message = one_line(self.endpoint.mask(failure.message))[:MAX_SHOWN_CHARS]
-        return RequestFailure(failure.kind, message, failure.status, failure.retry_after_s)
+        return type(failure)(failure.kind, message, failure.status, failure.retry_after_s)
 
 
 def _encoded(body: Mapping[str, Any]) -> bytes:
@@ -227,8 +230,6 @@ def allow_open_files(agents: int, replicas: int = 1) -> None:
 
 
 def _why_not_connected(error: aiohttp.ClientConnectorError) -> str:
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return str(error.certificate_error)
     cause = error.os_error
     from_the_kernel = not isinstance(cause, ssl.SSLError) and cause.errno and cause.errno > 0
     return os.strerror(cause.errno or 0) if from_the_kernel else cause.strerror or str(cause) or type(cause).__name__

@@ -14,7 +14,7 @@ from loadgen.core.records import Positive, ServerInfo
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
-from loadgen.live.http.failure import RequestFailure
+from loadgen.live.http.failure import RequestFailure, UntrustedCertificate
 from loadgen.live.settings import KEY_VARIABLES, Endpoint
 from loadgen.live.telemetry.monitor import scrape
 
@@ -128,7 +128,7 @@ def explain(failure: RequestFailure, endpoint: Endpoint) -> ServerError:
         variable = endpoint.api_key_env or " or ".join(KEY_VARIABLES)
         what = "refused the API key" if endpoint.api_key else "wants an API key"
         return ServerError(f"{url} {what} ({failure.message}). Set {variable}, or name another with --api-key-env.")
-    if "certificate" in failure.message.lower():
+    if isinstance(failure, UntrustedCertificate):
         return ServerError(f"The certificate of {url} is not trusted ({failure.message}). Give its CA with --ca-file.")
     if failure.status is None and failure.kind in ("connection", "timeout"):
         return ServerError(f"Cannot reach {url}: {failure.message}. Check --url, and that the server has started.")

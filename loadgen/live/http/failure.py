@@ -31,6 +31,10 @@ class RequestFailure(Exception):
         self.retry_after_s = retry_after_s
 
 
+class UntrustedCertificate(RequestFailure):
+    pass
+
+
 def http_failure(status: int, body: str, retry_after: str = "") -> RequestFailure:
     try:
         message = _message_of(json.loads(body))
