@@ -41,7 +41,7 @@ def inspect(
     html: options.Html = None,
     markdown: options.Markdown = None,
     as_json: options.Json = False,
-    reading: dict[str, Any] = keywords(Load, "Workload", only="limit tokenizer trace_format"),
+    reading: dict[str, Any] = keywords(Load, "Workload", only="limit tokenizer trace_format trace_model"),
 ) -> None:
     """With --model and --card, it also simulates what each cure is worth."""
     from loadgen.cli.output import show

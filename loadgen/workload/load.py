@@ -66,6 +66,7 @@ class Load(Settings):
     trace_format: str | None = option(
         None, "NAME", "Such as conversations or requests.", shown_default="told by content"
     )
+    trace_model: str | None = option(None, "NAME", "Replay only the log's calls to this model.")
     context: int | None = option(
         None, "TOKENS", "How long a `coding` task may grow.", shown_default="100,000", within=(2000, 2_000_000)
     )
@@ -85,8 +86,10 @@ class Load(Settings):
             raise InputError("--context says how long a `coding` task grows. Add --tasks coding, or leave it out.")
         if self.plain + (self.trace is not None) + (self.tasks != DEFAULT_SUITE) > 1:
             raise InputError("--tasks, --trace and --plain each name a workload. Give one of them.")
-        if self.trace is None and (self.natural or self.trace_format):
-            raise InputError("--natural and --trace-format say how to replay a trace. Add --trace, or leave them out.")
+        if self.trace is None and (self.natural or self.trace_format or self.trace_model):
+            raise InputError(
+                "--natural, --trace-format and --trace-model say how to replay a trace. Add --trace, or leave them out."
+            )
         if self.trace is None and self.mend:
             raise InputError("--mend takes the causes of cache misses out of a trace. Add --trace, or leave it out.")
         if self.plain and self.scripted:

@@ -96,7 +96,7 @@ def _own_prompt(record: Record) -> Question:
     if (own.prompt is None) == (own.messages is None):
         raise record.fault('give either "prompt" or "messages".')
     turns = [turn_of(message, record) for message in own.messages or [ChatMessage("user", own.prompt)]]
-    if any(turn.lost_parts for turn in turns):
+    if any(turn.media for turn in turns):
         raise record.fault("only text can be asked. Remove its images and other parts.")
     if turns[-1].role == "assistant":
         raise record.fault('its messages end on a reply. Remove that, or give it as the "answer".')

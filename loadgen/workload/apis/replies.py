@@ -60,10 +60,13 @@ class Counts(NamedTuple):
     prompt_tokens: int | None  # cached ones included
     output_tokens: int | None  # reasoning included
     cached_tokens: int | None
+    written_tokens: int = 0  # to the cache, where the API tells
+    left_out_cached: bool = False  # against its API's rule, so that they had to be added
 
 
 class _Details(Struct, gc=False):
     cached_tokens: _Tokens | None = None
+    reasoning_tokens: _Tokens | None = None
 
 
 class Usage(Struct, gc=False):
@@ -80,24 +83,43 @@ class Usage(Struct, gc=False):
     cached_input_tokens: _Tokens | None = None  # Codex
     cache_read_input_tokens: _Tokens | None = None
     cache_creation_input_tokens: _Tokens | None = None
+    completion_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+    reasoning_tokens: _Tokens | None = None
+    total_tokens: int | None = None
 
     def counts(self) -> Counts:
-        """Only Anthropic's `input_tokens` leaves out what was read from the cache or written to it."""
+        """Anthropic's `input_tokens` leaves out what was read from the cache or written to it.
+
+        Gateways do the same under other names. That shows where a part exceeds the whole, or the total does not add up.
+        """
         details = self.prompt_tokens_details or self.input_tokens_details or _Details()
-        prompt_tokens = self.prompt_tokens or self.input_tokens or 0
-        if not (self.prompt_tokens or self.input_tokens_details):
-            prompt_tokens += (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
-        cached = (
-            details.cached_tokens,
+        names = (
             self.cache_read_input_tokens,
             self.cached_input_tokens,
             self.cached_tokens,
             self.prompt_cache_hit_tokens,
         )
-        output_tokens = self.output_tokens if self.completion_tokens is None else self.completion_tokens
-        if not prompt_tokens:  # loggers write zeros where a stream brought no usage
-            return Counts(None, output_tokens or None, None)
-        return Counts(prompt_tokens, output_tokens, max((n for n in cached if n is not None), default=None))
+        cached = max((n for n in (details.cached_tokens, *names) if n is not None), default=None)
+        prompt, written = self.prompt_tokens or self.input_tokens or 0, self.cache_creation_input_tokens or 0
+        output = self.output_tokens if self.completion_tokens is None else self.completion_tokens
+        if not (self.prompt_tokens or self.input_tokens_details):
+            prompt += (self.cache_read_input_tokens or 0) + written
+        elif 0 < (details.cached_tokens or 0) <= prompt < (cached or 0) + written:
+            prompt += written  # as older releases of LiteLLM count
+        if not prompt:  # loggers write zeros where a stream brought no usage
+            return Counts(None, output or None, None)
+        apart, uncounted = (cached or 0) + written, (self.total_tokens or 0) - prompt - (output or 0)
+        if left_out := apart > prompt or 0 < apart in (uncounted, uncounted - self._reasoning):
+            prompt, uncounted = prompt + apart, uncounted - apart
+        if output is not None and (self._reasoning > output or 0 < uncounted == (self._reasoning or uncounted)):
+            output += self._reasoning or uncounted
+        return Counts(prompt, output, cached, written, left_out)
+
+    @property
+    def _reasoning(self) -> int:
+        details = self.completion_tokens_details or self.output_tokens_details or _Details()
+        return details.reasoning_tokens or self.reasoning_tokens or 0
 
 
 class StreamOptions(Struct):

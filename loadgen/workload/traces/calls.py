@@ -8,15 +8,19 @@ from loadgen.core.shape import Prompt
 from loadgen.workload.messages import Message
 from loadgen.workload.traces.chat_format import Turn
 
+Settings = tuple[tuple[str, int], ...]  # those that a chat template may write into the prompt, each with its hash
+
 
 class CallUsage(Struct, frozen=True, gc=False):
     prompt_tokens: int | None = None  # cached ones included
     output_tokens: int | None = None  # reasoning included
     cached_tokens: int | None = None
+    written_tokens: int = 0  # to the cache, where the API tells
+    left_out_cached: bool = False  # against its API's rule, so that they had to be added
 
 
 class CallText(Struct, gc=False):
-    """What a request puts before the model."""
+    """What a request puts before the model. It has no turns where the log kept only its options."""
 
     turns: Sequence[Turn]
     tools: Sequence[Message] = ()
@@ -25,10 +29,13 @@ class CallText(Struct, gc=False):
     instructions: Turn | None = None  # a system prompt that stands first, and that no later call inherits
     max_tokens: int | None = None
     body: Message | None = None  # the logged request itself, where it holds just this prompt
+    choices: int = 1
+    settings: Settings = ()
 
 
 class Call(Struct, kw_only=True, gc=False):
     where: str = ""
+    id: str | None = None  # tells a record's copy from another call like it
     request: CallText | None = None
     hashed: Prompt | None = None  # the prompt, where the log has the hashes of its blocks in place of text
     reply: Turn | None = None

@@ -31,7 +31,7 @@ class Turn(Struct, frozen=True, gc=False, cache_hash=True):
     text: str
     calls: tuple[ToolCall, ...] = ()
     extras: tuple[tuple[str, str], ...] = ()  # its name, its reasoning, the call that it answers
-    lost_parts: bool = False
+    media: tuple[int, ...] = ()  # the hashes of its parts that are not text
 
     @property
     def reasoning(self) -> str:
@@ -45,7 +45,7 @@ class Turn(Struct, frozen=True, gc=False, cache_hash=True):
         return self._message(lambda text: _dump(parsed(text) if _is_object(text) else {"input": text}))
 
     def notes(self) -> Iterator[str]:
-        if self.lost_parts:
+        if self.media:
             yield _NOT_TEXT
         yield from (_BROKEN_ARGUMENTS for call in self.calls if not _is_object(call.arguments))
 
@@ -75,7 +75,9 @@ def turn_of(message: ChatMessage, record: Record) -> Turn:
         ("tool_call_id", answers),
     )
     extras = tuple((key, str(value)) for key, value in optional if value)
-    return Turn(role, text or message.refusal or "", calls, extras, lost_parts=None in texts)
+    parts = zip(message.content, texts, strict=True) if None in texts else ()
+    media = tuple(hash(_dump(part | {"cache_control": None})) for part, its_text in parts if its_text is None)
+    return Turn(role, text or message.refusal or "", calls, extras, media)
 
 
 def reply_turn(text: str, calls: Iterable[ToolCall] = (), reasoning: str = "") -> Turn:

@@ -78,6 +78,7 @@ def inspect_trace(
     limit: int | None = None,
     tokenizer: Path | str | None = None,
     trace_format: str | None = None,
+    trace_model: str | None = None,
     out: Path | str | None = None,
 ) -> Inspection:
     """Size a trace, a run folder or task families, and save the result as a workload.jsonl at `out`, if given."""
@@ -93,9 +94,11 @@ def inspect_trace(
         ran_on_it = server.vllm_version == release.asked_for
         block_size = (ran_on_it and server.block_size) or release.table.default_block_size
     if _names_families(path):
-        notes, shapes = _families(Load(tasks=str(path), limit=limit, tokenizer=tokenizer, trace_format=trace_format))
+        notes, shapes = _families(
+            Load(tasks=str(path), limit=limit, tokenizer=tokenizer, trace_format=trace_format, trace_model=trace_model)
+        )
     else:
-        load = Load(trace=path, limit=limit, tokenizer=tokenizer, trace_format=trace_format)
+        load = Load(trace=path, limit=limit, tokenizer=tokenizer, trace_format=trace_format, trace_model=trace_model)
         source = Trace(path, load, block_size=block_size)
         notes, shapes = source.notes, (shape for shape, _ in source.tasks())
     block_size = source.tally.block_size if source else block_size or USUAL_BLOCK_SIZE

@@ -91,7 +91,8 @@ class TextConversation:
 
     def _measured_step(self, step: StepShape, size: StepSize) -> StepShape:
         prompt = self._ruler.measured(step.prompt, size.prompt_tokens)
-        return replace(step, prompt=prompt, output=Segment(step.output.id, size.output_tokens), subagents=())
+        # The next prompt held the log's reply, so it shares nothing with this model's.
+        return replace(step, prompt=prompt, output=Segment(f"{step.output.id}:own", size.output_tokens), subagents=())
 
     def _request(self, shared: int | None) -> Request:
         step = self._shape.steps[self._index]

@@ -22,10 +22,11 @@ from loadgen.workload.traces.log_files import open_log
 from loadgen.workload.traces.misses.causes import causes_named
 from loadgen.workload.traces.misses.diagnosis import MISSES_FILE, Diagnosis, MissTally
 from loadgen.workload.traces.misses.mending import mended_steps
+from loadgen.workload.traces.models import Models
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record
 from loadgen.workload.traces.tasks.arrivals import MOST_OPEN_TASKS, arriving_tasks
-from loadgen.workload.traces.tasks.digests import Digester
+from loadgen.workload.traces.tasks.digests import UNLOGGED_TOKENS, Digester
 from loadgen.workload.traces.tasks.traffic import Traffic
 from loadgen.workload.traces.tasks.whole_log import Dialogue, LogTasks
 
@@ -33,7 +34,6 @@ USUAL_BLOCK_SIZE = 16
 EXCERPT_BYTES = 2**25  # of distinct messages, from the start of a log
 SAMPLED_STEPS = 2000
 LEAST_WARNED_SHARE = 0.01
-UNLOGGED_TOKENS = 1000  # of a prompt; fewer may be the template's own
 
 _ESTIMATED = (
     "The trace's token counts are estimated from its text. Forced reply lengths and simulations rest on them; a real "
@@ -54,6 +54,7 @@ class Trace:
             self.format, self._records = open_log(path, load.trace_format, self.notes)
         self.tally = MissTally(block_size or USUAL_BLOCK_SIZE)
         self._path, self._load = path, load
+        self._models = Models(load.trace_model)
         self.mend = causes_named(load.mend)
         counter = token_counter(load.tokenizer)
         self._sampled: list[list[TextStep]] = []
@@ -79,6 +80,7 @@ class Trace:
         """Each with its calls, where the format has them."""
         tasks = self._tasks()
         if (first := next(tasks, None)) is None:
+            self._models.conclude(self.notes)
             raise InputError(" ".join((f"{self._path} holds no tasks.", *self.notes.warnings())))
         room = SAMPLED_STEPS
         for shape, dialogue in chain([first], tasks):
@@ -86,6 +88,9 @@ class Trace:
                 self._sampled.append(list(islice(dialogue.text_steps(), room)))
                 room -= len(dialogue.calls)
             yield shape, dialogue
+        for doubt in self.tally.doubts():
+            self.notes.add(doubt)
+        self._models.conclude(self.notes)
         self.notes.add(_ESTIMATED, times=not (self.counts_recorded or self._load.tokenizer or self._captured))
 
     @property
@@ -117,13 +122,13 @@ class Trace:
                 )
                 return ((replace(s, steps=mended_steps(s.steps)) if self.mend else s, None) for s in shapes)
             case Batches():
-                batches = reader.read(self._records, self.notes)
+                batches = map(self._models.chosen, reader.read(self._records, self.notes))
                 return islice(
                     (task for calls in batches for task in self.joined.of(calls, reader.keeps_arrivals)), limit
                 )
             case Arrivals():
                 traffic = Traffic(self.format, self.tally, self.notes, self.mend, MOST_OPEN_TASKS)
-                calls = reader.read(self._records, self.notes)
+                calls = self._models.chosen(reader.read(self._records, self.notes))
                 return ((shape, None) for shape in arriving_tasks(calls, traffic, limit, self.notes))
 
 

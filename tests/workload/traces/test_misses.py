@@ -188,7 +188,7 @@ def served(cached, replica=None):
     ("records", "expected"),
     [
         (served(lambda step, before: before[-1]), []),
-        (served(lambda step, before: 500 if step == 4 else before[-1]), [("eviction", 1, 2192 - 496)]),
+        (served(lambda step, before: 500 if step == 4 else before[-1]), [("unexplained", 1, 2192 - 496)]),
         (served(lambda step, before: before[-1] - 16), [("dropped_block", 9, 9 * 16)]),
         (served(lambda step, before: before[-1] - 16 * (step == 3)), []),
         (served(lambda step, before: before[-1 - (step > 1)]), [("other_replica", 8, 8 * 400)]),
@@ -202,7 +202,16 @@ def served(cached, replica=None):
         ),
         (served(lambda step, before: 0), [("caching_off", 9, 23_328)]),
     ],
-    ids=["none", "evicted", "MTP", "one short by chance", "round robin", "named replica", "large blocks", "off"],
+    ids=[
+        "none",
+        "short for no reason",
+        "MTP",
+        "one short by chance",
+        "round robin",
+        "named replica",
+        "large blocks",
+        "off",
+    ],
 )
 def test_the_servers_part(tmp_path, records, expected):
     found = inspected(tmp_path, records)

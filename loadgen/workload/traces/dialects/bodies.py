@@ -12,6 +12,12 @@ from loadgen.workload.traces.calls import Call, CallText, CallUsage
 from loadgen.workload.traces.chat_format import Tools, Turn, tool_schemas, turn_of
 from loadgen.workload.traces.records import Record, found, parsed, unquoted
 
+MOST_CHOICES = 1024
+
+_SETTINGS = (
+    *("reasoning_effort", "reasoning", "thinking", "output_config", "chat_template_kwargs", "chat_template"),
+    *("documents", "mm_processor_kwargs", "truncate_prompt_tokens", "response_format", "tool_choice"),
+)
 _RESPONSES_KEYS = ("instructions", "previous_response_id", "tools", "max_output_tokens", "reasoning", "store", "stream")
 
 
@@ -20,7 +26,6 @@ class _RequestBody(Struct):
     system: Any = None
     input: Any = None
     instructions: Any = None
-    previous_response_id: str | None = None
     tools: Tools = None
     functions: Tools = None  # the form before `tools`
 
@@ -43,7 +48,7 @@ def answered(reader: ReplyReader[Any], record: Record) -> Call:
         reply=turn_of(message, record) if message else None,
         reply_id=reader.reply_id,
         usage=CallUsage(*reader.usage.counts()),
-        failed=bool(reader.error),
+        failed=bool(reader.error) or reader.finish_reason in ("error", "abort"),
     )
 
 
@@ -54,30 +59,35 @@ def is_request(body: object, response: object = None) -> bool:
     if isinstance(items := body.get("input"), list):
         return any(isinstance(item, dict) for item in items)
     answered = isinstance(response, dict) and "output" in response
-    return isinstance(items, str) and (answered or any(key in body for key in _RESPONSES_KEYS))
+    return isinstance(items, str) and (answered or any(key in body for key in ("conversation", *_RESPONSES_KEYS)))
 
 
 def text_of(request: object, record: Record, api: str) -> CallText | None:
     body = record.read(_RequestBody, request)
     turns = item_turns(body.input, record) if body.messages is None else turns_of(body.messages, record)
     system = anthropic.without_billing_header(body.system) if api == MESSAGES.name else body.system or body.instructions
-    salt = found(request, "cache_salt", "extra_body.cache_salt")
-    text = CallText(
-        turns,
-        tool_schemas(body.tools or body.functions, record),
-        salt=None if salt is None else str(salt),
-        follows=body.previous_response_id,
-        instructions=turn_of(ChatMessage("system", system), record) if system else None,
-        max_tokens=reply_limit(request),
-    )
+    text = CallText(turns, tool_schemas(body.tools or body.functions, record), **options_of(request))
+    text.instructions = turn_of(ChatMessage("system", system), record) if system else None
     if isinstance(request, dict) and not (text.follows or isinstance(body.tools, str)):
         text.body = request
     return text if turns or text.follows else None
 
 
-def reply_limit(request: object) -> int | None:
-    limit = found(request, "max_completion_tokens", "max_tokens", "max_output_tokens")
-    return limit if isinstance(limit, int) and limit > 0 else None
+def options_of(request: object) -> dict[str, Any]:
+    """The fields of a `CallText` that are no text."""
+    if not isinstance(request, dict):
+        return {}
+    if isinstance(extra := unquoted(request.get("extra_body")), dict):
+        request = extra | request
+    limit = request.get("max_completion_tokens") or request.get("max_tokens") or request.get("max_output_tokens")
+    salt, follows, choices = request.get("cache_salt"), request.get("previous_response_id"), request.get("n")
+    return {
+        "salt": str(salt) if salt else None,
+        "follows": str(follows) if follows else None,
+        "max_tokens": limit if isinstance(limit, int) and limit > 0 else None,
+        "choices": choices if isinstance(choices, int) and 1 < choices <= MOST_CHOICES else 1,
+        "settings": tuple((name, hash(repr(request[name]))) for name in _SETTINGS if request.get(name) is not None),
+    }
 
 
 def turns_of(messages: Iterable[ChatMessage], record: Record) -> list[Turn]:

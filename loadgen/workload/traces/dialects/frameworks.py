@@ -6,7 +6,7 @@ from typing import Any
 from loadgen.workload.apis.replies import ChatMessage
 from loadgen.workload.traces.calls import CallText
 from loadgen.workload.traces.chat_format import Turn, reply_turn, result_turn, tool_schemas
-from loadgen.workload.traces.dialects.bodies import call_of, item_turns, reply_limit, turns_of
+from loadgen.workload.traces.dialects.bodies import call_of, item_turns, options_of, turns_of
 from loadgen.workload.traces.records import Record, found, unquoted
 
 _ROLES = {
@@ -35,14 +35,8 @@ def logged_text(logged: object, record: Record, *, system: object = None, tools:
     else:
         instructions = []
     listed = found(logged, "tools", "functions") or unquoted(tools) or defined
-    salt, follows = found(logged, "cache_salt", "extra_body.cache_salt"), found(logged, "previous_response_id")
     return CallText(
-        turns,
-        tool_schemas(listed, record),
-        salt=salt and str(salt),
-        follows=follows and str(follows),
-        instructions=next(iter(instructions), None),
-        max_tokens=reply_limit(logged),
+        turns, tool_schemas(listed, record), instructions=next(iter(instructions), None), **options_of(logged)
     )
 
 

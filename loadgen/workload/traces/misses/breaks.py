@@ -13,6 +13,8 @@ from loadgen.workload.traces.tasks.digests import SYSTEM_ROLES, Digest, Digested
 
 PASSING_TOKENS = 128  # a last message this short may differ next time: it is where a clock belongs
 EXCERPT_BEFORE, EXCERPT_AFTER = 24, 16
+MOST_PLACES = 5
+STEP_CHARS, LONGEST_CHANGE = 40, 10_000
 
 
 class Break(NamedTuple):
@@ -21,6 +23,12 @@ class Break(NamedTuple):
     place: str
     before: Digest | None = None
     after: Digest | None = None
+    further: Sequence[tuple[Digest, Digest]] = ()  # the system messages that follow it
+
+    def other_excerpts(self) -> list[tuple[str, str]]:
+        """Of each place after the first in which the system prompt differs."""
+        pairs = [(a.json, b.json) for a, b in ((self.before, self.after), *self.further) if a and b]
+        return [found for a, b in pairs if a and b for found in _differences(_readable(a), _readable(b))][1:]
 
     def excerpts(self) -> tuple[int, str, str] | None:
         """The first character that differs, counted from 1, and a few words round it from either text."""
@@ -82,7 +90,8 @@ def _opening_breaks(earlier: DigestedCall, later: DigestedCall, system_reason: R
         tokens = _alike_tokens(before, after)
         in_header = after and after.json and BILLING_HEADER.encode() in after.json[:80] and tokens <= after.tokens[0]
         reason = causes.BILLING_HEADER if in_header else system_reason
-        yield Break(reason, later.tokens_before(index) + tokens, "the system prompt", before, after)
+        further = list(zip(ours[index + 1 :], theirs[index + 1 :], strict=False))
+        yield Break(reason, later.tokens_before(index) + tokens, "the system prompt", before, after, further)
 
 
 def _tools_change(before: Digest | None, after: Digest | None) -> Reason:
@@ -92,6 +101,8 @@ def _tools_change(before: Digest | None, after: Digest | None) -> Reason:
 
 
 def _rewrite(before: Digest, after: Digest | None, *, shorter: bool) -> Reason:
+    if after and before.media and before.role == after.role and before.pieces[-2] != after.pieces[-2]:
+        return causes.MEDIA_DROPPED
     if after and before.gist == after.gist:
         return causes.JSON_RESPELT if before.reasoning == after.reasoning else causes.REASONING_DROPPED
     if after is None or shorter or before.role != after.role or before.calls != after.calls:
@@ -114,6 +125,23 @@ def _alike_tokens(before: Digest | None, after: Digest | None) -> int:
     if not (before and after):
         return 0
     return sum(after.tokens[: _alike(before.pieces, after.pieces)])
+
+
+def _differences(before: str, after: str) -> Iterator[tuple[str, str]]:
+    """After each, the texts fall into step again at the first stretch that both hold."""
+    ours = theirs = 0
+    for _ in range(MOST_PLACES):
+        alike = _alike(before[ours:], after[theirs:])
+        ours, theirs = ours + alike, theirs + alike
+        if (ours, theirs) == (len(before), len(after)):
+            return
+        yield _excerpt(before, ours), _excerpt(after, theirs)
+        for start in range(ours, min(len(before) - STEP_CHARS, ours + LONGEST_CHANGE), STEP_CHARS):
+            if (again := after.find(before[start : start + STEP_CHARS], theirs, theirs + 2 * LONGEST_CHANGE)) >= 0:
+                ours, theirs = start, again
+                break
+        else:
+            return
 
 
 def _readable(sent: bytes) -> str:

@@ -41,6 +41,7 @@ JSON_RESPELT = Reason(
 COMPACTED = Reason(
     "history_rewritten", "old messages are dropped or compacted to a summary {}", "Cut rarely, and much at a time."
 )
+MEDIA_DROPPED = Reason("history_rewritten", "old images are dropped or replaced {}", _APPEND)
 MESSAGE_EDITED = Reason("history_rewritten", "an earlier message is edited {}", _APPEND)
 PROMPT_CHANGED = Reason("history_rewritten", "the prompt departs from the one before it {}", _APPEND)
 SHORT_PREFIX = Reason(
@@ -51,7 +52,7 @@ SHORT_PREFIX = Reason(
 
 EVICTED = Reason(
     "eviction",
-    "the server had evicted them {}",
+    "the server had evicted them {}, while the conversation was away",
     "Give the KV cache more room, offload it, or run fewer agents at once. With replicas, check the routing too.",
 )
 OTHER_REPLICA = Reason(
@@ -68,14 +69,38 @@ LARGE_BLOCKS = Reason(
     "On a hybrid model, vLLM's --prefix-match-unit matches in smaller units.",
 )
 NEVER_CACHED = Reason("caching_off", "the server never reported a hit", "Start it with --enable-prefix-caching.")
+MODEL_CHANGED = Reason(
+    "model_changed",
+    "the conversation moves to another model {}, and two models share no cache",
+    "Keep each conversation on one model.",
+)
+SYSTEM_MERGED = Reason(
+    "template",
+    "a system message is added after the first {}, and the server or its chat template moves it to the top",
+    "Send it as part of a user's message.",
+)
+REASONING_STRIPPED = Reason(
+    "template",
+    "the chat template drops earlier reasoning when a new question comes {}",
+    "Use a template that keeps it, or the option for that in `chat_template_kwargs`.",
+)
 UNEXPLAINED = Reason(
     "unexplained",
-    "the server had evicted them, or the prompt changed, {}: without its text the log cannot tell",
+    "the server found less than expected {}, and the log shows no cause",
+    "Look for a gateway or a chat template that rewrites prompts, for replicas, and for traffic outside the log.",
+)
+NO_TEXT = Reason(
+    "unexplained",
+    "the server found less than expected {}, and without its text the log cannot tell why",
     "Log whole requests, or put `loadgen capture` before the server.",
 )
 
-OF_THE_SERVER = (EVICTED, OTHER_REPLICA, DROPPED_BLOCK, LARGE_BLOCKS, UNEXPLAINED)
 MENDABLE = ("system_changed", "tools_changed", "history_rewritten", "cache_salt")
+
+
+def setting_changed(name: str) -> Reason:
+    what = f"the request's `{name}` changes {{}}, and the chat template writes it into the prompt"
+    return Reason("setting_changed", what, "Keep it the same throughout a conversation.")
 
 
 def causes_named(mend: str | None) -> frozenset[str]:

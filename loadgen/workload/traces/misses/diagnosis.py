@@ -1,7 +1,7 @@
 """The causes of lost reuse, tallied a step at a time in a fixed memory."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,11 +10,25 @@ from loadgen.core.files import pretty_json, read_stored, write_atomically
 from loadgen.workload.traces.misses import causes
 from loadgen.workload.traces.misses.breaks import Break
 from loadgen.workload.traces.misses.causes import Reason
+from loadgen.workload.traces.misses.server import ServerTally, Visit
 
 MISSES_FILE = "misses.json"
 LEAST_SHORT_PREFIX = 32  # tokens; less is only the template's own markup
-LEAST_LARGE_BLOCK = 256  # tokens; smaller ones lose too little to tell of
-PATTERN_SHARE = 1 / 3  # of the later steps; fewer are one block short by the chance of where a template ends
+MOST_EXAMPLES = 50
+LEAST_DOUBT = 0.05  # of the prompt tokens
+
+_UNDER_WAY = (
+    "First calls found tokens cached that the log never shows being sent, as when it begins with sessions under way. "
+    "They are {:.0%} of all prompt tokens, and a replay computes them afresh."
+)
+_FOUND_MORE = (
+    "The log disagrees with this reading of it: its server found {:.0%} of the prompt tokens cached that no earlier "
+    "call of their conversation sent. Calls may be missing or joined wrongly, or its counts may mean something else."
+)
+_FOUND_LESS = (
+    "The log disagrees with this reading of it: its server did not find {:.0%} of the prompt tokens that were taken "
+    "to be cached, for no cause that the log shows. If the prompts changed unseen, real reuse is that much lower."
+)
 
 
 class Miss(Struct, kw_only=True):
@@ -27,10 +41,13 @@ class Miss(Struct, kw_only=True):
     cure: str
     before: str | None = None  # excerpts, where the text was at hand
     after: str | None = None
+    other_places: list[tuple[str, str]] = []  # where the system prompt changes too
 
     def sentence(self, *, excerpts: bool = True) -> str:
         share = f"{self.share:.0%}" if self.share >= 0.01 else "Under 1%"
         quoted = f': "{self.before}" became "{self.after}"' if excerpts and self.before is not None else ""
+        if excerpts and self.other_places:
+            quoted += ". It also changes further on: " + "; ".join(f'"{a}" became "{b}"' for a, b in self.other_places)
         place = f", {self.where.removeprefix('the system prompt, ')}" if self.where and "from " in self.where else ""
         return f"{share} of reusable tokens are lost because {self.what}{place}{quoted}. {self.cure}"
 
@@ -57,8 +74,10 @@ class MissTally:
     def __init__(self, block_size: int) -> None:
         self.block_size = self.server_block_size = block_size
         self._steps, self._lost = Counter[Reason](), Counter[Reason]()
-        self._examples: dict[Reason, Break] = {}
-        self._reusable = self._later_steps = self._checked_steps = 0
+        self._examples: dict[Reason, list[Break]] = {}
+        self._server = ServerTally()
+        self._unlogged = Counter[bool]()  # cached tokens that the log never shows being sent: at later steps, or first
+        self._reusable = self._later_steps = 0
         self._recorded_prompt = self._recorded_cached = 0
 
     def add_client(self, known: int, reusable: int, breaks: Sequence[Break], *, later: bool) -> None:
@@ -80,68 +99,54 @@ class MissTally:
             lost, end = lost + (end - start) // count, start
             if lost:
                 self._count(found.reason, lost)
-                self._examples.setdefault(found.reason, found)
+                if len(examples := self._examples.setdefault(found.reason, [])) < MOST_EXAMPLES:
+                    examples.append(found)
 
-    def add_recorded(self, prompt_tokens: int, cached_tokens: int) -> None:
+    def add_recorded(self, prompt_tokens: int, cached_tokens: int, unlogged: int, *, later: bool) -> None:
         self._recorded_prompt += prompt_tokens
         self._recorded_cached += cached_tokens
+        self._unlogged[later] += unlogged
 
-    def add_server(self, shared: int, cached: int, older: Iterable[int], *, moved: bool | None, blind: bool) -> None:
-        """The server found `cached` of the `shared` tokens that the conversation's previous request had left it.
+    def add_server(self, visit: Visit) -> None:
+        self._server.add(visit, self.server_block_size, self.block_size)
 
-        `older` are the lengths that earlier requests left: a hit that ends at one came from a replica that saw no more.
-        `moved` is whether the log names another replica, and `blind` that it has no text.
-        """
-        size = self.server_block_size
-        self._checked_steps += shared >= size
-        rounded_off = shared // self.block_size * self.block_size - shared // size * size
-        if size >= LEAST_LARGE_BLOCK and rounded_off > 0 and cached <= shared // size * size:
-            self._count(causes.LARGE_BLOCKS, rounded_off)
-        if (gap := shared // size * size - cached) <= 0:
-            return
-        if moved:
-            reason = causes.OTHER_REPLICA
-        elif gap <= size:
-            reason = causes.DROPPED_BLOCK
-        elif blind:
-            reason = causes.UNEXPLAINED
-        elif moved is None and cached and any(cached == tokens // size * size for tokens in older):
-            reason = causes.OTHER_REPLICA
-        else:
-            reason = causes.EVICTED
-        self._count(reason, gap)
+    def doubts(self) -> Iterator[str]:
+        """Where the cached tokens that the log records speak against how it was read."""
+        unexplained = sum(lost for reason, _, lost in self._server.losses() if reason.cause == "unexplained")
+        tokens = {_UNDER_WAY: self._unlogged[False], _FOUND_MORE: self._unlogged[True], _FOUND_LESS: unexplained}
+        for doubt, count in tokens.items():
+            if self._recorded_cached and count > LEAST_DOUBT * self._recorded_prompt:
+                yield doubt.format(count / self._recorded_prompt)
 
     def diagnosis(self) -> Diagnosis:
-        reasons = [reason for reason, _ in self._lost.most_common()]
-        if self._steps[causes.DROPPED_BLOCK] < max(2, PATTERN_SHARE * self._checked_steps):
-            reasons = [reason for reason in reasons if reason != causes.DROPPED_BLOCK]
-        the_servers = [reason for reason in reasons if reason in causes.OF_THE_SERVER]
+        steps, lost = Counter[Reason](), Counter[Reason]()
+        for reason, its_steps, tokens in self._server.losses():
+            told = reason if self._recorded_cached else causes.NEVER_CACHED
+            steps[told] += its_steps
+            lost[told] += tokens
         return Diagnosis(
             reusable_tokens=self._reusable,
             recorded_cached_fraction=self._recorded_cached / self._recorded_prompt if self._recorded_prompt else None,
-            misses=self._by_cause([reason for reason in reasons if reason not in causes.OF_THE_SERVER]),
-            server_misses=(
-                [self._miss(causes.NEVER_CACHED, the_servers)]
-                if the_servers and not self._recorded_cached
-                else self._by_cause(the_servers)
-            ),
+            misses=self._by_cause(self._steps, self._lost),
+            server_misses=self._by_cause(steps, lost),
         )
 
     def _count(self, reason: Reason, tokens: int) -> None:
         self._steps[reason] += 1
         self._lost[reason] += tokens
 
-    def _by_cause(self, reasons: Sequence[Reason]) -> list[Miss]:
-        """A cause is told in the words of its largest kind."""
+    def _by_cause(self, steps: Counter[Reason], lost: Counter[Reason]) -> list[Miss]:
         kinds: dict[str, list[Reason]] = {}
-        for reason in reasons:
+        for reason, _ in lost.most_common():
             kinds.setdefault(reason.cause, []).append(reason)
-        return sorted((self._miss(kind[0], kind) for kind in kinds.values()), key=lambda miss: -miss.lost_tokens)
+        misses = (self._miss(kind, [steps[r] for r in kind], sum(lost[r] for r in kind)) for kind in kinds.values())
+        return sorted(misses, key=lambda miss: -miss.lost_tokens)
 
-    def _miss(self, told: Reason, reasons: Sequence[Reason]) -> Miss:
-        steps, lost = sum(self._steps[reason] for reason in reasons), sum(self._lost[reason] for reason in reasons)
+    def _miss(self, reasons: Sequence[Reason], steps_of_each: Sequence[int], lost: int) -> Miss:
+        """A cause is told in the words of its largest kind, which comes first."""
+        told, steps = reasons[0], sum(steps_of_each)
         often = (
-            "at every step" if self._steps[told] == self._later_steps > 1 else f"at {steps:,} step{'s' * (steps > 1)}"
+            "at every step" if steps_of_each[0] == self._later_steps > 1 else f"at {steps:,} step{'s' * (steps > 1)}"
         )
         what = told.what.format(often)
         share = min(1.0, lost / max(1, self._reusable))
@@ -150,7 +155,11 @@ class MissTally:
             miss.where = f"the first block of {self.block_size:,} tokens"
         if told == causes.LARGE_BLOCKS:
             miss.where = f"from the end of the last whole block of {self.server_block_size:,} tokens"
-        if found := self._examples.get(told):
+        if examples := self._examples.get(told):
+            found = examples[0]
+            if told.cause == "system_changed":
+                found = max(examples, key=lambda example: len(example.other_excerpts()))
+                miss.other_places = found.other_excerpts()
             miss.where = found.place
             if excerpts := found.excerpts():
                 character, miss.before, miss.after = excerpts

@@ -93,7 +93,7 @@ def _calls(record: Record, parents: dict[str | None, str], notes: Notes) -> Iter
 
 def _observed(result: _Observed, record: Record) -> Turn:
     turn = result_turn(result.source_call_id, result.content, record)
-    return turn if result.source_call_id else Turn("user", turn.text, lost_parts=turn.lost_parts)
+    return turn if result.source_call_id else Turn("user", turn.text, media=turn.media)
 
 
 def _id_of(fields: dict[str, Any]) -> str | None:

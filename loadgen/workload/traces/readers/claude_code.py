@@ -8,9 +8,13 @@ from typing import Any
 from msgspec import Struct
 
 from loadgen.workload.traces.calls import Call, CallUsage
+from loadgen.workload.traces.chat_format import Turn, reply_turn
+from loadgen.workload.traces.dialects.frameworks import logged_reply
 from loadgen.workload.traces.dialects.usage import usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, found
+
+OPENING_TOKENS = 64  # the most output that a stream has counted when it opens
 
 _SESSION = ("sessionId", "session_id")  # the second is that of `--output-format stream-json`
 
@@ -22,7 +26,8 @@ class _Speaker(Struct, frozen=True, gc=False):
 
 
 def tells(fields: dict[str, Any]) -> bool:
-    return fields.get("type") in ("user", "assistant") and "message" in fields and bool(found(fields, *_SESSION))
+    is_a_message = fields.get("type") in ("user", "assistant") and isinstance(fields.get("message"), dict)
+    return is_a_message and bool(found(fields, *_SESSION))
 
 
 def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
@@ -71,10 +76,15 @@ class _SessionLog:
         usage = usage_of(found(fields, "message.usage"), record)
         failed = found(fields, "message.model") == "<synthetic>" or bool(fields.get("isApiErrorMessage"))
         new = Call(where=record.where, usage=usage, failed=failed, start_s=stamp_s, end_s=stamp_s)
+        new.model = record.name("message.model")
         first, call = self._replies.setdefault(record.name("message.id", "requestId") or record.where, (speaker, new))
         if (ours := self._first(speaker.session)) != (theirs := self._first(first.session)):
             self._before[ours] = theirs  # a resumed session begins with a copy of the old one
         call.usage = max(call.usage, usage, key=_progress)
+        if found(fields, "message.stop_reason"):
+            call.reply = None
+        elif speaker == first and (call.usage.output_tokens or 0) <= OPENING_TOKENS:
+            call.reply = _with_block(call.reply, record)
         if stamp_s is not None:
             call.start_s, call.end_s = min(call.start_s or stamp_s, stamp_s), max(call.end_s or stamp_s, stamp_s)
 
@@ -105,6 +115,14 @@ class _SessionLog:
         for speaker, stamp_s in sorted(stamps, key=lambda stamp: stamp[1]):
             times[self._conversation(speaker)].append(stamp_s)
         return times
+
+
+def _with_block(reply: Turn | None, record: Record) -> Turn | None:
+    """A line that was written as its stream opened has no true count, so the reply's text has to tell."""
+    block = logged_reply(found(record.fields, "message"), record)
+    if not (reply and block) or reply == block:
+        return reply or block
+    return reply_turn(reply.text + block.text, reply.calls + block.calls, reply.reasoning + block.reasoning)
 
 
 def _progress(usage: CallUsage) -> tuple[int, int]:

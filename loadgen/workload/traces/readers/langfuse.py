@@ -7,7 +7,7 @@ from loadgen.workload.traces.calls import Call, CallUsage
 from loadgen.workload.traces.dialects.frameworks import logged_reply, logged_text
 from loadgen.workload.traces.dialects.usage import usage_of
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.readers.spans import Span, add_text, calls_among
+from loadgen.workload.traces.readers.spans import NO_SPAN, Span, add_text, calls_among
 from loadgen.workload.traces.records import Record, Tokens, found
 
 _CACHED = (
@@ -32,6 +32,7 @@ def _spans(record: Record, notes: Notes) -> Iterator[Span]:
     for place, fields in enumerate(record.read(list[dict[str, Any]], observations)):
         seen, kind = record._replace(fields=fields), str(fields.get("type")).upper()
         trace, parent = seen.name("traceId", "trace_id"), seen.name("parentObservationId", "parent_observation_id")
+        notes.add(NO_SPAN, record.where, times=not (trace or "id" in fields))
         call = _call(seen, session or trace, notes) if "GENERATION" in kind else None
         name = seen.name("id") or f"{record.where} {place}"
         yield Span(f"{trace}/{name}", parent and f"{trace}/{parent}", kind in ("AGENT", "TOOL"), call)
@@ -46,12 +47,14 @@ def _call(record: Record, session: str | None, notes: Notes) -> Call:
         start_s=record.seconds(found(fields, "startTime", "start_time"), "startTime"),
         end_s=record.seconds(found(fields, "endTime", "end_time"), "endTime"),
         session=session,
+        model=record.name("model", "providedModelName", "provided_model_name"),
     )
     asked, tools = found(fields, "input"), found(fields, "metadata.tools", "modelParameters.tools")
     add_text(
         call,
         lambda: logged_text(asked, record, tools=tools),
         lambda: logged_reply(found(fields, "output"), record),
+        found(fields, "modelParameters", "model_parameters"),
         notes,
     )
     return call

@@ -4,15 +4,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from loadgen.workload.traces.calls import Call, CallText, CallUsage
-from loadgen.workload.traces.dialects.bodies import call_of
+from loadgen.workload.traces.dialects.bodies import call_of, options_of
 from loadgen.workload.traces.dialects.frameworks import logged_text
 from loadgen.workload.traces.dialects.usage import usage_of
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.records import Record, found
+from loadgen.workload.traces.records import Record, Tokens, found
 
-_REDACTED = "redacted-by-litellm"
 _GENERATING = ("completion", "responses", "messages", "generate_content")  # as in `acompletion`, `anthropic_messages`
-_USAGES = ("metadata.usage_object", "hidden_params.usage_object", "response.usage")
+_USAGES = ("metadata.usage_object", "hidden_params.usage_object", "response.usage", "metadata.additional_usage_values")
 
 
 def tells_spend(fields: dict[str, Any]) -> bool:
@@ -42,27 +41,30 @@ def _call(record: Record) -> Call:
     fields = record.fields
     call = call_of(None, fields.get("response"), record)
     call.request = _text(record)
-    call.reply = call.reply if call.request else None
-    usages = [usage_of(found(fields, path), record) for path in _USAGES]
-    counted = usage_of({key: fields.get(key) for key in ("prompt_tokens", "completion_tokens")}, record)
-    counted = counted if counted.prompt_tokens else next((usage for usage in usages if usage.prompt_tokens), counted)
-    details = found(fields, "metadata.additional_usage_values") or {}
-    usages.append(usage_of(record.read(dict[str, Any], details) | {"prompt_tokens": counted.prompt_tokens}, record))
-    cached = next((usage.cached_tokens for usage in usages if usage.cached_tokens is not None), None)
-    call.usage = CallUsage(counted.prompt_tokens, counted.output_tokens, cached)
+    call.reply = call.reply if call.request.turns else None
+    call.usage = _usage(record)
     call.failed |= found(fields, "status", "metadata.status") == "failure"
     call.start_s = record.seconds(found(fields, "startTime"), "startTime")
     call.end_s = record.seconds(found(fields, "endTime"), "endTime")
     call.session = record.name("session_id", "metadata.session_id", "trace_id")
     call.replica = record.name("api_base", "model_id")
+    call.id, call.model = record.name("request_id", "id"), record.name("model", "model_group")
     return call
 
 
-def _text(record: Record) -> CallText | None:
+def _usage(record: Record) -> CallUsage:
+    """The row's own counts, with the details of wherever its writer kept them."""
+    counts: dict[str, Any] = {}
+    for details in filter(None, (found(record.fields, path) for path in reversed(_USAGES))):
+        counts |= {name: count for name, count in record.read(dict[str, Any], details).items() if count is not None}
+    own = {name: record.fields.get(name) for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
+    return usage_of(counts | own if record.read(Tokens, own["prompt_tokens"] or 0) else counts, record)
+
+
+def _text(record: Record) -> CallText:
     fields = record.fields
     body = found(fields, "proxy_server_request.body", "proxy_server_request")
     if not found(body, "messages", "input"):
         parameters = record.read(dict[str, Any], found(fields, "model_parameters") or {})
         body = parameters | {"messages": found(fields, "messages.messages", "messages")}
-    text = logged_text(body, record)
-    return None if text is None or any(turn.text == _REDACTED for turn in text.turns) else text
+    return logged_text(body, record) or CallText((), **options_of(body))

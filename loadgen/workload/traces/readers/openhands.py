@@ -30,6 +30,7 @@ def read_completions(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
         named = isinstance(tools, list) and all(found(tool, "function.name", "name") for tool in tools)
         body = record.read(dict[str, Any], fields.get("kwargs") or {}) | fields | {"tools": tools if named else None}
         call.request = logged_text(body, record)
+        call.model = record.name("model", "kwargs.model", "response.model")
         call.failed |= bool(fields.get("error"))
         call.end_s = record.seconds(fields.get("timestamp"))
         if call.end_s is not None and (latency_s := fields.get("latency_sec")) is not None:

@@ -1,14 +1,15 @@
 """OpenTelemetry's GenAI spans, as OTLP JSON or as the SDKs print them; also OpenLLMetry's and OpenInference's."""
 
 from collections.abc import Iterable, Iterator
+from sys import intern
 from typing import Any
 
 from loadgen.workload.traces.calls import Call, CallUsage
 from loadgen.workload.traces.dialects.frameworks import logged_reply, logged_text
 from loadgen.workload.traces.dialects.usage import usage_of
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.readers.spans import Span, add_text, calls_among
-from loadgen.workload.traces.records import Record, found
+from loadgen.workload.traces.readers.spans import NO_SPAN, Span, add_text, calls_among
+from loadgen.workload.traces.records import Record, found, unquoted
 
 _LISTS = (
     "resourceSpans",
@@ -30,8 +31,11 @@ _COUNTS = {
         *("cache_read.input_tokens", "cache_read_input_tokens", "input_tokens.cached", "cached_tokens"),
         *("details.cache_read_tokens", "prompt_details.cache_read"),
     ),
-    "written": ("cache_creation.input_tokens", "cache_creation_input_tokens"),
+    "cache_creation_input_tokens": ("cache_creation.input_tokens", "cache_creation_input_tokens"),
+    "reasoning_tokens": ("reasoning.output_tokens", "reasoning_tokens", "completion_details.reasoning"),
+    "total_tokens": ("total_tokens", "total"),
 }
+_OPTIONS = {"max_tokens": "gen_ai.request.max_tokens", "n": "gen_ai.request.choice.count"}
 _ERROR = (2, "STATUS_CODE_ERROR", "ERROR", "Error")
 
 Attributes = dict[str, Any]
@@ -44,15 +48,17 @@ def tells(fields: dict[str, Any]) -> bool:
 
 
 def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
-    return calls_among([_span(span, notes) for span in _spans_in(record)] for record in records)
+    return calls_among([_span(span, notes) for span in _spans_in(record, notes)] for record in records)
 
 
-def _spans_in(record: Record) -> Iterator[Record]:
+def _spans_in(record: Record, notes: Notes) -> Iterator[Record]:
     if key := next((key for key in _LISTS if key in record.fields), None):
         for fields in record.read(list[dict[str, Any]], record.fields[key] or []):
-            yield from _spans_in(record._replace(fields=fields))
+            yield from _spans_in(record._replace(fields=fields), notes)
     elif "name" in record.fields or "attributes" in record.fields:
         yield record
+    else:
+        notes.add(NO_SPAN, record.where)
 
 
 def _span(record: Record, notes: Notes) -> Span:
@@ -73,6 +79,7 @@ def _call(record: Record, attributes: Attributes, usage: CallUsage, trace: str |
     fields = record.fields
     for event in record.read(list[dict[str, Any]], fields.get("events") or []):
         attributes = _attributes(event.get("attributes"), record) | attributes
+    model = _first(attributes, "gen_ai.request.model", "llm.model_name", "gen_ai.response.model")
     host = _first(attributes, "server.address")
     call = Call(
         where=record.where,
@@ -82,6 +89,7 @@ def _call(record: Record, attributes: Attributes, usage: CallUsage, trace: str |
         start_s=record.seconds(found(fields, "startTimeUnixNano", "start_time_unix_nano", "start_time"), "start time"),
         end_s=record.seconds(found(fields, "endTimeUnixNano", "end_time_unix_nano", "end_time"), "end time"),
         session=str(_first(attributes, "gen_ai.conversation.id", "session.id") or trace),
+        model=intern(str(model)) if model else None,
         replica=host and f"{host}:{attributes.get('server.port')}",
     )
     asked = _first(attributes, "gen_ai.input.messages", "gen_ai.prompt", "ai.prompt.messages") or _listed(
@@ -91,24 +99,27 @@ def _call(record: Record, attributes: Attributes, usage: CallUsage, trace: str |
     said = said or _listed(attributes, "gen_ai.completion.", "llm.output_messages.")
     tools = attributes.get("gen_ai.tool.definitions") or _listed(attributes, "llm.request.functions.", "llm.tools.")
     system = attributes.get("gen_ai.system_instructions")
+    options = {
+        option: record.read(int, attributes[name]) for option, name in _OPTIONS.items() if attributes.get(name)
+    } or unquoted(attributes.get("llm.invocation_parameters"))
     add_text(
-        call, lambda: logged_text(asked, record, system=system, tools=tools), lambda: logged_reply(said, record), notes
+        call,
+        lambda: logged_text(asked, record, system=system, tools=tools),
+        lambda: logged_reply(said, record),
+        options,
+        notes,
     )
     return call
 
 
 def _usage(attributes: Attributes, record: Record) -> CallUsage:
-    """The input includes cached tokens by the convention. Where it is less than they are, it plainly does not."""
     counts = {
         count: _first(
             attributes, *(f"{group}.{name}" for group in ("gen_ai.usage", "llm.token_count") for name in names)
         )
         for count, names in _COUNTS.items()
     }
-    prompt, read, written = (
-        record.read(int, counts[key] or 0) for key in ("prompt_tokens", "cached_tokens", "written")
-    )
-    return usage_of(counts | {"prompt_tokens": prompt + (read + written) * (prompt < read + written)}, record)
+    return usage_of(counts, record)
 
 
 def _first(attributes: Attributes, *names: str) -> Any:

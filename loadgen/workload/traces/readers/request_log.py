@@ -1,5 +1,6 @@
 """A log of requests in any of the three dialects, each bare or wrapped together with its response and times."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -30,7 +31,10 @@ _STARTS = ("request.timestamp", "start_time", "startTime", "started_at", "timest
 _ENDS = ("response.timestamp", "end_time", "endTime", "ended_at", "finished_at")
 _SECONDS_TAKEN = ("latency_s", "latency_sec", "latency_seconds", "duration_s", "elapsed_s")
 _MILLISECONDS_TAKEN = ("latency_ms", "duration_ms", "elapsed_ms")
-_SESSIONS = ("session_id", "sessionId", "conversation_id")
+_SESSIONS = ("session_id", "sessionId", "conversation_id", "thread_id", "metadata.session_id")
+_USAGES = ("usage", "response.usage", "response.usageMetadata", "response.usage_metadata", "usage_metadata")
+_FAILURES = ("error", "failed", "failure", "timeout", "timed_out", "cancelled", "canceled", "aborted")
+_ERROR_KEYS = ("detail", "errors", "error_message", "errorMessage", "errorCode", "exception", "fault")
 _REPLICAS = ("replica", "upstream", "upstream_addr", "backend", "api_base")
 _NOT_A_CALL = ("/count_tokens", "/input_tokens", "/tokenize", "/embeddings")
 
@@ -42,12 +46,29 @@ def request_in(fields: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
+    stored = defaultdict[str, list[Call]](list)
     for record in records:
         fields = record.fields
         if (request := request_in(fields)) is None or _route(fields).endswith(_NOT_A_CALL):
             notes.add("Records without `messages` {} are no chat requests, and were skipped.", record.where)
+            continue
+        call = logged_call(request, record)
+        if "input" in request and not call.failed and (name := found(request, "conversation.id", "conversation")):
+            stored[str(name)].append(call)
         else:
-            yield logged_call(request, record)
+            yield call
+    for name, calls in stored.items():
+        yield from _chained(name, calls)
+
+
+def _chained(conversation: str, calls: list[Call]) -> Iterator[Call]:
+    """The server puts a stored conversation's history before each input, as it does a previous response's."""
+    follows = conversation
+    for number, call in enumerate(sorted(calls, key=lambda call: call.start_s or call.end_s or 0)):
+        if call.request:
+            call.request.follows, follows = follows, call.reply_id or f"{conversation}/{number}"
+            call.conversation, call.reply_id, call.request.body = conversation, follows, None
+        yield call
 
 
 def logged_call(request: dict[str, Any], record: Record) -> Call:
@@ -57,7 +78,8 @@ def logged_call(request: dict[str, Any], record: Record) -> Call:
     response = answer | response if isinstance(response, dict) else response
     call = call_of(request, response, record, api_at(_route(fields)))
     if call.usage == CallUsage():
-        call.usage = usage_of(found(fields, "usage", "response.usage"), record)
+        call.usage = usage_of(found(fields, *_USAGES) or found(response, "usage"), record)
+        call.failed |= not call.reply and call.usage == CallUsage() and _is_error(response)
     if call.request and not call.reply and len(turns := call.request.turns) > 1 and turns[-1].role == "assistant":
         *call.request.turns, call.reply = turns
         call.request.body = None
@@ -72,6 +94,8 @@ def logged_call(request: dict[str, Any], record: Record) -> Call:
         elif call.end_s is not None:
             call.start_s = call.end_s - taken_s
     call.session, call.replica = record.name(*_SESSIONS), record.name(*_REPLICAS)
+    call.id = record.name("request_id", "response.id")
+    call.model = record._replace(fields=request).name("model") or record.name("model", "modelId", "response.model")
     return call
 
 
@@ -79,8 +103,16 @@ def _route(fields: dict[str, Any]) -> str:
     return str(found(fields, "request.url", "url", "request.path", "path")).partition("?")[0]
 
 
+def _is_error(body: object) -> bool:
+    """Of a response with neither a reply nor usage."""
+    if not isinstance(body, dict):
+        return False
+    named = "error" in f"{body.get('object')} {body.get('type')}".lower() or isinstance(body.get("message"), str)
+    return named or _is_failure(body.get("code")) or any(map(body.get, _ERROR_KEYS))
+
+
 def _is_failure(status: object) -> bool:
-    return int(text) >= 400 if (text := str(status)[:9]).isdecimal() else text in ("error", "failed", "failure")
+    return int(text) >= 400 if (text := str(status)[:9]).isdecimal() else text.lower() in _FAILURES
 
 
 def _seconds_taken(record: Record) -> float | None:

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from loadgen.core.errors import InputError
 from loadgen.workload.traces.calls import Call, CallText
 from loadgen.workload.traces.chat_format import Turn
+from loadgen.workload.traces.dialects.bodies import options_of
 from loadgen.workload.traces.notes import Notes
 
 MOST_DEPTH = 200
+NO_SPAN = "Records that are no spans {} were skipped."
 
 
 class Span(NamedTuple):
@@ -39,7 +43,9 @@ def calls_among(batches: Iterable[Sequence[Span]]) -> Iterator[Call]:
         call.session = call.agent if call.parent else call.session
 
 
-def add_text(call: Call, text: Callable[[], CallText | None], reply: Callable[[], Turn | None], notes: Notes) -> None:
+def add_text(
+    call: Call, text: Callable[[], CallText | None], reply: Callable[[], Turn | None], options: object, notes: Notes
+) -> None:
     """A tracer logs whatever a program gave it. Where that is no conversation, the call's counts still serve."""
     try:
         call.request, call.reply = text(), reply()
@@ -47,6 +53,9 @@ def add_text(call: Call, text: Callable[[], CallText | None], reply: Callable[[]
         if not call.usage.prompt_tokens:
             raise
         notes.add("Calls whose messages are in no known form {} are read by their token counts alone.", call.where)
+    if options:
+        stated = {name: value for name, value in options_of(options).items() if value}
+        call.request = replace(call.request or CallText(()), **stated)
 
 
 def _ancestors(name: str, parents: dict[str, str | None]) -> Iterator[str]:

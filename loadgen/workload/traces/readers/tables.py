@@ -20,6 +20,7 @@ class _BurstRow(Struct):
     prompt_tokens: Tokens = field(name="Request tokens")
     output_tokens: Tokens = field(name="Response tokens")
     elapsed_s: Time | None = field(name="Elapsed time", default=None)
+    model: str | None = field(name="Model", default=None)
     session: str | int | None = field(name="Session ID", default=None)  # only conversations have one, not API calls
 
 
@@ -43,5 +44,6 @@ def read_burstgpt(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
             failed=not row.output_tokens,
             start_s=row.timestamp,
             end_s=None if row.elapsed_s is None else row.timestamp + row.elapsed_s,
+            model=row.model,
             conversation=record.name("Session ID"),
         )

@@ -13,6 +13,7 @@ from loadgen.core.errors import InputError
 from loadgen.core.shape import TaskShape
 from loadgen.workload.traces.calls import Call
 from loadgen.workload.traces.notes import Notes
+from loadgen.workload.traces.tasks.repairs import MOST_SPAN_S
 from loadgen.workload.traces.tasks.traffic import Traffic
 from loadgen.workload.traces.tasks.whole_log import is_step
 
@@ -45,7 +46,10 @@ def arriving_tasks(calls: Iterable[Call], traffic: Traffic, limit: int | None, n
     first_s, left = None, limit or inf
     lines = ((call.start_s or 0.0, call.where, call) for call in calls if is_step(call, notes))
     for start_s, call in by_arrival(lines):
-        first_s = start_s if first_s is None else first_s
+        if first_s is None:
+            first_s, first_where = start_s, call.where
+        if start_s - first_s > MOST_SPAN_S:
+            raise InputError(f"{first_where}: its time lies decades before the others. Mend or remove it.")
         traffic.add(call)
         for task in _wanted(traffic.ended(), first_s, limit):
             yield task

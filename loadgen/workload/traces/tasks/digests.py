@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 from math import inf
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from loadgen.workload.apis import APIS
 from loadgen.workload.messages import Message
-from loadgen.workload.tokens import Piece, TokenCounter, message_pieces, tool_pieces
-from loadgen.workload.traces.calls import Call, CallText
+from loadgen.workload.tokens import Markup, Piece, TokenCounter, message_pieces, tool_pieces
+from loadgen.workload.traces.calls import Call, CallText, Settings
 from loadgen.workload.traces.chat_format import Turn
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import unquoted
@@ -20,10 +21,18 @@ SYSTEM_ROLES = ("system", "developer")
 ENDING_CHARS = 128
 REMEMBERED_PIECES = 2**17
 REMEMBERED_MESSAGES = 2**16
+UNLOGGED_TOKENS = 1000  # of a prompt; fewer may be the template's own
+MOST_MISCOUNT = 6  # our estimate of a text over a tokenizer's count, in any language
 
+_WITHHELD = "redact|mask|hidden|omit|remov|scrub|filter|censor"
+_PLACEHOLDER = re.compile(rf"(?i)redacted\S*|[*#█•]{{3,80}}|[\[<(*_].{{0,40}}({_WITHHELD}).{{0,40}}[\]>)*_]")
+_UNDERCOUNTED = (
+    "Replies that are far longer than their recorded output tokens {}, as when a stream's opening count was logged, "
+    "are counted from their text."
+)
 _SUMMARY = re.compile(r"summary|summari[sz]ed|compacted|condensed", re.IGNORECASE)
 _NO_PREVIOUS = (
-    "Requests whose `previous_response_id` names a response that is not in the log {} have only their new messages."
+    "Requests that go on from a stored response or conversation which is not in the log {} lack their earlier text."
 )
 
 
@@ -38,7 +47,9 @@ class Digest(Struct, gc=False):
     calls: int = 0  # of a message's tool calls, or of the tools' names
     reasoning: int = 0
     marks: Sequence[int] = ()  # of each tool; or of a system prompt's stretches, from its end backwards
+    media: int = 0  # how many of its pieces, before the last, stand for images and the like
     speaks_of_a_summary: bool = False
+    is_placeholder: bool = False  # such as [REDACTED]
     json: bytes | None = None  # as it is sent, where text is kept
 
     @property
@@ -59,6 +70,41 @@ class DigestedCall(Struct, gc=False):
     reply_json: bytes | None = None  # where text is kept
     max_tokens: int | None = None
     own_prompt: dict[str, Raw | list[Raw]] | None = None  # in the fields of its own API, where all text is kept
+    choices: int = 1
+    settings: Settings = ()
+    hides_text: bool = False  # its messages do not tell one prompt from another
+    traffic: int = 0  # the tokens that the server had computed for the whole log, once it had this call
+
+    @property
+    def computed_tokens(self) -> int:
+        usage = self.call.usage
+        return max(0, (usage.prompt_tokens or 0) - (usage.cached_tokens or 0)) + (self.output_tokens or 0)
+
+    @property
+    def answered(self) -> bool:
+        return bool(self.reply_gist or self.call.usage.prompt_tokens or self.call.usage.output_tokens)
+
+    @property
+    def time_s(self) -> float | None:
+        return self.call.end_s if self.call.start_s is None else self.call.start_s
+
+    @property
+    def request_key(self) -> int:
+        return hash(tuple(message.key for message in self.messages))
+
+    def drop_text(self) -> None:
+        self.messages = ()
+        self.tools = self.own_prompt = self.reply_gist = self.reply_json = None
+        self.output_tokens = self.output_tokens if self.call.usage.output_tokens is not None else None
+
+    def hear(self, reply: Digest, notes: Notes) -> None:
+        """The reply's text gives its length, where the log has no count or one that cannot be true."""
+        if self.output_tokens is not None and reply.reply_tokens <= MOST_MISCOUNT * (self.output_tokens + 3):
+            return
+        if self.output_tokens is not None:
+            notes.add(_UNDERCOUNTED, self.call.where)
+            self.call.usage = replace(self.call.usage, output_tokens=None)
+        self.output_tokens = reply.reply_tokens
 
     @property
     def counted_tokens(self) -> int:
@@ -88,10 +134,10 @@ class Digester:
         self._text_bytes = text_bytes
         self._most_responses = most_responses
         self._digests: dict[int, Digest] = {}
-        self._responses: dict[str, tuple[Digest, ...]] = {}
+        self._responses: dict[str, tuple[Digest, ...] | str] = {}  # a history, or the name of an unknown one
         self._last_tools: tuple[Sequence[Message], Digest | None] = ((), None)
         self._own_parts: dict[bytes, Raw] = {}
-        self._calls = 0
+        self._calls = self._traffic = 0
 
     def knows(self, reply_id: str) -> bool:
         return reply_id in self._responses
@@ -104,32 +150,41 @@ class Digester:
             self._digests.clear()
         self._calls += 1
         digested = DigestedCall(call, self._calls, call.usage.output_tokens)
+        if call.request and call.request.choices > 1:
+            digested.choices = call.request.choices
+            digested.output_tokens = digested.output_tokens and round(digested.output_tokens / digested.choices)
         reply = self._message(call.reply, call.where) if call.reply else None
         if reply:
             digested.reply_gist, digested.reply_calls, digested.reply_json = reply.gist, reply.calls, reply.json
-            if digested.output_tokens is None:
-                digested.output_tokens = reply.reply_tokens
+            digested.hear(reply, self._notes)
         if call.request:
             self._add_text(digested, call.request, reply)
-        call.where = call.where if call.request else ""
+        if call.usage.cached_tokens is not None:
+            digested.traffic = self._traffic = self._traffic + digested.computed_tokens
+        call.where = call.where if digested.messages else ""
         call.request = call.reply = call.reply_id = None
         return digested
 
     def _add_text(self, digested: DigestedCall, text: CallText, reply: Digest | None) -> None:
         call = digested.call
-        messages = tuple(self._message(turn, call.where) for turn in text.turns)
-        if text.follows:
-            self._notes.add(_NO_PREVIOUS, call.where, times=not self.knows(text.follows))
-            messages = self._responses.get(text.follows, ()) + messages
-        if call.reply_id:
-            self._responses[call.reply_id] = (*messages, reply) if reply else messages
-            if len(self._responses) > self._most_responses:
-                del self._responses[next(iter(self._responses))]
-        digested.messages = (self._message(text.instructions, call.where), *messages) if text.instructions else messages
+        digested.salt, digested.max_tokens, digested.settings = text.salt, text.max_tokens, text.settings
         if text.tools is not self._last_tools[0]:
             self._last_tools = text.tools, self._tools(text.tools) if text.tools else None
         digested.tools = self._last_tools[1]
-        digested.salt, digested.max_tokens = text.salt, text.max_tokens
+        system = (self._message(text.instructions, call.where),) if text.instructions else ()
+        messages = tuple(self._message(turn, call.where) for turn in text.turns)
+        digested.messages = system + messages
+        history = self._history(text.follows, digested) if text.follows else ()
+        if isinstance(history, str):
+            call.conversation = call.conversation or history
+            digested.drop_text()
+        elif history:
+            digested.messages = system + (messages := history + messages)
+        if call.reply_id:
+            whole = (*messages, reply) if reply else messages
+            self._responses[call.reply_id] = history if isinstance(history, str) else whole
+            if len(self._responses) > self._most_responses:
+                del self._responses[next(iter(self._responses))]
         if text.body and call.api and self._text_bytes == inf and (own_prompt := APIS[call.api].own_prompt):
             digested.own_prompt = {
                 name: list(map(self._own_part, value)) if isinstance(value, list) else self._own_part(value)
@@ -140,11 +195,22 @@ class Digester:
         """Each request repeats the parts of those before it, so each is held once."""
         return self._own_parts.setdefault(text := self._json(value), Raw(text))
 
+    def _history(self, follows: str, step: DigestedCall) -> tuple[Digest, ...] | str:
+        """Where much of a prompt was stored before the log began, its text would say that tasks share it."""
+        if self.knows(follows):
+            return self._responses[follows]
+        is_long = (step.call.usage.prompt_tokens or 0) > 1.25 * step.counted_tokens + UNLOGGED_TOKENS
+        self._notes.add(_NO_PREVIOUS, step.call.where, times=is_long or follows != step.call.conversation)
+        return follows if is_long else ()
+
     def _message(self, turn: Turn, where: str) -> Digest:
         if (digest := self._digests.get(key := hash(turn))) is None:
             calls = tuple((call.id, call.name, _canonical(call.arguments)) for call in turn.calls)
             gist = hash((turn.role, _canonical(turn.text), tuple(call[1:] for call in calls)))
-            digest = self._new(key, turn.role, message_pieces(turn.as_templated()), gist)
+            pieces = list(message_pieces(turn.as_templated()))
+            pieces[-1:-1] = (Markup(str(part), 0) for part in turn.media)
+            digest = self._new(key, turn.role, pieces, gist)
+            digest.media, digest.is_placeholder = len(turn.media), bool(_PLACEHOLDER.fullmatch(turn.text))
             digest.calls, digest.reasoning = hash(calls) if calls else 0, hash(turn.reasoning)
             digest.marks = _ending(turn.text) if turn.role in SYSTEM_ROLES else ()
             digest.speaks_of_a_summary = bool(_SUMMARY.search(turn.text, 0, 400))

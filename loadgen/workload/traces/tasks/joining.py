@@ -5,6 +5,9 @@ the agent cut or rewrote its history there is none, and the conversation is foun
 
 A request that equals a conversation's latest is either a retry or another task that has run alike so far. It is
 followed as a conversation of its own, which `repeats` the other until it goes its own way.
+
+Without text there are only sessions, times and counts: a call cannot continue one that has not ended, and its cached
+tokens end where the call before it did.
 """
 
 from collections import OrderedDict
@@ -13,9 +16,12 @@ from itertools import accumulate, islice
 
 from msgspec import Struct
 
+from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.tasks.digests import SYSTEM_ROLES, Digest, DigestedCall
 
 MOST_LOOK_ALIKES = 64
+CLOCK_ERROR_S = 1.0
+LONGEST_GUESSED_WAIT_S = 3600
 
 
 class Thread(Struct, eq=False, gc=False):
@@ -23,7 +29,9 @@ class Thread(Struct, eq=False, gc=False):
 
     latest: DigestedCall
     repeats: "Thread | None" = None
+    retried: DigestedCall | None = None  # what its first call repeated
     starts_midway: bool = False
+    ran_beside: bool = False  # another call of its session
     keys: tuple[Hashable, ...] = ()
 
 
@@ -36,6 +44,10 @@ class _Waiting:
     def all(self, key: Hashable) -> Iterator[Thread]:
         held = self._threads.get(key, ())
         return iter([held]) if isinstance(held, Thread) else iter(held)
+
+    def latest(self, key: Hashable) -> list[Thread]:
+        held = self._threads.get(key, ())
+        return [held] if isinstance(held, Thread) else list(islice(reversed(held), MOST_LOOK_ALIKES))
 
     def first(self, key: Hashable, reply: Digest | None = None) -> Thread | None:
         """Of those that began alike, the one that was given this reply."""
@@ -58,22 +70,24 @@ class _Waiting:
 
 
 class Joiner:
-    def __init__(self) -> None:
+    def __init__(self, block_size: int = 16, notes: Notes | None = None) -> None:
         self._waiting = _Waiting()
+        self._block_size = block_size
+        self._notes = notes or Notes()
 
     def add(self, step: DigestedCall) -> Thread:
         call = step.call
-        if name := call.conversation or (None if step.messages else call.session):
+        if name := call.conversation:
             return self._move_on(self._waiting.first(name) or Thread(step), step, (name,))
-        if not step.messages:
-            return Thread(step)
+        if not step.messages or (step.hides_text and (call.session or call.usage.cached_tokens is not None)):
+            return self._in_session(step) if call.session else self._by_its_hit(step)
         tools = step.tools.key if step.tools else 0
         prefixes = list(accumulate(step.messages, lambda before, m: hash((before, m.key)), initial=tools))
         twin = self._waiting.first(prefixes[-1])
         if thread := self._continued(step, prefixes, rewritten=not twin):
             thread.repeats = thread.repeats if twin else None
         elif twin and _is_retry(twin.latest, step):
-            thread = Thread(step, repeats=twin.repeats or twin)
+            thread = Thread(step, repeats=twin.repeats or twin, retried=twin.latest)
         else:
             thread = self._compacted(step) or Thread(step, starts_midway=step.last_reply is not None)
         keys: list[Hashable] = [prefixes[-1], _newest_turn(step.messages)]
@@ -86,6 +100,40 @@ class Joiner:
             self._waiting.remove(key, thread)
         thread.keys = ()
 
+    def _in_session(self, step: DigestedCall) -> Thread:
+        """Of the session's conversations that wait, the one that its hit points at, or the longest that fits in it."""
+        threads, tokens = self._waiting.latest(key := ("in", step.call.session)), _prompt_tokens(step)
+
+        def likeness(thread: Thread) -> tuple[bool, int]:
+            earlier = _prompt_tokens(thread.latest)
+            return self._left_its_hit(thread.latest, step), earlier * (earlier <= tokens)
+
+        waiting = [t for t in threads if not _overlap(t.latest, step) or self._left_its_hit(t.latest, step)]
+        thread = waiting[0] if len(waiting) == 1 else max(waiting, key=likeness, default=None)
+        return self._move_on(thread or Thread(step, ran_beside=bool(threads)), step, (key,))
+
+    def _by_its_hit(self, step: DigestedCall) -> Thread:
+        if (cached := step.call.usage.cached_tokens) is None:
+            return Thread(step)
+        size, tokens = self._block_size, _prompt_tokens(step)
+        likely = [
+            thread
+            for block in (cached // size, cached // size + 1)
+            for thread in self._waiting.latest(("left", block))
+            if self._left_its_hit(thread.latest, step)
+            and not _overlap(thread.latest, step)
+            and (step.time_s or 0) - (thread.latest.time_s or 0) < LONGEST_GUESSED_WAIT_S
+        ]
+        thread = max(likely, key=lambda thread: thread.latest.order, default=None) or Thread(step)
+        ends = {tokens // size, (tokens + (step.output_tokens or 1) - 1) // size}
+        return self._move_on(thread, step, tuple(("left", block) for block in ends))
+
+    def _left_its_hit(self, earlier: DigestedCall, step: DigestedCall) -> bool:
+        """A hit that is no longer than the earlier call's own may be what all calls share."""
+        cached, left = step.call.usage.cached_tokens or 0, _prompt_tokens(earlier)
+        grew = cached > (earlier.call.usage.cached_tokens or 0) and _prompt_tokens(step) > left
+        return grew and left - 2 * self._block_size < cached <= left + (earlier.output_tokens or 0)
+
     def _continued(self, step: DigestedCall, prefixes: Sequence[int], *, rewritten: bool) -> Thread | None:
         messages, last_reply = step.messages, step.last_reply
         for held in range(len(messages) - 1, 0, -1):
@@ -95,8 +143,8 @@ class Joiner:
                 thread = self._waiting.first(_newest_turn(messages[:held]), reply)
                 thread = thread or self._waiting.first(("answered", reply.calls or reply.gist))
             if thread:
-                if thread.latest.output_tokens is None and reply.role == "assistant":
-                    thread.latest.output_tokens = reply.reply_tokens
+                if reply.role == "assistant" and (thread.latest.output_tokens or 0) <= 1:
+                    thread.latest.hear(reply, self._notes)
                 return thread
             if held == last_reply and not rewritten:
                 break
@@ -129,7 +177,21 @@ def _kinship(step: DigestedCall) -> list[Hashable]:
 
 
 def _is_retry(first: DigestedCall, second: DigestedCall) -> bool:
-    return first.call.session == second.call.session
+    """Not if the first was answered and has no history, or was still at work: those are probes and samples."""
+    its_own = first.answered and (first.last_reply is None or _overlap(first, second))
+    return first.call.session == second.call.session and not its_own
+
+
+def _overlap(earlier: DigestedCall, later: DigestedCall) -> bool:
+    """By more than stamps of whole seconds, or a logger that writes late, would explain."""
+    start_s, end_s, next_s = earlier.call.start_s, earlier.call.end_s, later.call.start_s
+    if start_s is None or end_s is None or next_s is None:
+        return False
+    return end_s - next_s > (min(CLOCK_ERROR_S, (end_s - start_s) / 2) if start_s % 1 or next_s % 1 else CLOCK_ERROR_S)
+
+
+def _prompt_tokens(step: DigestedCall) -> int:
+    return step.call.usage.prompt_tokens or 0
 
 
 def _newest_turn(messages: Sequence[Digest]) -> int:

@@ -61,8 +61,8 @@ class PrefixTree:
             self._branches.move_to_end(fork)
             strand, at = branch, 0
 
-    def grow(self, start: Position, pieces: "array[int]", ends: Iterable[int]) -> Position:
-        """Add the pieces at which `follow` stopped. `ends` are in tokens from `start`."""
+    def grow(self, start: Position, pieces: "array[int]", ends: Iterable[int], name: str | None = None) -> Position:
+        """Add the pieces at which `follow` stopped. `ends` are in tokens from `start`. A `name` starts a strand."""
         if not pieces:
             return start
         self._new_pieces += len(pieces)
@@ -70,8 +70,8 @@ class PrefixTree:
             self._branches.forget_older_half()
             self._new_pieces = 0
         strand = start.strand
-        if start.pieces < len(strand.hashes):
-            return Position(self._branch(start, pieces, list(ends)), len(pieces))
+        if name or start.pieces < len(strand.hashes):
+            return Position(self._branch(start, pieces, list(ends), name), len(pieces))
         strand.ends.extend(map((strand.ends[-1] if strand.ends else 0).__add__, ends))
         strand.hashes.extend(pieces)
         return Position(strand, len(strand.hashes))
@@ -81,8 +81,8 @@ class PrefixTree:
         strand = self._branch(start, piece, [size])
         return (*strand.stem, Segment(strand.name, used))
 
-    def _branch(self, start: Position, pieces: "array[int]", ends: list[int]) -> _Strand:
+    def _branch(self, start: Position, pieces: "array[int]", ends: list[int], name: str | None = None) -> _Strand:
         self._strands += 1
-        strand = _Strand(f"s{self._strands}", start.prompt(), pieces, array("I", ends))
+        strand = _Strand(name or f"s{self._strands}", start.prompt(), pieces, array("I", ends))
         self._branches.keep(hash((start.strand.name, start.pieces, pieces[0])), strand)
         return strand

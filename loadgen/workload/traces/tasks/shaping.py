@@ -4,6 +4,7 @@ from array import array
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from math import inf
 
 from msgspec import Struct
 
@@ -19,6 +20,7 @@ from loadgen.workload.traces.misses.breaks import (
     system_of,
 )
 from loadgen.workload.traces.misses.diagnosis import MissTally
+from loadgen.workload.traces.misses.server import Visit, suspect_between
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.tasks.digests import DigestedCall
 from loadgen.workload.traces.tasks.prefix_tree import PrefixTree
@@ -26,6 +28,9 @@ from loadgen.workload.traces.tasks.prefix_tree import PrefixTree
 RECENT_STEPS = 8
 MOST_OPENINGS = 1000
 PLACE_ERROR = 0.1  # of where two texts part, when our count is stretched to the server's
+MEDIA_TOKENS = 1000  # an image's weight, when a recorded count is shared out within a prompt
+LEAST_REPLY_SHARE = 0.005  # of its prompt. Each reply that is reused is one more segment in every later prompt
+LONG_REPLY_TOKENS = 256
 
 _NO_TIME = "Steps without a `timestamp` {} follow the one before at once. --tool-delay adds a wait."
 _NO_TEXT = (
@@ -43,6 +48,7 @@ class _Shaped(Struct, gc=False):
     prompt: Prompt
     mended: Prompt
     tokens: int
+    output: Segment
 
 
 class _Reuse(Struct, gc=False):
@@ -62,6 +68,7 @@ class Course:
         self.number = number
         self.keeps_salt = keeps_salt  # a salt that lasts for a conversation sets users apart on purpose
         self.text_tells = True  # until a prompt shrinks while its text grows: then it was cut out of the log's sight
+        self.opening: Prompt | None = None  # what it shares without text; by default, its whole first hit
         self.steps = 0
         self.recent = deque[_Shaped](maxlen=RECENT_STEPS)
 
@@ -73,18 +80,19 @@ class Shaper:
         self._mend = mend
         self._tree = PrefixTree(notes)
         self._root = self._tree.new_root()
+        self._server_keeps_replies = False
         self._openings: dict[int, _Shaped] = {}
 
     def add(self, course: Course, step: DigestedCall) -> StepShape:
-        """The next prompt holds the recorded reply, not the model's, so no prompt names an output."""
         name, call = f"{course.number}.{course.steps}", step.call
         previous = course.recent[-1] if course.recent else None
         reuse = self._of_text(step, name, previous, course) if step.messages and course.text_tells else None
         if reuse is None:
             self._notes.add(_NO_TEXT, times=bool(previous and not call.hashed))
-            reuse = _of_hashes(call.hashed, previous) if call.hashed else _of_counts(step, name, course)
+            reuse = _of_hashes(call.hashed, previous) if call.hashed else self._of_counts(step, name, course)
         prompt = tuple(segment for segment in reuse.prompt if segment.tokens)
-        shaped = _Shaped(step, prompt, self._mended(prompt, reuse, name), tokens_in(prompt))
+        output = Segment(f"{name}:out", step.output_tokens or 0)
+        shaped = _Shaped(step, prompt, self._mended(prompt, reuse, name), tokens_in(prompt), output)
         self._tally.add_client(reuse.known, reuse.reusable, reuse.breaks, later=bool(previous))
         if call.usage.cached_tokens is not None:
             self._check_server(shaped, call.usage.cached_tokens, reuse, course)
@@ -95,11 +103,10 @@ class Shaper:
         course.recent.append(shaped)
         course.steps += 1
         delay_s = self._delay_s(previous.step, step) if previous else 0.0
-        output = Segment(f"{name}:out", step.output_tokens or 0)
         return StepShape(shaped.mended, output, delay_s, max_tokens=step.max_tokens)
 
     def _of_text(self, step: DigestedCall, name: str, previous: _Shaped | None, course: Course) -> _Reuse | None:
-        prompt, known, counted = self._place(step, name)
+        prompt, known, counted = self._place(step, name, previous)
         tokens = tokens_in(prompt)
         if (
             previous
@@ -128,21 +135,78 @@ class Shaper:
         breaks = [found._replace(tokens=round(scale * found.tokens)) for found in breaks]
         return _Reuse(prompt, earlier, known, min(old, earlier.tokens, tokens - 1), breaks)
 
-    def _place(self, step: DigestedCall, name: str) -> tuple[Prompt, int, int]:
+    def _place(self, step: DigestedCall, name: str, previous: _Shaped | None) -> tuple[Prompt, int, int]:
         """The prompt, its tokens that were sent before, and our own count. New text takes up the recorded rest."""
         pieces, sizes = (array("q", [hash(step.salt)]), array("I", [0])) if step.salt else (array("q"), array("I"))
+        recorded, media = step.call.usage.prompt_tokens, 0
         for digest in (step.tools, *step.messages) if step.tools else step.messages:
             pieces += digest.pieces
             sizes += digest.tokens
+            if digest.media and recorded:
+                sizes[-1 - digest.media : -1] = array("I", [MEDIA_TOKENS] * digest.media)
+                media += digest.media
         pieces.append(hash(REPLY_HEADER))
         sizes.append(REPLY_HEADER_TOKENS)
         start, count = self._tree.follow(self._root, pieces)
-        known, recorded = tokens_in(start.prompt()), step.call.usage.prompt_tokens
+        known = tokens_in(start.prompt())
         ends: Iterable[int] = accumulate(sizes[count:])
         if recorded and (new := sum(sizes[count:])):
             ends = [round(end * max(0, recorded - known) / new) for end in ends]
-        prompt = self._tree.grow(start, pieces[count:], ends).prompt()
-        return first_tokens((*prompt, Segment(name, recorded)), recorded) if recorded else prompt, known, sum(sizes)
+        tokens = recorded or known + sum(sizes[count:])
+        holds_reply = previous and known == previous.tokens and self._holds_reply(previous, step, tokens)
+        reply = previous.output if previous and holds_reply else None
+        prompt = self._tree.grow(start, pieces[count:], ends, reply.id if reply else None).prompt()
+        prompt = first_tokens((*prompt, Segment(name, recorded)), recorded) if recorded else prompt
+        return prompt, known + (reply.tokens if reply else 0), sum(sizes) - MEDIA_TOKENS * media
+
+    def _holds_reply(self, earlier: _Shaped, step: DigestedCall, tokens: int) -> bool:
+        """Whether a prompt that extends an earlier one goes on with the very tokens that the server generated for it.
+
+        A hit that reaches through the reply proves it. Where no hits are logged, a long reply must come back whole.
+        """
+        reply, cached = earlier.output.tokens, step.call.usage.cached_tokens
+        if not LEAST_REPLY_SHARE * earlier.tokens < reply < tokens - earlier.tokens:
+            return False
+        if cached and cached > earlier.tokens + max(0, reply - 2 * self._tally.server_block_size):
+            self._server_keeps_replies = True
+            return True
+        if cached is None:
+            likely = reply >= LONG_REPLY_TOKENS and bool(step.call.usage.prompt_tokens)
+        else:
+            likely = self._server_keeps_replies and cached < earlier.tokens - self._tally.server_block_size
+        added = step.messages[len(earlier.step.messages) :] if likely else ()
+        if not added or added[0].role != "assistant":
+            return False
+        return earlier.step.reply_gist in (None, added[0].gist) and 2 * added[0].reply_tokens > reply
+
+    def _of_counts(self, step: DigestedCall, name: str, course: Course) -> _Reuse:
+        """Without text, a prompt is taken to extend the longest recent one that fits in it.
+
+        A first prompt, or one that shrank, shares only what the server says was cached.
+        """
+        tokens, cached = step.call.usage.prompt_tokens or 0, step.call.usage.cached_tokens or 0
+        previous = course.recent[-1] if course.recent else None
+        fitting = [shaped for shaped in course.recent if 0 < shaped.tokens <= tokens and not step.call.compacted]
+        if fitting:
+            earlier = max(reversed(fitting), key=lambda shaped: shaped.tokens)
+            *start, last = earlier.prompt
+            growth, known = tokens - earlier.tokens, min(earlier.tokens, tokens - 1)
+            if earlier is previous and self._holds_reply(earlier, step, tokens):
+                end, known = [last, Segment(earlier.output.id, growth)], known + earlier.output.tokens
+            elif earlier is previous and last.id.endswith((":counted", ":out")):
+                end = [Segment(last.id, last.tokens + growth)]
+            else:
+                end = [last, Segment(f"{name}:counted", growth)]
+            return _Reuse((*start, *end), earlier, known, known)
+        if previous:
+            kept = first_tokens(previous.prompt, min(cached, tokens - 1))
+        else:
+            kept = first_tokens(course.opening or (Segment("cached", cached),), tokens - 1)
+        prompt, known = (*kept, Segment(f"{name}:counted", tokens - tokens_in(kept))), tokens_in(kept)
+        if not (previous and step.call.compacted):
+            return _Reuse(prompt, previous, known, known)
+        breaks = [Break(causes.COMPACTED, known, f"from token {known + 1:,}")]
+        return _Reuse(prompt, previous, known, min(previous.tokens, tokens - 1), breaks)
 
     def _mended(self, prompt: Prompt, reuse: _Reuse, name: str) -> Prompt:
         """The same length, but it keeps the earlier prompt as far as the first break that stays."""
@@ -161,18 +225,30 @@ class Shaper:
         return first_tokens((*first_tokens(earlier.mended, kept), Segment(f"{name}:mended", tokens)), tokens)
 
     def _check_server(self, shaped: _Shaped, cached: int, reuse: _Reuse, course: Course) -> None:
-        self._tally.add_recorded(shaped.tokens, min(cached, shaped.tokens))
-        if not course.recent or not (earlier := reuse.earlier):
+        step, earlier = shaped.step, reuse.earlier if course.recent else None
+        unlogged = cached - reuse.known - (earlier.output.tokens if earlier else 0)
+        unlogged *= unlogged > PASSING_TOKENS + PLACE_ERROR * reuse.known * bool(step.messages)
+        self._tally.add_recorded(shaped.tokens, min(cached, shaped.tokens), unlogged, later=bool(earlier))
+        if not earlier:
             return
         shared = min(shared_tokens(earlier.prompt, shaped.prompt), shaped.tokens - 1)
-        if shared < earlier.tokens - 1 and shared - cached <= PASSING_TOKENS + PLACE_ERROR * shared:
+        if shared < earlier.tokens - 1 and (
+            shared - cached <= PASSING_TOKENS + PLACE_ERROR * shared or any(m.media for m in earlier.step.messages)
+        ):
             return
         others = [other for other in course.recent if other is not earlier]
-        older = [other.tokens + reply for other in others for reply in (0, (other.step.output_tokens or 1) - 1)]
-        here, there = shaped.step.call.replica, earlier.step.call.replica
-        moved = here != there if here and there else None
+        here, there = step.call.replica, earlier.step.call.replica
         self._tally.add_server(
-            shared, cached, older, moved=moved, blind=not (shaped.step.messages and course.text_tells)
+            Visit(
+                shared,
+                cached,
+                older=[other.tokens + reply for other in others for reply in (0, max(0, other.output.tokens - 1))],
+                moved=here != there if here and there else None,
+                blind=not (step.messages and course.text_tells),
+                suspect=suspect_between(earlier.step, step, cached / shaped.tokens),
+                traffic=step.traffic - step.computed_tokens - earlier.step.traffic,
+                idle_s=(step.time_s or 0) - (earlier.step.call.end_s or earlier.step.time_s or inf),
+            )
         )
 
     def _delay_s(self, previous: DigestedCall, step: DigestedCall) -> float:
@@ -196,27 +272,3 @@ def _of_hashes(prompt: Prompt, previous: _Shaped | None) -> _Reuse:
     if reusable - known <= PASSING_TOKENS:  # a last, partial block has another hash once it is full
         return _Reuse(prompt, previous, known, known)
     return _Reuse(prompt, previous, known, reusable, [Break(causes.PROMPT_CHANGED, known, f"from token {known + 1:,}")])
-
-
-def _of_counts(step: DigestedCall, name: str, course: Course) -> _Reuse:
-    """Without text, a prompt is taken to extend the longest recent one that fits in it.
-
-    A first prompt, or one that shrank, shares only what the server says was cached.
-    """
-    tokens = step.call.usage.prompt_tokens or 0
-    fitting = [shaped for shaped in course.recent if 0 < shaped.tokens <= tokens and not step.call.compacted]
-    if fitting:
-        earlier = max(reversed(fitting), key=lambda shaped: shaped.tokens)
-        *start, last = earlier.prompt
-        growth, known = tokens - earlier.tokens, min(earlier.tokens, tokens - 1)
-        at_its_end = earlier is course.recent[-1] and last.id.endswith(":counted")
-        end = [Segment(last.id, last.tokens + growth)] if at_its_end else [last, Segment(f"{name}:counted", growth)]
-        return _Reuse((*start, *end), earlier, known, known)
-    previous = course.recent[-1] if course.recent else None
-    known = min(step.call.usage.cached_tokens or 0, max(0, tokens - 1))
-    kept = first_tokens(previous.prompt if previous else (Segment("cached", known),), known)
-    prompt, known = (*kept, Segment(f"{name}:counted", tokens - tokens_in(kept))), tokens_in(kept)
-    if not (previous and step.call.compacted):
-        return _Reuse(prompt, previous, known, known)
-    breaks = [Break(causes.COMPACTED, known, f"from token {known + 1:,}")]
-    return _Reuse(prompt, previous, known, min(previous.tokens, tokens - 1), breaks)

@@ -1,28 +1,28 @@
 """Tasks from calls that may stand in any order, with each sub-agent inside the step that waited for it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
-from math import gcd
+from itertools import accumulate, chain, pairwise
+from math import inf
 from operator import is_
 from statistics import median_low
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loadgen.core.shape import StepShape, TaskShape
+from loadgen.core.shape import Prompt, Segment, StepShape, TaskShape
 from loadgen.workload.logged_text import TextStep
 from loadgen.workload.traces.calls import Call
 from loadgen.workload.traces.misses.diagnosis import MissTally
 from loadgen.workload.traces.notes import Notes
+from loadgen.workload.traces.tasks import repairs
 from loadgen.workload.traces.tasks.digests import DigestedCall, Digester
 from loadgen.workload.traces.tasks.joining import Joiner, Thread
 from loadgen.workload.traces.tasks.shaping import Course, Shaper
 
 USUAL_OUTPUT_TOKENS = 200
 MOST_NESTING = 32
-SMALLEST_BLOCK = 16  # a finer divisor is that of an API which counts single tokens
-LEAST_HITS = 5  # distinct sizes of hit, before their common divisor is taken for the server's block
+LATE_START_S = 120  # a session that is first seen so long after the log began was not under way then
 
 _RETRIES = "Requests that repeat the one before them {} are taken for retries, and replayed as steps of the same task."
 _MIDWAY = (
@@ -30,6 +30,16 @@ _MIDWAY = (
     "summarised. If each record is a whole conversation, give --trace-format conversations."
 )
 _NO_TOOLS = "Tasks that call tools but define none {} have shorter prompts than they had. Add `tools` to the records."
+_BESIDE = "Calls that began while another of their session was running {} cannot continue it, and start a task."
+_BY_HITS = (
+    "The log has neither text nor session ids, so calls {} were joined to the one where their cached tokens end. "
+    "A conversation breaks in two at each miss. Send a session id with each request."
+)
+_UNJOINED = (
+    "Calls with neither text nor a session id {} are tasks of one step. If they belong to conversations, reuse is far "
+    "higher than is shown. Send a session id with each request."
+)
+_CHOICES = "Requests for several choices (`n`) {} are replayed as that many requests with the same prompt."
 _UNAWAITED = "Sub-agents that no later step of their parent waited for {} are tasks of their own."
 
 
@@ -38,6 +48,7 @@ class Dialogue(Struct, eq=False, gc=False):
 
     calls: list[DigestedCall]
     subagents: "dict[int, list[Dialogue]] | None" = None
+    opening: Prompt | None = None  # what it shares with other tasks, where only counts tell that
 
     @property
     def has_text(self) -> bool:
@@ -75,11 +86,20 @@ class LogTasks:
         """These calls are all that their tasks have."""
         steps = list(self._digested(calls))
         self._digester.forget_responses()
-        self._read_hits([step.call for step in steps])
-        dialogues = self._joined(steps)
+        steps = repairs.repaired(steps, self._notes)
+        self._tally.server_block_size = repairs.block_size_in(s.call for s in steps) or self._tally.server_block_size
+        conversations = self._joined(steps)
+        for step in steps:
+            if step.hides_text:
+                step.drop_text()
+        conversations = repairs.without_probes(conversations, self._notes)
+        repairs.recount_prompts(conversations, 2 * self._tally.server_block_size, self._notes)
+        self._count(steps, conversations)
+        dialogues = list(map(Dialogue, conversations))
+        del steps, conversations
         self._fill_outputs(dialogues)
-        del steps
-        tasks = self._nested(dialogues)[::-1]
+        _find_openings(dialogues)
+        tasks = [task for dialogue in self._nested(dialogues) for task in self._with_choices(dialogue)][::-1]
         del dialogues
         first_s = tasks[-1].calls[0].call.start_s or 0.0 if tasks else 0.0
         while tasks:
@@ -109,54 +129,87 @@ class LogTasks:
         while ready:
             call = ready.pop()
             ready += held.pop(call.reply_id or "", ())
-            self.steps += 1
-            self.steps_with_usage += call.usage.prompt_tokens is not None
             yield self._digester.digest(call)
 
-    def _read_hits(self, calls: Sequence[Call]) -> None:
-        """A log that has hits and never a 0 leaves its zeros out, as tracers and earlier versions of vLLM do."""
-        hits = {call.usage.cached_tokens for call in calls if call.usage.cached_tokens is not None}
-        if len(hits - {0}) >= LEAST_HITS:
-            common = gcd(*hits)
-            self._tally.server_block_size = common if common >= SMALLEST_BLOCK else self._tally.block_size
-        for call in calls if hits and 0 not in hits else ():
-            if call.usage.prompt_tokens and call.usage.cached_tokens is None:
-                call.usage = replace(call.usage, cached_tokens=0)
-
-    def _joined(self, steps: list[DigestedCall]) -> list[Dialogue]:
+    def _joined(self, steps: list[DigestedCall]) -> list[list[DigestedCall]]:
         """By the clock; without one, as the log has them, or the shortest first if that joins more."""
-        if timed := all(_time(step) is not None for step in steps):
-            steps.sort(key=lambda step: (_time(step), len(step.messages)))
+        timed = repairs.in_order(steps)
         for place, step in enumerate(steps):
             step.order = place
-        threads = _threads(steps)
+        threads = self._threads(steps)
         if not timed and _unjoined(threads):
-            by_length = _threads(sorted(steps, key=lambda step: len(step.messages)))
+            by_length = self._threads(sorted(steps, key=lambda step: len(step.messages)))
             if _unjoined(by_length) < _unjoined(threads):
                 threads = dict(sorted(by_length.items(), key=lambda item: item[1][0].order))
-        for thread, calls in threads.items():
-            if thread.repeats:
-                self._notes.add(_RETRIES, times=len(calls))
-                threads[thread.repeats] += calls
-                threads[thread.repeats].sort(key=lambda step: (len(step.messages), step.order))
-            elif thread.starts_midway:
-                self._notes.add(_MIDWAY)
-        return [
-            Dialogue(calls if timed else _growing(calls)) for thread, calls in threads.items() if not thread.repeats
-        ]
+        self._join_retries(threads)
+        for thread in threads:
+            self._notes.add(_MIDWAY, times=thread.starts_midway)
+            self._notes.add(_BESIDE, times=thread.ran_beside)
+        unnamed = [len(calls) for calls in threads.values() if not (calls[0].messages or _is_named(calls[0].call))]
+        if joined := sum(unnamed) - len(unnamed):
+            self._notes.add(_BY_HITS, times=joined)
+        elif len(unnamed) > 1:
+            self._notes.add(_UNJOINED, times=len(unnamed))
+        return [calls if timed else _growing(calls) for calls in threads.values()]
+
+    def _threads(self, steps: Iterable[DigestedCall]) -> dict[Thread, list[DigestedCall]]:
+        joiner = Joiner(self._tally.server_block_size, self._notes)
+        threads = defaultdict[Thread, list[DigestedCall]](list)
+        for step in steps:
+            threads[joiner.add(step)].append(step)
+        return threads
+
+    def _join_retries(self, threads: dict[Thread, list[DigestedCall]]) -> None:
+        """Also one that went on where the call that it repeated did not, as when a reply is generated again."""
+        retries = [thread for thread in threads if thread.retried]
+        last_of = {id(calls[-1]): thread for thread, calls in threads.items()} if retries else {}
+        merged: dict[Thread, Thread] = {}
+        for thread in retries:
+            calls = threads[thread]
+            if first := thread.repeats or (last_of.get(id(thread.retried)) if calls[0].last_reply else None):
+                self._notes.add(_RETRIES, times=len(calls) if thread.repeats else 1)
+                first = merged[thread] = merged.get(first, first)
+                threads[first] += threads.pop(thread)
+        for first in set(merged.values()):
+            threads[first].sort(key=lambda step: step.order)
+            threads[first] = _growing(threads[first])
+
+    def _count(self, steps: Sequence[DigestedCall], conversations: Iterable[Sequence[DigestedCall]]) -> None:
+        """`steps` are in the order in which the server had them."""
+        if any(step.call.usage.cached_tokens for step in steps):
+            for step, traffic in zip(steps, accumulate(step.computed_tokens for step in steps), strict=True):
+                step.traffic = traffic
+        for step in chain.from_iterable(conversations):
+            self.steps += 1
+            self.steps_with_usage += step.call.usage.prompt_tokens is not None
+
+    def _with_choices(self, dialogue: Dialogue) -> list[Dialogue]:
+        """vLLM runs each choice as a sequence of its own. The next step waits for them, or else they are tasks."""
+        tasks = [dialogue]
+        for index, step in enumerate(dialogue.calls, 1):
+            if step.choices > 1:
+                self._notes.add(_CHOICES, step.call.where)
+                call = replace(step.call, usage=replace(step.call.usage, cached_tokens=None))
+                others = [Dialogue([replace(step, call=call, choices=1)]) for _ in range(step.choices - 1)]
+                if index == len(dialogue.calls):
+                    tasks += others
+                else:
+                    dialogue.subagents = dialogue.subagents or {}
+                    dialogue.subagents.setdefault(index, []).extend(others)
+        return tasks
 
     def _fill_outputs(self, dialogues: Sequence[Dialogue]) -> None:
         """A retry is taken to get a reply as long as that of the request that it repeats."""
         known = [step.output_tokens for d in dialogues for step in d.calls if step.output_tokens is not None]
         usual = median_low(known or [USUAL_OUTPUT_TOKENS])
         for calls in (d.calls for d in dialogues if any(step.output_tokens is None for step in d.calls)):
-            outputs = {_request_key(step): step.output_tokens for step in calls if step.output_tokens is not None}
+            outputs = {step.request_key: step.output_tokens for step in calls if step.output_tokens is not None}
             for step in (step for step in calls if step.output_tokens is None):
-                step.output_tokens = outputs.get(_request_key(step), usual)
+                step.output_tokens = outputs.get(step.request_key, usual)
                 self._notes.add(
                     f"Replies that the log does not show {{}}, such as each task's last, are assumed to have "
                     f"{usual:,} tokens. Log each `response` to have them counted.",
-                    times=_request_key(step) not in outputs,
+                    times=step.request_key not in outputs,
                 )
 
     def _nested(self, dialogues: list[Dialogue]) -> list[Dialogue]:
@@ -183,6 +236,7 @@ class LogTasks:
     def _shaped(self, dialogue: Dialogue) -> tuple[StepShape, ...]:
         calls, last = dialogue.calls, dialogue.calls[-1]
         course = Course(self._conversations, keeps_salt=len(calls) > 1 and calls[0].salt == calls[1].salt)
+        course.opening = dialogue.opening
         self._conversations += 1
         if not (last.tools or last.call.usage.prompt_tokens) and any(message.calls for message in last.messages):
             self._notes.add(_NO_TOOLS, last.call.where)
@@ -200,7 +254,7 @@ class LogTasks:
         since_s = previous.start_s if previous.end_s is None else previous.end_s
         subagents, busy_s = [], 0.0
         for child, (first, *rest) in children:
-            start_s, end_s = _time(child.calls[0]), _end_s(child)
+            start_s, end_s = child.calls[0].time_s, _end_s(child)
             if since_s is not None and start_s is not None and end_s is not None:
                 first, busy_s = (
                     replace(first, delay_s=round(max(0.0, start_s - since_s), 6)),
@@ -214,19 +268,43 @@ class LogTasks:
 
 def is_step(call: Call, notes: Notes) -> bool:
     if call.failed:
-        notes.add("Requests that were logged as failed {} were skipped.", call.where)
-    elif not (call.request or call.usage.prompt_tokens is not None):
-        notes.add("Calls with neither messages nor token counts {} were skipped.", call.where)
+        notes.add(repairs.FAILED, call.where)
+    elif call.usage.prompt_tokens is None and not (call.request and (call.request.turns or call.request.follows)):
+        notes.add(repairs.UNKNOWN, call.where)
     else:
         return True
     return False
 
 
-def _threads(steps: Iterable[DigestedCall]) -> dict[Thread, list[DigestedCall]]:
-    joiner, threads = Joiner(), defaultdict[Thread, list[DigestedCall]](list)
-    for step in steps:
-        threads[joiner.add(step)].append(step)
-    return threads
+def _is_named(call: Call) -> bool:
+    return bool(call.conversation or call.session)
+
+
+def _find_openings(dialogues: Sequence[Dialogue]) -> None:
+    """What tasks without text share, by the hits of their first calls.
+
+    A session that was under way when the log began finds its own history cached, which is no one else's. So a hit is
+    common only if it recurs, or is the shortest and belongs to a session that cannot have been under way.
+    """
+    firsts = {dialogue: dialogue.calls[0] for dialogue in dialogues if not dialogue.calls[0].messages}
+    hits = {dialogue: hit for dialogue, step in firsts.items() if (hit := step.call.usage.cached_tokens)}
+    if len(firsts) < 2 or not hits:
+        return
+    recurring = {hit for hit, count in Counter(hits.values()).items() if count >= max(2, len(hits) / 50)}
+    shortest = min(hits, key=hits.__getitem__)
+    began_s = min(step.time_s or inf for step in firsts.values())
+    is_late = (firsts[shortest].time_s or 0) - began_s > LATE_START_S
+    cold = (step for dialogue, step in firsts.items() if dialogue not in hits and step.order < firsts[shortest].order)
+    was_sent = any((step.call.usage.prompt_tokens or 0) >= hits[shortest] for step in cold)
+    common = hits[shortest] if is_late or was_sent else min(recurring, default=0)
+    for dialogue, hit in hits.items():
+        further = Segment(f"cached:{hit}", hit - common if hit in recurring else 0)
+        dialogue.opening = (Segment("cached", common), further)
+    if was_sent:  # that task computed what the others found
+        for dialogue, step in firsts.items():
+            if dialogue not in hits and (step.call.usage.prompt_tokens or 0) >= common:
+                dialogue.opening = (Segment("cached", common),)
+                break
 
 
 def _growing(calls: list[DigestedCall]) -> list[DigestedCall]:
@@ -249,14 +327,6 @@ def _waiting_step(parent: Dialogue, child: Dialogue) -> int | None:
     return index if index and parent.calls[index].order > last.order else None
 
 
-def _time(step: DigestedCall) -> float | None:
-    return step.call.end_s if step.call.start_s is None else step.call.start_s
-
-
 def _end_s(dialogue: Dialogue) -> float | None:
     last = dialogue.calls[-1].call
     return last.start_s if last.end_s is None else last.end_s
-
-
-def _request_key(step: DigestedCall) -> int:
-    return hash(tuple(message.key for message in step.messages))
