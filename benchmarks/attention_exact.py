@@ -23,6 +23,7 @@ USUAL = ["", FP8, f"{NAMED} FLASHINFER", f"{NAMED} FLASH_ATTN", f"{NAMED} TRITON
 WITH_IMAGES = [*USUAL, TEXT, f"{TEXT} {FP8}", f"{NAMED} FLASHINFER {TEXT}"]
 VERSIONS = [f"-ac.flash_attn_version {version}" for version in (2, 3, 4)]
 TOO_NARROW = ["FLASH_ATTN 2", "FLASH_ATTN 4"]  # the wider heads fall back to the first
+WIDE = "-wide"  # with heads of 256, as the smaller sizes have
 # Each with as few layers as hold every kind that it has.
 CASES = {
     ("llama-3.1-8b", 2): [
@@ -36,6 +37,7 @@ CASES = {
     ("gpt-oss-20b", 2): USUAL,
     ("gemma-2-9b", 2): USUAL,
     ("gemma-3-27b-it", 6): WITH_IMAGES,
+    (f"gemma-3-27b-it{WIDE}", 6): WITH_IMAGES,
     ("gemma-4-26b-a4b", 6): WITH_IMAGES,
     ("deepseek-v2-lite", 2): USUAL[:2],
 }
@@ -43,9 +45,11 @@ CASES = {
 
 def write_cases(scratch: Path) -> Iterator[tuple[str, str]]:
     for (name, layers), lines in CASES.items():
-        config = json.loads((MODELS / name / "config.json").read_text())
+        published, is_wide, _ = name.partition(WIDE)
+        config = json.loads((MODELS / published / "config.json").read_text())
         text = config.get("text_config", config)
         text["num_hidden_layers"] = layers
+        text |= {"head_dim": 256} if is_wide else {}
         del text.get("layer_types", [])[layers:]
         (scratch / name).mkdir()
         (scratch / name / "config.json").write_text(json.dumps(config))

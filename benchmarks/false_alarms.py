@@ -28,7 +28,7 @@ from loadgen.report.terminal import print_table
 from loadgen.sim.simulation import Simulation
 from loadgen.sim.sizing.cards import load_card
 from loadgen.sim.sizing.model_config import load_model
-from loadgen.sim.sizing.server import size_server
+from loadgen.sim.sizing.start_up import size_server
 from loadgen.sim.timing.profile import Hardware
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload

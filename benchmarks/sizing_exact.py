@@ -26,7 +26,7 @@ from loadgen.core.vllm.releases.versions import release_name
 from loadgen.sim.sizing.cards import CARDS
 from loadgen.sim.sizing.model_config import load_model
 from loadgen.sim.sizing.presets import MODELS
-from loadgen.sim.sizing.server import size_server
+from loadgen.sim.sizing.start_up import size_server
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 Config = dict[str, Any]

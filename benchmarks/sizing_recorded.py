@@ -20,7 +20,8 @@ from loadgen.core.vllm.releases.release import RELEASES
 from loadgen.sim.sizing.cards import CARDS
 from loadgen.sim.sizing.memory import GIB
 from loadgen.sim.sizing.model_config import load_model
-from loadgen.sim.sizing.server import Server, size_server
+from loadgen.sim.sizing.server import Server
+from loadgen.sim.sizing.start_up import size_server
 
 SEEDS = 20
 TOLERANCE = 0.03

@@ -6,7 +6,8 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import RELEASES
 from loadgen.sim.sizing.cards import load_card
 from loadgen.sim.sizing.model_config import load_model
-from loadgen.sim.sizing.server import Server, size_server
+from loadgen.sim.sizing.server import Server
+from loadgen.sim.sizing.start_up import size_server
 
 TASKS, AGENTS = 192, 4
 SOLVE_RATE = 117 / TASKS  # the baseline's, assumed of every server

@@ -8,7 +8,8 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import Release
 from loadgen.core.warnings import Caveat
 from loadgen.sim.sizing.model_config import ModelConfig
-from loadgen.sim.sizing.server import Server, draft_server, size_server
+from loadgen.sim.sizing.server import Server, draft_server
+from loadgen.sim.sizing.start_up import size_server
 from loadgen.sim.timing.profile import Hardware
 
 

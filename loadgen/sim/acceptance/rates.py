@@ -54,13 +54,10 @@ def acceptance_warnings(server: Server, known: DraftRates | None) -> Iterator[Ca
     length = f"{length_of(drafts.rates):.2f} tokens a step"
     if drafts.basis == "assumed":
         lowest, _, highest = published_for(server)
-        yield (
-            Caveat(
-                Kind.ASSUMED_ACCEPTANCE,
-                f"Draft acceptance is assumed: {length}, where published figures run from {lowest:.1f} to "
-                f"{highest:.1f}.",
-                "Give --acceptance-length, or --like a run that measured it.",
-            )
+        yield Caveat(
+            Kind.ASSUMED_ACCEPTANCE,
+            f"Draft acceptance is assumed: {length}, where published figures run from {lowest:.1f} to {highest:.1f}.",
+            "Give --acceptance-length, or --like a run that measured it.",
         )
     elif drafts.basis == "from_text":
         yield Caveat(
@@ -69,12 +66,10 @@ def acceptance_warnings(server: Server, known: DraftRates | None) -> Iterator[Ca
         )
     elif known and len(known.rates) < len(drafts.rates):
         rates = ",".join(f"{rate:.2g}" for rate in drafts.rates)
-        yield (
-            Caveat(
-                Kind.INEXACT_ACCEPTANCE,
-                f"Draft acceptance, known to depth {len(known.rates)}, is extended to {rates}, or {length}.",
-                "--acceptance-length sets it.",
-            )
+        yield Caveat(
+            Kind.INEXACT_ACCEPTANCE,
+            f"Draft acceptance, known to depth {len(known.rates)}, is extended to {rates}, or {length}.",
+            "--acceptance-length sets it.",
         )
     elif known and known.basis == "logged" and len(known.rates) > len(drafts.rates):
         yield Caveat(

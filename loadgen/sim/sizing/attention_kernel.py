@@ -2,12 +2,28 @@
 
 from typing import NamedTuple
 
-from loadgen.sim.sizing.cards import Card
+from loadgen.core.errors import InputError, suggest
+from loadgen.sim.sizing.cards import Card, Generation
 from loadgen.sim.sizing.model import Model
 
 FLASH_ATTN, FLASHINFER, TRITON_ATTN = "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"
 BACKENDS = (FLASH_ATTN, FLASHINFER, TRITON_ATTN)
 
+_TRITON_FLASH_ATTN = "TRITON_FLASH_ATTN"
+_BLOCK_SIZES = {  # the smallest that each backend's kernels take
+    "FLASH_ATTN": 16,
+    "FLASHINFER": 16,
+    "TRITON_ATTN": 16,
+    "FLASH_ATTN_MLA": 16,
+    "TRITON_MLA": 16,
+    "FLASHINFER_MLA": 32,
+    "FLASHMLA": 64,
+    "CUTLASS_MLA": 128,
+    "FLASH_ATTN_MLA_SPARSE": 64,
+    "FLASHINFER_MLA_SPARSE": 64,
+    "FLASHMLA_SPARSE": 64,
+}
+_COMPRESSED_BLOCK_SIZE = 256
 _FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 _FA4_FP8_HEAD_SIZES = (64, 96, 128, 192, 256)
 _USUAL_HEAD_SIZE = 256  # the widest that FlashAttention 2 and 3 and FlashInfer's XQA take
@@ -23,6 +39,9 @@ class AttentionKernel(NamedTuple):
 def choose_kernel(model: Model, card: Card) -> AttentionKernel:
     """The backend that the flags name, or else the first of vLLM's priorities that suits the model."""
     needs, named = _Needs.of(model, card), (model.settings.attention_backend or "auto").upper()
+    if named != "AUTO" and named not in _BLOCK_SIZES and not model.keys.compress_ratios:
+        backend = model.settings.attention_backend
+        raise InputError(f"--attention-backend {backend} is not modelled. {suggest(named, _BLOCK_SIZES)}")
     if model.keys.kv_lora_rank or model.keys.compress_ratios:
         return _latent(model, needs, named)
     if named != "AUTO":
@@ -40,6 +59,28 @@ def choose_kernel(model: Model, card: Card) -> AttentionKernel:
             return asked_for
     kernels = (_kernel(backend, model, needs) for backend in order)
     return next((kernel for kernel in kernels if not kernel.fault), _kernel(TRITON_ATTN, model, needs))
+
+
+def least_block_size(model: Model) -> int:
+    """Some backend takes any multiple of it."""
+    layers = [layer.attention for layer in model.layer_counts if layer.attention]
+    if layers[0].kind == "window" and layers[0].latent_size:
+        return _COMPRESSED_BLOCK_SIZE
+    if any(layer.indexer for layer in layers):
+        return 64 if layers[0].latent_size else 128
+    return 16
+
+
+def kernel_block_size(kernel: AttentionKernel, model: Model, generation: Generation) -> int:
+    """The smallest block that this kernel takes. FlashAttention 4 has pages of one size for some heads."""
+    widest = max(layer.attention.key_size for layer in model.layer_counts if layer.attention)
+    size = _BLOCK_SIZES.get(kernel.backend, 16)
+    if kernel.flash_version == 4 or kernel.backend == _TRITON_FLASH_ATTN:
+        if generation == "hopper" and widest == 512 and model.settings.kv_cache_dtype.startswith("fp8"):
+            size = 64
+        elif generation == "blackwell" and widest == _USUAL_HEAD_SIZE and model.release.sizing.fa4_fixed_page:
+            size = 128
+    return max(size, least_block_size(model))
 
 
 class _Needs(NamedTuple):
@@ -93,8 +134,9 @@ def _flash_version(model: Model, needs: _Needs) -> int:
     if version == 3 and needs.generation == "hopper":
         reads_fp8 = needs.fp8 and not (stated or needs.soft_cap) and max(needs.head_sizes) in _FA4_FP8_HEAD_SIZES
         return 4 if needs.wide or (reads_fp8 and rules.fa4_reads_fp8_on_hopper) else 3
-    capped = needs.soft_cap and rules.fa4_fixed_page and _USUAL_HEAD_SIZE in needs.head_sizes
-    return 2 if needs.generation == "blackwell" and (needs.wide or capped) else version
+    has_fixed_page = rules.fa4_fixed_page and _USUAL_HEAD_SIZE in needs.head_sizes
+    falls_back = has_fixed_page and (needs.soft_cap or needs.fp8 or needs.image_prefix or needs.sinks)
+    return 2 if needs.generation == "blackwell" and (needs.wide or falls_back) else version
 
 
 def _flash_fault(version: int, needs: _Needs) -> str | None:
@@ -131,7 +173,7 @@ def _beside_triton(model: Model, needs: _Needs) -> AttentionKernel | None:
     """Triton takes the steps that hold an image, and a quicker backend the others."""
     if not needs.mixed_heads:
         return None
-    backend = "TRITON_FLASH_ATTN" if needs.generation == "hopper" else "TRITON_FLASHINFER"
+    backend = _TRITON_FLASH_ATTN if needs.generation == "hopper" else "TRITON_FLASHINFER"
     return AttentionKernel(backend, full_graphs_with_drafts=False)
 
 

@@ -38,7 +38,6 @@ WARM_GRAPH_PART_BYTES = 80 * 2**10  # more for a recurrence, and for experts
 _USUAL_UTILIZATION = 0.92
 _LEAST_MARGIN_BYTES, _MARGIN_SHARE = GIB, 0.75  # the latter of the peak
 _PROMPT_LOGPROBS_CHUNK = 1024  # tokens
-_NVLINK_GB_S = 200
 
 
 def is_extensible(model: Model) -> bool:
@@ -159,7 +158,7 @@ class Overhead:
         per_token = max((layer.experts.per_token for layer in self.stage.layers if layer.experts), default=0)
         size: float = 2 * self.token_budget * per_token * model.hidden_size * model.value_bytes
         if model.parallelism.tensor > 1 or (per_token and model.parallelism.data > 1):
-            size += COLLECTIVE_BYTES if self.card.link_gb_s >= _NVLINK_GB_S else PCIE_COLLECTIVE_BYTES
+            size += COLLECTIVE_BYTES if self.card.has_nvlink else PCIE_COLLECTIVE_BYTES
         return size
 
     @property

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loadgen.core.bracket import Bracket
 from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.sim.engine.groups import CacheGroup, ChunkedGroup, DraftWindowGroup, FullGroup, StateGroup, WindowGroup
-from loadgen.sim.sizing.attention_backend import kernel_block_size
+from loadgen.sim.sizing.attention_kernel import AttentionKernel, kernel_block_size
 from loadgen.sim.sizing.cards import Generation
 from loadgen.sim.sizing.drafter import Drafter
 from loadgen.sim.sizing.layers import Attention, Layer
@@ -54,11 +54,16 @@ class _Page(NamedTuple):
 
 
 def lay_out_cache(
-    model: Model, drafter: Drafter, generation: Generation, in_flight_tokens: int, stages: Sequence[range]
+    model: Model,
+    drafter: Drafter,
+    kernel: AttentionKernel,
+    generation: Generation,
+    in_flight_tokens: int,
+    stages: Sequence[range],
 ) -> list[CacheLayout]:
     """A layout for each pipeline stage. They differ only in a block's bytes."""
     layers = (*model.layers, *drafter.stack)
-    block_size = _block_size(model, drafter, generation)
+    block_size = _block_size(model, drafter, kernel, generation)
     pages = [
         page
         for index, layer in enumerate(layers)
@@ -106,11 +111,11 @@ def _draft_pages(model: Model, drafter: Drafter, dealt: Sequence[Sequence[_Page]
     return [max(pages, key=lambda page: page.layer)] if drafter.kind.loads in ("mtp layer", "assistant") else []
 
 
-def _block_size(model: Model, drafter: Drafter, generation: Generation) -> int:
+def _block_size(model: Model, drafter: Drafter, kernel: AttentionKernel, generation: Generation) -> int:
     """A hybrid's block grows until one layer's KV takes as much as one layer's state."""
     settings = model.settings
     attention = [layer.attention for layer in model.layer_counts if layer.attention]
-    least = kernel_block_size(attention, settings.kv_cache_dtype, generation, settings.attention_backend, model.release)
+    least = kernel_block_size(kernel, model, generation)
     size = settings.block_size or max(least, model.release.table.default_block_size)
     states = [layer.recurrence for layer in model.layer_counts if layer.recurrence]
     if not states:

@@ -20,6 +20,7 @@ _SPEED_UPS: dict[Generation, dict[Math, int]] = {  # over BF16, on the data shee
     "blackwell": {"int8": 2, "fp8": 2, "fp4": 4},
     "blackwell-rtx": {"int8": 2, "fp8": 2, "fp4": 4},
 }
+_NVLINK_GB_S = 100
 
 
 class Card(UserFile):
@@ -65,6 +66,11 @@ class Card(UserFile):
         alike = (card for card in CARDS.values() if card.generation == self.generation)
         nearest = min(alike, key=lambda card: abs(card.tflops - self.tflops))
         return max(1, round((nearest.multiprocessors or 0) * self.tflops / nearest.tflops))
+
+    @property
+    def has_nvlink(self) -> bool:
+        """A bridge between two RTX 3090s is hardly quicker than PCIe 5, and counts as that."""
+        return self.link_gb_s >= _NVLINK_GB_S
 
     def multiplies_in(self, math: Math) -> bool:
         """Where it does not, vLLM keeps the weights in their format and multiplies in 16 bits."""

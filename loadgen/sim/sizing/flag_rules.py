@@ -5,7 +5,7 @@ from math import lcm
 
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import WindowGroup
-from loadgen.sim.sizing.attention_backend import kernel_block_size
+from loadgen.sim.sizing.attention_kernel import least_block_size
 from loadgen.sim.sizing.budget import is_extensible
 from loadgen.sim.sizing.cards import Card
 from loadgen.sim.sizing.drafter import Drafter
@@ -82,7 +82,7 @@ def _parallel_rules(model: Model, drafter: Drafter) -> Iterator[str]:
 def _cache_rules(model: Model, drafter: Drafter, engine: EngineConfig) -> Iterator[str]:
     settings, hybrid = model.settings, bool(engine.state_groups)
     attention = [layer.attention for layer in model.layer_counts if layer.attention]
-    multiple = kernel_block_size(attention, "auto", "hopper", None, model.release)  # some backend takes any multiple
+    multiple = least_block_size(model)
     if (settings.block_size or multiple) % multiple:
         yield f"--block-size must be a multiple of {multiple} for this model's attention kernels"
     if (hybrid or model.keys.compress_ratios) and settings.disable_hybrid_kv_cache_manager:

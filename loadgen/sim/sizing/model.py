@@ -10,13 +10,12 @@ from loadgen.core.errors import InputError
 from loadgen.core.vllm.releases.release import NEWEST, Release
 from loadgen.core.vllm.server_settings import ServerSettings
 from loadgen.sim.sizing.architecture import Architecture, Rope
-from loadgen.sim.sizing.attention_backend import settle_kv_dtype
 from loadgen.sim.sizing.cards import Generation
 from loadgen.sim.sizing.families import Family, family_of, layer_keys
 from loadgen.sim.sizing.layer_builder import Formats, LayerBuilder
 from loadgen.sim.sizing.layers import Layer, Matrix, Parallelism
 from loadgen.sim.sizing.model_config import ModelConfig, read_architecture
-from loadgen.sim.sizing.quantization import checkpoint_kv_dtype, read_quantization
+from loadgen.sim.sizing.quantization import checkpoint_kv_dtype, read_quantization, settle_kv_dtype
 
 _PLAUSIBLE_INDEX = (0.55, 1.8)  # some quantised checkpoints keep the total of their 16-bit original
 

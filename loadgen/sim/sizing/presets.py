@@ -45,6 +45,7 @@ def _only_experts(weights: Config) -> Config:
 
 _LLAMA_3 = _text(128256, 131072)
 _QWEN_3 = _text(151936, 40960) | {"head_dim": 128}
+_QWEN_CODER = _QWEN_3 | _text(151936, 262144)
 _QWEN_3_5 = _text(248320, 262144) | {"mamba_ssm_dtype": "float32"}
 _GEMMA_3 = _tower(27, 1152, 4304) | {"sliding_window": 1024}
 _GEMMA_4 = _GEMMA_3 | _text(262144, 262144)
@@ -64,6 +65,11 @@ _IN_16_BITS = {
     "qwen3-32b": _decoder("qwen3", 64, 5120, 64, 8, intermediate_size=25600) | _QWEN_3,
     "qwen3-30b-a3b": _decoder("qwen3_moe", 48, 2048, 32, 4) | _QWEN_3 | _experts(128, 8, 768),
     "qwen3-235b-a22b": _decoder("qwen3_moe", 94, 4096, 64, 4) | _QWEN_3 | _experts(128, 8, 1536),
+    "qwen3-coder-30b-a3b": _decoder("qwen3_moe", 48, 2048, 32, 4) | _QWEN_CODER | _experts(128, 8, 768),
+    "qwen3-coder-480b-a35b": _decoder("qwen3_moe", 62, 6144, 96, 8) | _QWEN_CODER | _experts(160, 8, 2560),
+    "qwen3-coder-next": _decoder("qwen3_next", 48, 2048, 16, 2, mtp_num_hidden_layers=0)
+    | _text(151936, 262144)
+    | _experts(512, 10, 512, 1),
     "qwen3.5-9b": _decoder("qwen3_5_text", 32, 4096, 16, 4, intermediate_size=12288) | _QWEN_3_5,
     "qwen3.5-27b": _decoder("qwen3_5_text", 64, 5120, 24, 4, intermediate_size=17408, linear_num_value_heads=48)
     | _QWEN_3_5,
@@ -80,6 +86,11 @@ _IN_16_BITS = {
     | _experts(160, 8, 1536, 1, 3)
     | _text(151552, 202752)
     | _MTP,
+    "glm-4.7-flash": _decoder("glm4_moe_lite", 47, 2048, 20, 20, qk_nope_head_dim=192, v_head_dim=256)
+    | {"kv_lora_rank": 512, "q_lora_rank": 768, "intermediate_size": 10240}
+    | _experts(64, 4, 1536, 1, 1)
+    | _text(154880, 202752)
+    | _MTP,
     "glm-5": _decoder("glm_moe_dsa", 78, 6144, 64, 64, index_n_heads=32, qk_nope_head_dim=192, v_head_dim=256)
     | {"kv_lora_rank": 512, "q_lora_rank": 2048, "intermediate_size": 12288}
     | _experts(256, 8, 2048, 1, 3)
@@ -90,6 +101,8 @@ _IN_16_BITS = {
     | _experts(128, 6, 1856, 2)
     | _text(131072, 262144),
 }
+_RETRAINED = {"qwen3.6-27b": "qwen3.5-27b", "qwen3.6-35b-a3b": "qwen3.5-35b-a3b", "glm-4.7": "glm-4.6"}
+_IN_16_BITS |= {name: _IN_16_BITS[same_shape] for name, same_shape in _RETRAINED.items()}
 _AS_PUBLISHED = {  # these come quantised
     "gpt-oss-20b": _decoder("gpt_oss", 24, 2880, 64, 8) | _GPT_OSS | _experts(32, 4, 2880),
     "gpt-oss-120b": _decoder("gpt_oss", 36, 2880, 64, 8) | _GPT_OSS | _experts(128, 4, 2880),

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from loadgen.core.errors import InputError
-from loadgen.sim.sizing.architecture import Config
+from loadgen.sim.sizing.architecture import Architecture, Config
+from loadgen.sim.sizing.cards import Generation
 from loadgen.sim.sizing.layers import Arithmetic, Precision
 
+_KV_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla")
 FP8 = Precision(8, "fp8")
 MXFP4 = Precision(4.25, "weight-only")  # with an 8-bit scale for every 32 weights
 _NVFP4 = Precision(4.5, "fp4")  # and for every 16
@@ -98,6 +100,21 @@ def checkpoint_kv_dtype(config: Config, latent: bool) -> str:
         static_fp8 = scheme.get("num_bits") == 8 and scheme.get("dynamic") is False
         scheme = "nvfp4" if scheme.get("num_bits") == 4 else "fp8" if static_fp8 else None
     return {"fp8": "fp8_e4m3", "nvfp4": "nvfp4"}.get(str(scheme).lower(), "auto")
+
+
+def settle_kv_dtype(dtype: str, keys: Architecture, generation: Generation, backend: str | None) -> str:
+    """FlashMLA's sparse kernels read FP8 only in DeepSeek's own format, and some models and cards have no other."""
+    if dtype not in _KV_DTYPES or (dtype == "fp8_ds_mla" and not keys.index_topk):
+        raise InputError(f"--kv-cache-dtype {dtype} is not modelled. Use fp8 or bfloat16.")
+    if not keys.index_topk:
+        return dtype
+    if dtype == "auto" and keys.model_type == "glm_moe_dsa" and generation == "blackwell":
+        dtype = "fp8_e4m3"
+    if keys.compress_ratios and not dtype.startswith(("auto", "fp8")):
+        raise InputError(f"--kv-cache-dtype {dtype} is not modelled for compressed attention. Use fp8.")
+    plain_fp8 = generation == "blackwell" and str(backend).upper() != "FLASHMLA_SPARSE"
+    packed = keys.compress_ratios or generation == "blackwell-rtx" or (dtype.startswith("fp8") and not plain_fp8)
+    return "fp8_ds_mla" if packed else dtype
 
 
 def _unwrapped(config: Config) -> tuple[str, Config]:

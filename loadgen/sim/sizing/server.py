@@ -1,7 +1,7 @@
-"""From a model, a card and flags to the server that vLLM would start, or the reason why it would not."""
+"""From a model, a card and flags to the server that they describe, with all that its scheduler is told."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Literal
 
 from loadgen.core.errors import InputError
@@ -11,28 +11,22 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.core.vllm.releases.release import Release
 from loadgen.core.vllm.server_settings import FIT_TO_MEMORY, read_settings, with_config_file
-from loadgen.core.warnings import Caveat, Kind
+from loadgen.core.warnings import Caveat
 from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.groups import FullGroup, StateGroup
 from loadgen.sim.sizing.attention_kernel import AttentionKernel, choose_kernel
 from loadgen.sim.sizing.budget import Overhead, is_extensible, utilization
-from loadgen.sim.sizing.cache_labels import cache_labels
 from loadgen.sim.sizing.cache_layout import CacheLayout, lay_out_cache
 from loadgen.sim.sizing.cards import Card
 from loadgen.sim.sizing.drafter import Drafter, make_drafter
-from loadgen.sim.sizing.engine_config import configure_engine
-from loadgen.sim.sizing.families import family_of
-from loadgen.sim.sizing.flag_rules import broken_rules
 from loadgen.sim.sizing.graphs import Graphs, plan_graphs
 from loadgen.sim.sizing.memory import GIB, pipeline_stages
 from loadgen.sim.sizing.model import Model, shape_model
 from loadgen.sim.sizing.model_config import ModelConfig
-from loadgen.sim.sizing.offload import offload_warnings, with_connector_limits
-from loadgen.sim.sizing.shortage import doubtful_shortfall, fitting_context, memory_fault, nearest_cure
-from loadgen.sim.sizing.unmodelled import flag_warnings, refuse_for_model, refuse_unmodelled
+from loadgen.sim.sizing.offload import host_tier, with_connector_limits
+from loadgen.sim.sizing.unmodelled import refuse_for_model, refuse_unmodelled
 
 Shortage = Literal["memory", "context limit", "flags"]
-
-_UNIFIED_UTILIZATION = 0.85  # that vLLM's recipes give a DGX Spark
 
 
 class WouldNotStartError(InputError):
@@ -111,7 +105,7 @@ class Server:
 
     @property
     def cache_labels(self) -> dict[str, str]:
-        return cache_labels(self.model, self.flags, self.engine, self.pool)
+        return _cache_labels(self.model, self.flags, self.engine, self.pool)
 
     def info(self) -> ServerInfo:
         """Of one engine."""
@@ -131,56 +125,6 @@ class Server:
         )
 
 
-def size_server(
-    config: ModelConfig,
-    card: Card,
-    flags: Flags,
-    release: Release,
-    *,
-    extra_bytes: float | None = None,
-    allow_doubt: bool = False,
-) -> Server:
-    """Raises `WouldNotStartError` where vLLM would not start, and `InputError` for what is not modelled.
-
-    `extra_bytes` corrects the estimate of the free memory, where a measured server showed how far off it is.
-    With `allow_doubt`, a server that is short by less than that estimate may be off gets the least cache with which it
-    starts, and a warning.
-    """
-    server = replace(draft_server(config, card, flags, release, extra_bytes or 0), extra_bytes=extra_bytes)
-    model, wanted = server.model, server.engine.max_model_len
-    if wanted > model.longest_context and not model.settings.environment.allow_long_max_model_len:
-        raise WouldNotStartError(
-            f"vLLM would not start on any card: --max-model-len is {wanted:,}, and may be at most the model's own "
-            f"{model.longest_context:,}. Set --max-model-len {model.longest_context}, or raise the model's "
-            "max_position_embeddings with --hf-overrides.",
-            model.longest_context,
-            "context limit",
-        )
-    rules = broken_rules(model, server.drafter, server.engine, server.max_num_seqs, card)
-    if broken := [*rules, *filter(None, [server.kernel.fault])]:
-        raise WouldNotStartError(f"vLLM would not start: {'; '.join(broken)}.", short="flags")
-    doubts = []
-    if fault := memory_fault(server):
-        cure = nearest_cure(
-            server, lambda more: draft_server(config, card, server.flags.override(more), release, extra_bytes or 0)
-        )
-        lacking = doubtful_shortfall(server) if allow_doubt else None
-        if not lacking or memory_fault(least := draft_server(config, card, flags, release, lacking)):
-            raise WouldNotStartError(f"vLLM would not start on {card.name}: {fault} {cure}", fitting_context(server))
-        server = replace(least, overhead_bytes=least.overhead_bytes - lacking, extra_bytes=None)
-        doubts.append(
-            Caveat(
-                Kind.MAY_NOT_START,
-                f"vLLM will probably not start on {card.name}: {fault} The estimate may be off by the "
-                f"{lacking / GIB:.2f} GiB that are missing, so these figures are for the least cache with which it "
-                "would.",
-                cure,
-            )
-        )
-    warnings = *doubts, *flag_warnings(server.flags), *offload_warnings(server.flags), *_assumptions(server)
-    return replace(server, warnings=warnings)
-
-
 def draft_server(config: ModelConfig, card: Card, flags: Flags, release: Release, extra_bytes: float = 0) -> Server:
     """The server as the flags describe it, not yet checked for whether it would start."""
     flags = with_config_file(flags)
@@ -198,7 +142,7 @@ def draft_server(config: ModelConfig, card: Card, flags: Flags, release: Release
     in_flight_tokens = token_budget * model.settings.steps_in_flight(drafter.kind)
 
     stages = pipeline_stages(model, drafter)
-    layouts = lay_out_cache(model, drafter, card.generation, in_flight_tokens, [stage.span for stage in stages])
+    layouts = lay_out_cache(model, drafter, kernel, card.generation, in_flight_tokens, [stage.span for stage in stages])
     by_stage = []
     for stage, layout in zip(stages, layouts, strict=True):
         budget = Overhead(stage, card, graphs, max_num_seqs, token_budget, layout).budget()
@@ -210,7 +154,7 @@ def draft_server(config: ModelConfig, card: Card, flags: Flags, release: Release
     if fit_context:
         context = min(context, layout.longest_context(blocks)) or context
 
-    engine = configure_engine(model, drafter, card, flags, layout, blocks, context, max_num_seqs, token_budget)
+    engine = _configure_engine(model, drafter, card, flags, layout, blocks, context, max_num_seqs, token_budget)
     return Server(
         model=model,
         card=card,
@@ -248,51 +192,112 @@ def _batch_limits(model: Model, card: Card, context: int) -> tuple[int, int]:
     return settings.max_num_seqs or min(seqs, tokens), tokens
 
 
-def _assumptions(server: Server) -> Iterator[Caveat]:
-    model, pool_gib = server.model, server.pool_bytes / GIB
-    unclaimed_gib = server.card.memory_gib * (1 - server.utilization)
-    if server.pool_is_stated and pool_gib > server.free_bytes / GIB + unclaimed_gib:
-        yield Caveat(
-            Kind.MAY_NOT_START,
-            f"A KV cache of {pool_gib:.1f} GiB leaves less than the estimated overhead: vLLM may run out of memory.",
-        )
-    is_estimated = not server.pool_is_stated and server.extra_bytes is None
-    if is_estimated and server.card.unified and server.utilization > _UNIFIED_UTILIZATION:
-        outcome = "the cache is smaller" if server.sized_after_warm_up else "vLLM may not start"
-        yield (
-            Caveat(
-                Kind.MAY_NOT_START,
-                f"The host shares the memory of {server.card.name}, and is taken to run nothing else. If it does, "
-                f"{outcome}.",
-                f"--gpu-memory-utilization {_UNIFIED_UTILIZATION} leaves it room.",
-            )
-        )
-    if model.settings.cache_aware_admission_window and not server.engine.prefix_caching:
-        yield Caveat(Kind.UNUSED_SETTING, "--cache-aware-admission-window does nothing without prefix caching.")
-    microbatch = "pp-microbatch-min-tokens"
-    if model.parallelism.pipeline > 1 and model.release.takes(microbatch) and server.flags.text(microbatch) != "0":
-        yield Caveat(
-            Kind.NOT_MODELLED,
-            f"{model.release} cuts prefills to fill a pipeline's stages. It is simulated as with --{microbatch} 0.",
-        )
-    method = server.drafter.kind
-    if shape := server.drafter.weights.assumed:
-        yield (
-            Caveat(
-                Kind.ASSUMED,
-                f"The {method.label} head's config was not found, so its shape is assumed: {shape}.",
-                "Give --speculative-config its folder or Hugging Face id as model.",
-            )
-        )
-    if not method.fills_up:
-        yield (
-            Caveat(
-                Kind.NOT_MODELLED,
-                f"In {model.release}, {method.label} verifies only the drafts that it finds. It is simulated with all "
-                f"{server.drafter.tokens} in every step, which understates its gain in large batches.",
-            )
-        )
-    if family_of(model.keys.model_type) is None:
-        yield Caveat(
-            Kind.ASSUMED, f"The model type {model.keys.model_type or '(none)'} is not known, and is sized as Llama is."
-        )
+def _configure_engine(
+    model: Model,
+    drafter: Drafter,
+    card: Card,
+    flags: Flags,
+    layout: CacheLayout,
+    blocks: int,
+    context: int,
+    max_num_seqs: int,
+    token_budget: int,
+) -> EngineConfig:
+    settings, rules = model.settings, model.release.scheduler
+    has_eagle_group = drafter.drops_block or drafter.hash_lookahead > 0
+    has_threshold = settings.enable_chunked_prefill or not rules.threshold_needs_chunked_prefill
+    groups = layout.groups
+    if len(groups) == 1 and has_eagle_group and model.release.sizing.marks_draft_layers:
+        groups = (replace(groups[0], holds_drafter=True),)  # which only the offloading connector tells from none
+    engine = EngineConfig(
+        rules=rules,
+        groups=groups,
+        blocks=blocks,
+        prefix_caching=settings.enable_prefix_caching,
+        prefix_match_unit=settings.prefix_match_unit,
+        retention_interval=settings.prefix_cache_retention_interval,
+        shared_prefix_checkpoint=settings.enable_mamba_shared_prefix_checkpoint
+        and (has_eagle_group or not rules.shared_prefix_checkpoint_needs_eagle),
+        max_model_len=context,
+        max_num_seqs=_most_running(model, drafter, max_num_seqs, token_budget),
+        token_budget=min(token_budget, settings.max_num_scheduled_tokens or token_budget),
+        in_flight_tokens=layout.in_flight_tokens,
+        chunked_prefill=settings.enable_chunked_prefill,
+        long_prefill_threshold=settings.long_prefill_token_threshold if has_threshold else 0,
+        adaptive_long_prefill=settings.long_prefill_token_threshold_adaptive,
+        watermark=settings.watermark,
+        reserve_full_prompt=settings.scheduler_reserve_full_isl,
+        async_scheduling=model.settings.is_async(drafter.kind),
+        async_scheduling_depth=settings.async_scheduling_depth,
+        prefill_interval=settings.prefill_schedule_interval if rules.prefill_interval else 1,
+        cache_aware_window=settings.cache_aware_admission_window if settings.enable_prefix_caching else 0,
+        cache_aware_threshold=settings.cache_aware_admission_threshold,
+        max_loads=settings.max_num_inflight_kv_loads,
+        max_loads_per_step=settings.max_async_kv_loads_per_step,
+        draft_tokens=drafter.tokens,
+        drafts_by_batch=tuple(map(drafter.depth_at, range(max_num_seqs + 1))) if drafter.depths else (),
+        draft_slots=drafter.budget_tokens,
+        lookahead_tokens=drafter.lookahead_tokens,
+        block_drop=drafter.drops_block,
+        hash_lookahead=drafter.hash_lookahead,
+    )
+    latent = model.parallelism.pipeline == 1 and all(
+        each.attention and each.attention.latent_size for each in model.layer_counts
+    )
+    cached_layers = sum(bool(each.attention or each.recurrence) for each in model.layers)
+    cached_layers += sum(bool(each.attention and not each.attention.borrows_cache) for each in drafter.stack)
+    host = host_tier(
+        flags,
+        engine,
+        block_bytes=layout.block_bytes,
+        gpus=model.gpus,
+        shared_by_gpus=latent,
+        link_gb_s=card.host_link_gb_s,
+        layers=ceil(cached_layers / model.parallelism.pipeline),
+    )
+    return replace(engine, host=host)
+
+
+def _most_running(model: Model, drafter: Drafter, max_num_seqs: int, token_budget: int) -> int:
+    """A pass that makes all drafts at once has to fit into the token budget."""
+    stated = model.settings.max_num_active_seqs or max_num_seqs
+    limited = drafter.kind.drafts_at_once and not drafter.kind.takes_budget
+    return min(stated, token_budget // drafter.lookahead_tokens) if limited else stated
+
+
+def _cache_labels(model: Model, flags: Flags, engine: EngineConfig, pool: KvPool) -> dict[str, str]:
+    """Those of `vllm:cache_config_info`, as the release gives them."""
+    settings = model.settings
+    full = next((group.block_size for group in engine.groups if isinstance(group, FullGroup)), None)
+    state = next((group.block_size for group in engine.groups if isinstance(group, StateGroup)), None)
+    offload_gib = flags.text("kv-offloading-size")
+    defaults = model.release.table.cache_labels
+    labels = {
+        "_extensible_kv_cache_resolved": True,
+        "block_size": engine.block_size,
+        "cache_dtype": settings.kv_cache_dtype,
+        "effective_attention_block_size": full,
+        "enable_extensible_kv_cache": is_extensible(model),
+        "enable_mamba_shared_prefix_checkpoint": engine.shared_prefix_checkpoint,
+        "enable_prefix_caching": engine.prefix_caching,
+        "gpu_memory_utilization": settings.gpu_memory_utilization or defaults["gpu_memory_utilization"],
+        "kv_cache_max_concurrency": pool.blocks / pool.blocks_per_request,
+        "kv_cache_memory_bytes": settings.kv_cache_memory_bytes,
+        "kv_cache_size_tokens": pool.tokens,
+        "kv_offloading_backend": flags.text("kv-offloading-backend") or "native",
+        "kv_offloading_size": offload_gib and float(offload_gib),
+        "mamba_block_size": state if engine.prefix_caching or not state else engine.max_model_len,
+        "mamba_cache_dtype": settings.mamba_cache_dtype,
+        "mamba_cache_mode": "align" if state and engine.prefix_caching else "none",
+        "mamba_ssm_cache_dtype": settings.mamba_ssm_cache_dtype,
+        "num_gpu_blocks": engine.blocks,
+        "num_gpu_blocks_override": settings.num_gpu_blocks_override,
+        "prefix_cache_retention_interval": engine.retention_interval,
+        "prefix_caching_hash_algo": flags.text("prefix-caching-hash-algo") or "sha256",
+        "prefix_match_unit": engine.prefix_match_unit,
+        "replayssm_buffer_len": settings.replayssm_buffer_len,
+        "sliding_window": model.common_window,
+        "use_replayssm": settings.use_replayssm,
+        "user_specified_block_size": settings.block_size is not None,
+    }
+    return {name: str(labels.get(name, default)) for name, default in defaults.items()}

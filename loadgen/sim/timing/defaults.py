@@ -12,7 +12,7 @@ from loadgen.sim.timing.terms import Curve, Terms
 
 KERNELS, FITTED = Path(__file__).with_name("kernels.json"), Path(__file__).with_name("fitted.json")
 DESKTOP = "desktop"
-NVLINK_GB_S, PCIE_5_GB_S = 100, 50
+PCIE_5_GB_S = 50
 STACKED_MEMORY_GB_S = 1500
 STACKED_JOULES_A_GB, GDDR_JOULES_A_GB = 0.12, 0.23  # to bring a gigabyte from memory to the arithmetic
 UNIFIED_JOULES_A_GB = 0.09  # set on readings of a DGX Spark (docs/evidence/cards.md)
@@ -70,7 +70,7 @@ def _kernel_curves(card: Card) -> dict[str, Curve]:
     family, kept = family_of(card), 7 / 8 if card.ecc else 1
     curves = (_curves_of("ada") if family == "ampere" else {}) | _curves_of(family)
     curves = {name: replace(curve, bandwidth=kept * curve.bandwidth) for name, curve in curves.items()}
-    if card.link_gb_s >= NVLINK_GB_S:
+    if card.has_nvlink:
         return {name: curve for name, curve in _curves_of("ampere").items() if "all-reduce" in name} | curves
     return curves | _curves_of("pcie-5" if card.link_gb_s >= PCIE_5_GB_S else "pcie-4")
 

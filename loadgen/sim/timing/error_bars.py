@@ -6,7 +6,7 @@ from math import exp, expm1, hypot, log, log1p
 from loadgen.core.accuracy import Calibration, Drafts, Status
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.sizing.server import Server
-from loadgen.sim.timing.defaults import NVLINK_GB_S, fitted
+from loadgen.sim.timing.defaults import fitted
 from loadgen.sim.timing.profile import Coverage, Hardware, ModelIdentity, Profile
 
 # Profiles from plain runs miss nine in ten runs of agents by less (benchmarks/timing/check.py). A profile that was held
@@ -75,7 +75,7 @@ def default_widths(server: Server, step_time: Mapping[str, float]) -> tuple[floa
     errors, spread = fitted().errors, server.model.parallelism
     sparse = any(layer.attention and layer.attention.indexer for layer in server.model.layer_counts)
     unmeasured = hypot(
-        UNMEASURED_LINK * step_time.get("collectives", 0) * (server.card.link_gb_s < NVLINK_GB_S),
+        UNMEASURED_LINK * step_time.get("collectives", 0) * (not server.card.has_nvlink),
         UNMEASURED_DESIGN * (sparse or spread.pipeline > 1 or spread.data > 1),
     )
     new_card = errors.new_card if server.card.name not in errors.cards else 0

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping
 from math import inf
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -11,8 +11,9 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from loadgen.sim.engine.batch import Batch
+from loadgen.sim.sizing.drafter import Drafter
+from loadgen.sim.sizing.graphs import Graphs
 from loadgen.sim.sizing.server import Server
-from loadgen.sim.timing.drafting import Drafting, drafting
 from loadgen.sim.timing.operators import Kernels
 from loadgen.sim.timing.terms import Curve
 from loadgen.sim.timing.thread_blocks import Queries, walkers
@@ -67,6 +68,58 @@ class Work(Struct, Generic[Amount], frozen=True, gc=False):
     mixes: Amount
 
 
+class Drafting(NamedTuple):
+    """What a drafter runs at one depth for each request, beyond its pass over all of the step's tokens."""
+
+    passes: int  # through its layers
+    later: int  # those of them that have only a few queries for each request
+    queries: int
+    layers: int  # of all passes
+    later_layers: int
+    floors_s: float
+    read_s: float  # its heads, and its matrices in the later passes
+    request_s: float  # their arithmetic
+    experts_s: float  # to read them all
+    picks_a_request: float
+    kv_reads: tuple[tuple[float, float], ...]  # a span, and the seconds for each token within it
+
+    def launch_shares(self, drafter: Drafter, graphs: Graphs, model_layers: int) -> tuple[float, float]:
+        """Of a step's layers: those that never have a graph, and those that have a whole one in any step.
+
+        A pass that makes all drafts at once has a whole graph or none. A pass in a graph takes one layer's launch.
+        """
+        every = model_layers + self.layers
+        if not drafter.kind.has_graphs or (drafter.kind.drafts_at_once and not graphs.whole_decodes):
+            return self.layers / every, 0
+        return 0, graphs.whole_decodes * (self.later_layers - self.later) / every
+
+
+def _drafting(drafter: Drafter, depth: int, kernels: Kernels) -> Drafting:
+    """One pass and one reading of the head give a draft, or all of them at once, however many are then verified."""
+    stack, head = kernels.stack(drafter.stack), kernels.head(drafter.weights.lm_head)
+    correction = kernels.head(drafter.weights.correction)
+    drafts = bool(drafter.stack) * (depth if drafter.kind.follows_depth else drafter.tokens)
+    if drafter.kind.drafts_at_once:
+        passes = later = heads = min(1, drafts)
+        queries, drafts = drafter.lookahead_tokens, passes * drafter.tokens
+    else:
+        passes, later, heads, queries = drafts, max(0, drafts - 1), drafts, 1
+    return Drafting(
+        passes=passes,
+        later=later,
+        queries=queries,
+        layers=passes * stack.layers,
+        later_layers=later * stack.layers,
+        floors_s=later * stack.floors_s + drafts * correction.floors_s,
+        read_s=heads * head.read_s + later * stack.read_s + drafts * correction.read_s,
+        request_s=drafts * (head.token_s + correction.token_s)
+        + later * queries * (stack.token_s + stack.packed_token_s),
+        experts_s=later * stack.expert_read_s,
+        picks_a_request=queries * stack.picks_a_token,
+        kv_reads=tuple((reach.span, later * reach.read_s) for reach in stack.reaches if later),
+    )
+
+
 class WorkCounter:
     """Turns a server's batches into work."""
 
@@ -83,7 +136,7 @@ class WorkCounter:
 
         self._draft_walkers = walkers(server, drafter.stack)
         by_depth = {
-            depth: drafting(drafter, depth, kernels) for depth in {drafter.tokens, *server.engine.drafts_by_batch}
+            depth: _drafting(drafter, depth, kernels) for depth in {drafter.tokens, *server.engine.drafts_by_batch}
         }
         self._deepest = deepest = by_depth[drafter.tokens]
         self._by_batch = [by_depth[depth] for depth in server.engine.drafts_by_batch]

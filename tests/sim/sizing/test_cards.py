@@ -11,7 +11,8 @@ from loadgen.core.vllm.releases.release import RELEASES
 from loadgen.sim.sizing.cards import CARDS
 from loadgen.sim.sizing.memory import GIB
 from loadgen.sim.sizing.model_config import load_model
-from loadgen.sim.sizing.server import WouldNotStartError, size_server
+from loadgen.sim.sizing.server import WouldNotStartError
+from loadgen.sim.sizing.start_up import size_server
 from tests.places import SHARED
 
 needs_shared = pytest.mark.skipif(not (SHARED / "models").is_dir(), reason="others' configs are not at hand")
@@ -43,13 +44,13 @@ def test_idle_power_is_within_three_fifths_of_a_published_reading(card, publishe
 
 @needs_shared
 @pytest.mark.parametrize(("server", "published"), cards.KV_TOKENS.items())
-def test_a_dgx_spark_has_about_the_published_cache(server, published):
+def test_a_dgx_spark_stays_near_the_published_caches_of_which_one_set_its_overhead(server, published):
     assert cards.kv_tokens(server, SHARED) == pytest.approx(published.value, rel=0.13)
 
 
 @needs_shared
 @pytest.mark.parametrize(("serving", "published"), cards.SERVING_WATTS.items())
-def test_power_under_load_is_near_a_published_reading(serving, published):
+def test_power_under_load_stays_near_the_readings_of_which_the_sparks_set_its_terms(serving, published):
     assert cards.serving_watts(serving, SHARED) == pytest.approx(published.value, rel=0.25)
 
 

@@ -12,7 +12,8 @@ from loadgen.sim.sizing.cards import CARDS, load_card
 from loadgen.sim.sizing.memory import GIB
 from loadgen.sim.sizing.model_config import ModelConfig, load_model
 from loadgen.sim.sizing.presets import MODELS
-from loadgen.sim.sizing.server import draft_server, size_server
+from loadgen.sim.sizing.server import draft_server
+from loadgen.sim.sizing.start_up import size_server
 
 CONFIG = Path(__file__).with_name("qwen3.5-27b-int4.json")
 MODELOPT = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head", "*.self_attn*"]}
@@ -49,6 +50,10 @@ def parameters(model):
         "qwen3-32b": 32.8,
         "qwen3-30b-a3b": 30.5,
         "qwen3-235b-a22b": 235,
+        "qwen3-coder-30b-a3b": 30.5,
+        "qwen3-coder-480b-a35b": 480,
+        "qwen3-coder-next": 79.7,
+        "glm-4.7-flash": 29.94,
         "gemma-2-9b": 9.24,
         "gemma-3-12b": 11.77,
         "gemma-4-26b-a4b": 25.2,

@@ -11,7 +11,7 @@ from loadgen.core.vllm.releases.release import RELEASES
 from loadgen.sim.engine.batch import Batch
 from loadgen.sim.sizing.cards import CARDS
 from loadgen.sim.sizing.model_config import ModelConfig, load_model
-from loadgen.sim.sizing.server import size_server
+from loadgen.sim.sizing.start_up import size_server
 from loadgen.sim.timing.cost import StepCost
 from loadgen.sim.timing.defaults import default_terms
 

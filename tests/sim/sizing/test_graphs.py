@@ -9,7 +9,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import RELEASES
 from loadgen.sim.sizing.cards import load_card
 from loadgen.sim.sizing.model_config import load_model
-from loadgen.sim.sizing.server import size_server
+from loadgen.sim.sizing.start_up import size_server
 from tests.places import RECORDINGS
 
 LOGS = sorted(RECORDINGS.glob("plans/*/servers/*/startup.log"))

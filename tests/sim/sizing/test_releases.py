@@ -11,7 +11,8 @@ from loadgen.sim.sizing import unmodelled
 from loadgen.sim.sizing.cards import CARDS
 from loadgen.sim.sizing.memory import GIB
 from loadgen.sim.sizing.model_config import load_model
-from loadgen.sim.sizing.server import WouldNotStartError, size_server
+from loadgen.sim.sizing.server import WouldNotStartError
+from loadgen.sim.sizing.start_up import size_server
 
 MTP = "--spec-method mtp --spec-tokens 3"
 SHORT_STATES = "--mamba-ssm-cache-dtype bfloat16"

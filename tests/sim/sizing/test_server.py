@@ -17,7 +17,8 @@ from loadgen.sim.sizing import unmodelled
 from loadgen.sim.sizing.cards import CARDS, load_card
 from loadgen.sim.sizing.memory import GIB
 from loadgen.sim.sizing.model_config import load_model
-from loadgen.sim.sizing.server import WouldNotStartError, size_server
+from loadgen.sim.sizing.server import WouldNotStartError
+from loadgen.sim.sizing.start_up import size_server
 
 CONFIG = Path(__file__).with_name("qwen3.5-27b-int4.json")
 STUDY = Flags.parse(COMMON_FLAGS)

@@ -13,7 +13,7 @@ from loadgen.sim.recorded_run import open_recorded_run
 from loadgen.sim.sizing.cards import CARDS
 from loadgen.sim.sizing.memory import GIB
 from loadgen.sim.sizing.model_config import load_model
-from loadgen.sim.sizing.server import size_server
+from loadgen.sim.sizing.start_up import size_server
 from loadgen.sim.timing.profile import Hardware
 from tests.places import SHARED
 
