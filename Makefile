@@ -2,8 +2,9 @@
 PYTHON ?= python3
 URL ?= http://localhost:8000
 BIN := .venv/bin
+AICONFIGURATOR := aiconfigurator==0.12.0
 
-.PHONY: study run test lint test-vllm
+.PHONY: study run test lint test-vllm timing-defaults
 
 study: .venv/installed
 	$(BIN)/loadgen study rtx4090-mtp --simulate $(ARGS)
@@ -22,6 +23,18 @@ lint: .venv/installed-dev
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest -m vllm $(ARGS)
+
+# Rebuilds loadgen/sim/timing's kernels.json and fitted.json, and checks the cycles in thread_blocks.py.
+timing-defaults: .venv/installed
+	@if $(MAKE) --no-print-directory .venv-aic/installed; then .venv-aic/bin/python benchmarks/timing/kernel_curves.py; \
+	else echo "kernels.json stays as it is. Its tables are in NVIDIA's $(AICONFIGURATOR), which could not be installed."; fi
+	$(BIN)/python -m benchmarks.timing.attention_fit
+	$(BIN)/python -m benchmarks.timing.fit_defaults $(ARGS)
+
+.venv-aic/installed:
+	$(PYTHON) -m venv .venv-aic
+	.venv-aic/bin/pip install --quiet $(AICONFIGURATOR)
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

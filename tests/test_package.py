@@ -91,18 +91,31 @@ print(json.dumps([engine.__file__, figures]))
 """
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
-def test_the_compiled_engine_gives_the_figures_of_its_source(tmp_path):
+@pytest.fixture(scope="module")
+def compiled_build(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    return installed_wheel(tmp_path_factory.mktemp("compiled"), CFLAGS="-O0")
+
+
+def test_the_compiled_engine_gives_the_figures_of_its_source(compiled_build, tmp_path):
     def simulated(name, place):
         command = [sys.executable, "-c", SIMULATIONS, tmp_path / name]
         return json.loads(subprocess.run(command, cwd=place, check=True, stdout=subprocess.PIPE).stdout)
 
-    library, compiled = simulated("compiled", installed_wheel(tmp_path, CFLAGS="-O0"))
+    library, compiled = simulated("compiled", compiled_build)
     source, plain = simulated("plain", ROOT)
     assert (Path(library).suffix, Path(source).suffix) == (".so", ".py")
     assert compiled == plain
-    version = [sys.executable, "-m", "loadgen", "--version"]
-    assert "(compiled)" in subprocess.check_output(version, cwd=tmp_path / "installed", text=True)
+
+
+def test_the_python_interface_passes_its_tests_on_the_compiled_build(compiled_build, tmp_path):
+    """There a value that breaks its type annotation raises an error."""
+    command = [sys.executable, "-m", "pytest", ROOT / "tests/test_python_interface.py", "-q", "-p", "no:cacheprovider"]
+    command += ["-o", f"pythonpath='{compiled_build}' '{ROOT}'", "--basetemp", tmp_path / "runs"]
+    environment = os.environ | {"PYTHONPATH": str(compiled_build), "EXPECTED_BUILD": "compiled"}
+    ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
 
 
 @pytest.mark.vllm

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -53,9 +54,8 @@ def test_every_released_name_is_there_and_so_is_every_new_one():
 
 
 def test_the_version_is_the_commands(command):
-    assert command("--version").out.startswith(
-        f"loadgen {loadgen.__version__} (not compiled), which simulates vLLM 0.32,"
-    )
+    build = os.environ.get("EXPECTED_BUILD", "not compiled")  # test_package.py runs this file on the compiled one
+    assert command("--version").out.startswith(f"loadgen {loadgen.__version__} ({build}), which simulates vLLM 0.32,")
 
 
 def test_simulate_as_the_released_docs_call_it(command):

@@ -94,7 +94,9 @@ def fit(calls: Sequence[Call]) -> dict[str, Cycles]:
 def main() -> None:
     calls = read_calls()
     for name, cycles in fit([call for call in calls if call.layer.heads in FITTED_HEADS]).items():
-        print(f"{name} = {Cycles(*map(round, cycles))}")
+        rounded = Cycles(*map(round, cycles))
+        is_shipped = rounded == getattr(thread_blocks, name)
+        print(f"{name} = {rounded}  # {'as shipped' if is_shipped else 'put this into thread_blocks.py'}")
     rows = []
     for kernel in KERNELS:
         for name, fitted in (("fitted shapes", True), ("other shapes", False)):

@@ -149,15 +149,15 @@ def pair_load(row: dict[str, str], scratch: Path) -> Load:
     return Load(trace=trace, trace_format="mooncake", time_scale=0, agents=streams)
 
 
-def pair_rows() -> list[dict[str, str]]:
-    with (MEASURED / "speculation.csv").open(newline="", encoding="utf-8") as file:
+def pair_rows(measured: Path = MEASURED) -> list[dict[str, str]]:
+    with (measured / "speculation.csv").open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
-def public_pairs() -> Iterator[Evidence]:
+def public_pairs(measured: Path = MEASURED) -> Iterator[Evidence]:
     """The server without drafts, and then with them, of each good pair whose acceptance was measured."""
-    with TemporaryDirectory() as scratch, chdir(MEASURED / "configs"):  # where a drafter's folder is found
-        for row in pair_rows():
+    with TemporaryDirectory() as scratch, chdir(measured / "configs"):  # where a drafter's folder is found
+        for row in pair_rows(measured):
             if row["quality"] != "good" or not row["acceptance_length"] or "also in runs.csv" in row["note"]:
                 continue
             load = pair_load(row, Path(scratch))

@@ -1,20 +1,23 @@
 """Fit the terms that a card has without a profile, and measure their errors on what each fit leaves out.
 
-Usage: python -m benchmarks.timing.fit_defaults      Two minutes of CPU. Needs ../shared/measured/runs.csv.
+Usage: python -m benchmarks.timing.fit_defaults [--tables FOLDER]      Two minutes of CPU.
 
 Writes loadgen/sim/timing/fitted.json, and each run's errors to benchmarks/timing/left_out.csv. Rows marked noisy are
-scored, and not fitted to.
+scored, and not fitted to. Without the tables of others' benchmarks it fits our own runs, and writes nothing.
 """
 
+import argparse
 from collections.abc import Callable, Sequence
 from math import exp, expm1
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
-from benchmarks.timing.evidence import Evidence, own_runs, public_pairs, public_rows
+from benchmarks.timing.evidence import MEASURED, Evidence, own_runs, public_pairs, public_rows
 from benchmarks.timing.scores import Score, measure_errors, print_scores, write_scores
 from loadgen.core.files import pretty_json
+from loadgen.report.terminal import print_table
 from loadgen.sim.calibration.cases import FrozenCase
 from loadgen.sim.calibration.fit import Deviations, Expectation, Fit, Freedom, slower_frontend, slower_gpu, slower_host
 from loadgen.sim.timing.defaults import DESKTOP, FITTED, Fitted, card_terms, families_of, fitted
@@ -82,6 +85,14 @@ BETWEEN = {"h100": 1.6, "h100-mtp": -0.4}
 # Ours take longer to plan a step than some published servers take for a whole one, so they do not set that term.
 SLOW_PLANNING = {"schedule_s": 1.0}
 ROUNDS = 2
+WITHOUT_TABLES = """\
+{folder} has no runs.csv, so fitted.json stays as it is: our own runs are all on one kind of card, and would make worse
+defaults for the others. The shipped terms are also fitted to others' benchmarks, which are not ours to ship:
+  runs.csv         github.com/SemiAnalysisAI/InferenceX (as sampled in github.com/ai-dynamo/aiconfigurator),
+                   github.com/cloudrift-ai/deplodock and github.com/ish-codes-magic/bytes-per-token
+  speculation.csv  cadamcat's dual-radeon-vllm and lichen9240's qwen27b-spec-decode-2x5090, on GitHub
+  configs/NAME/    each model's config.json
+benchmarks/timing/left_out.csv names the rows, and evidence.py beside it reads their columns. Give --tables a folder."""
 
 
 def spreads_of(family: str) -> dict[str, float]:
@@ -154,8 +165,22 @@ def shipped(runs: Sequence[Evidence], deviations: Deviations) -> tuple[dict[str,
     return {name: value(name) for name in PRIORS}, by_family
 
 
+def fit_own_runs() -> None:
+    runs = list(own_runs())
+    terms, _ = shipped(runs, fit_all(runs)[2])
+    rows = ((name, f"{value:g}", f"{fitted().terms[name]:g}") for name, value in terms.items())
+    print_table(("Term", f"Fitted to our {len(runs)} runs", "Shipped"), rows)
+
+
 def main() -> None:
-    evidence = [*own_runs(), *public_rows(), *public_pairs()]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", type=Path, default=MEASURED, help="with runs.csv, speculation.csv and configs/")
+    folder = parser.parse_args().tables.resolve()
+    if not (folder / "runs.csv").exists():
+        fit_own_runs()
+        print(WITHOUT_TABLES.format(folder=folder))
+        return
+    evidence = [*own_runs(), *public_rows(folder), *public_pairs(folder)]
     runs = [run for run in evidence if run.quality != "noisy"]
     frozen, fit, deviations = fit_all(runs)
     without_groups = zip(runs, blind_terms(runs, fit, deviations, lambda run: run.group), strict=True)

@@ -1,6 +1,6 @@
 """Fit an efficiency curve to each of vLLM's kernels, from the tables that NVIDIA's aiconfigurator ships (Apache-2.0).
 
-Usage: python benchmarks/timing/kernel_curves.py      In an environment with aiconfigurator 0.12.0, which brings pandas.
+Usage: make timing-defaults      It runs this in an environment with aiconfigurator 0.12.0, which brings pandas.
 
 Writes loadgen/sim/timing/kernels.json. `Curve` in terms.py beside it says what the four numbers mean.
 """

@@ -45,14 +45,14 @@ def edited(**changes):
 
 
 @pytest.mark.parametrize("run", [AGENTS, HOST / "mtp1-59/tools-4-agents"])
-def test_probes_alone_predict_real_agents(probed, run):
+def test_a_profile_from_probes_stays_near_agents_that_the_defaults_were_fitted_to(probed, run):
     real, simulated = read_summary(run), simulate(like=run, profile=probed, seeds=3)
     assert simulated.tasks_per_hour == pytest.approx(real.tasks_per_hour, rel=0.1)
     assert simulated.joules_per_task == pytest.approx(real.joules_per_task, rel=0.15)
     assert (simulated.calibration.status, simulated.calibration.error) == ("calibrated", None)
 
 
-def test_twelve_real_agents_are_predicted_from_runs_with_fewer():
+def test_a_profile_from_fewer_agents_stays_near_twelve_that_the_defaults_were_fitted_to():
     host = HOST.with_name("host-d")
     run = host / "plain-245/suite-12-agents"
     calibrate([file.parent for file in sorted(host.rglob("run.json")) if file.parent != run], MODEL, out="others.json")

@@ -35,6 +35,14 @@ def test_the_defaults_still_match_runs_that_they_were_fitted_to(server):
     assert simulated.joules_per_task == pytest.approx(real.joules_per_task, rel=0.1)
 
 
+@pytest.mark.parametrize(("case", "model"), [("dense-24gb", "llama-8b"), ("hybrid-24gb-0.36", "27b-int4")])
+def test_the_range_holds_a_run_that_no_term_was_fitted_to(case, model):
+    folder = RECORDINGS / "plans" / case
+    run = folder / "measured/defaults/launch-1/agents"
+    low, high = simulate(folder / "models" / model, like=run, seeds=1).tasks_per_hour_range
+    assert low < read_summary(run).tasks_per_hour < high
+
+
 def upper_factor(card, flags="", model="qwen3-8b"):
     load = Load(plain=True, agents=4, limit=4, prompt_tokens=2000, output_tokens=50)
     return simulate(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.timing.attention_fit import read_calls
+from benchmarks.timing.attention_fit import FITTED_HEADS, read_calls
 from loadgen import InputError, Load, simulate
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import RELEASES
@@ -55,8 +55,10 @@ def test_drafts_cost_flashinfer_its_full_graphs_on_ada_until_it_could_verify_in_
     assert modes == ["PIECEWISE", "FULL_AND_PIECEWISE"]
 
 
-def test_the_cycles_still_match_the_calls_that_they_were_fitted_to_and_the_others():
-    misses = sorted(abs(call.modelled_s() / call.seconds - 1) for call in read_calls())
+@pytest.mark.parametrize("fitted", [True, False], ids=["fitted to", "not fitted to"])
+def test_the_cycles_match_the_measured_calls_of_head_shapes_that_they_were(fitted):
+    calls = [call for call in read_calls() if (call.layer.heads in FITTED_HEADS) == fitted]
+    misses = sorted(abs(call.modelled_s() / call.seconds - 1) for call in calls)
     assert misses[len(misses) // 2] < 0.1 and misses[len(misses) * 9 // 10] < 0.5
 
 
