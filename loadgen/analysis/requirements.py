@@ -133,9 +133,9 @@ def _check_key(key: str) -> None:
     if _PLACE.sub("0", key) in keys or f"{key.rpartition('.')[0]}.NAME" in keys:
         return
     within = [each for each in keys if each.startswith(f"{key}.")]
-    if nearest := within or get_close_matches(key.lower(), keys):
-        raise InputError(f"--require: the summary has no figure named {key}. Did you mean {' or '.join(nearest)}?")
-    raise InputError(f"--require: the summary has no figure named {key}. `loadgen report RUN --json` shows them all.")
+    nearest = within or get_close_matches(key.lower(), keys, cutoff=0.5)
+    advice = f"Did you mean {' or '.join(nearest)}?" if nearest else "`loadgen report RUN --json` shows them all."
+    raise InputError(f"--require: the summary has no figure named {key}. {advice}")
 
 
 def _keys(kind: types.Type, key: str) -> Iterator[str]:

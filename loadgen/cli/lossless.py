@@ -18,6 +18,8 @@ def record(
     url: options.Url,
     out: options.Out = None,
     as_json: options.Json = False,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     limit: Annotated[
         int | None, workload(metavar="PROMPTS", help="Fewer prompts, and less of all else.", show_default="400")
     ] = None,
@@ -35,7 +37,9 @@ def record(
     from loadgen.lossless.recording import read_recording
     from loadgen.report.lossless import recording_document
     from loadgen.report.progress import ProgressDisplay
+    from loadgen.report.saving import destinations, save
 
+    paths = destinations(filter(None, (out, prompts)), html=html, markdown=markdown)
     endpoint = Endpoint(url, timeout=timeout, **reach)
     try:
         with ProgressDisplay() as progress:
@@ -45,7 +49,9 @@ def record(
             recording = overview(read_recording(interruption.folder))
             show(recording, recording_document(recording), as_json=as_json)
         raise
-    show(recording, recording_document(recording), as_json=as_json)
+    document = recording_document(recording)
+    save(document, paths)
+    show(recording, document, as_json=as_json, saved=paths.values())
     raise typer.Exit(recording.status != "finished" or not any(part.replies for part in recording.parts))
 
 

@@ -37,7 +37,6 @@ def run(
     metrics_port: options.MetricsPort = None,
     metrics_host: options.MetricsHost = None,
 ) -> None:
-    from loadgen.analysis.requirements import rules_for_a_run, with_requirements
     from loadgen.analysis.run.summarize import read_summary
     from loadgen.analysis.run.summary import Summary
     from loadgen.cli.output import show
@@ -60,8 +59,6 @@ def run(
     if probe and len(urls) > 1:
         raise InputError("--probe measures one server's costs. Give one --url.")
 
-    rules = rules_for_a_run(require)
-
     def measure(load: Load, folder: Path | None) -> Summary:
         with ProgressDisplay() as progress:
             return live.run(
@@ -71,6 +68,7 @@ def run(
                 metering=metering,
                 out=folder,
                 warm_up=warm_up,
+                require=require,
                 card=card,
                 vllm_flags=vllm_flags or (),
                 observer=exporter.observer(folder.name if folder else "run", progress),
@@ -83,7 +81,7 @@ def run(
             show(probed, probe_document(probed), as_json=as_json)
             raise typer.Exit(any(summary.partial or not summary.tasks for summary in probed.runs.values()))
         try:
-            summary = with_requirements(measure(load, out), rules)
+            summary = measure(load, out)
         except Interrupted as interruption:
             if interruption.folder:
                 summary = read_summary(interruption.folder)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from loadgen.analysis.requirements import Rules, rules_for_a_run, with_requirements
 from loadgen.analysis.run.summarize import read_summary
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError, Interrupted, listed
@@ -49,6 +50,7 @@ def run(
     metering: Metering | None = None,
     out: Path | str | None = None,
     warm_up: bool = True,
+    require: Rules = None,
     card: str | None = None,
     vllm_flags: str | Sequence[str] = (),
     other_flags: Sequence[str] = (),
@@ -61,8 +63,10 @@ def run(
 
     `card` and `vllm_flags` are only recorded; `other_flags` lists a plugin's, so that none is taken for a slip.
     A server that cannot take the load raises `ServerError`; one that fails midway, or a lost worker, gives a summary
-    whose status is `failed`. Ctrl-C raises `Interrupted`, which names the folder.
+    whose status is `failed`. Ctrl-C raises `Interrupted`, which names the folder. `require` takes rules
+    such as `cached_fraction>=0.7`, and fills the summary's `requirements`.
     """
+    rules = rules_for_a_run(require)
     given: list[Endpoint | str] = listed(endpoint)
     live = _LiveRun(
         endpoints=[Endpoint(each) if isinstance(each, str) else each for each in given],
@@ -80,7 +84,7 @@ def run(
     try:
         with worker_links(live.workers, ray) as links:
             folder = run_to_end(live.run(links))
-        return read_summary(folder)
+        return with_requirements(read_summary(folder), rules)
     except KeyboardInterrupt:
         raise Interrupted(live.folder) from None
 

@@ -29,7 +29,7 @@ from loadgen.report.units import counted, number, percent, seconds, whole
 
 
 def run_document(summary: Summary, more: Sequence[Block] = ()) -> Document:
-    meaning = "\n".join(verdicts(summary))
+    meaning, notes = "\n".join(verdicts(summary)), "\n".join(simulation_notes(summary))
     partial = f"This run is {summary.status}: its figures cover only the part that ran."
     blocks = [
         Tiles(list(_tiles(summary))),
@@ -37,7 +37,7 @@ def run_document(summary: Summary, more: Sequence[Block] = ()) -> Document:
         Deferred(lambda: _over_time(summary), shown_in=PAGE),
         Facts(list(rows(summary)), "All figures"),
         Paragraph(meaning, shown_in=TERMINAL),
-        Paragraph("\n".join(simulation_notes(summary))),
+        Paragraph(notes, shown_in=TERMINAL),
         *more,
         Deferred(lambda: _commands(summary), shown_in=FILES),
         Paragraph(_where(summary.folder), "quiet", shown_in=TERMINAL),
@@ -46,7 +46,11 @@ def run_document(summary: Summary, more: Sequence[Block] = ()) -> Document:
         Path(summary.folder).resolve().name if summary.folder else "run",
         headline(summary),
         blocks,
-        lead=[Paragraph(meaning, shown_in=FILES), Paragraph(partial * summary.partial, "bad", shown_in=FILES)],
+        lead=[
+            Paragraph(meaning, shown_in=FILES),
+            Paragraph(notes, "quiet", shown_in=FILES),
+            Paragraph(partial * summary.partial, "bad", shown_in=FILES),
+        ],
         gates=list(requirement_lines(summary.requirements, summary.source, {})),
         subtitle=subtitle(summary),
         source=summary.source,

@@ -35,7 +35,7 @@ def headline(summary: Summary) -> str:
     text = f"{number(rate)} {'output tokens a second' if plain else 'tasks an hour'}"
     if summary.overloaded:
         text = f"Overloaded: {number(summary.offered_per_hour)} tasks arrive an hour, and the server does about {text}"
-    if summary.tasks_per_hour_interval and not plain:
+    if summary.tasks_per_hour_interval and not plain and not summary.tasks_per_hour_range:  # which is wider
         text += f" ({' to '.join(map(number, summary.tasks_per_hour_interval))})"
     if summary.solved is not None:
         text += f", {number(summary.solved_per_hour)} of them solved"
@@ -134,6 +134,8 @@ def _tasks(summary: Summary) -> str:
     if summary.solved_basis:
         basis = {"graded": "", "assumed": " (assumed)", "carried_over": " (at a measured run's rate)"}
         parts.append(f"{whole(summary.solved)} solved{basis[summary.solved_basis]}")
+    elif summary.tasks and summary.workload != "plain":
+        parts.append("not graded")
     lost = {"errored": summary.errored, "too long": summary.too_long, "unfinished": summary.unfinished}
     return ", ".join(parts + [f"{count:,} {name}" for name, count in lost.items() if count])
 
@@ -197,7 +199,8 @@ def _reuse(summary: Summary) -> str:
 def _cache(summary: Summary) -> str:
     parts = []
     if summary.kv_cache_tokens:
-        parts.append(f"{whole(summary.kv_cache_tokens)} tokens")
+        estimated = summary.memory is not None and summary.memory.kv_cache_basis == "estimated"
+        parts.append(f"{whole(summary.kv_cache_tokens)} tokens{' (estimated)' * estimated}")
     if summary.block_size:
         parts.append(f"blocks of {whole(summary.block_size)}")
     if summary.match_unit not in (None, summary.block_size):
@@ -211,6 +214,8 @@ def _cache(summary: Summary) -> str:
 
 def _drafts(summary: Summary) -> str:
     text = f"{percent(summary.acceptance_rate)} accepted, {number(summary.mean_acceptance_length)} tokens a step"
+    if summary.calibration and summary.calibration.acceptance == "assumed":
+        text += " (assumed)"
     by_position = summary.acceptance_by_position or []
     return f"{text}; by position {', '.join(map(percent, by_position))}" if len(by_position) > 1 else text
 

@@ -120,8 +120,9 @@ def _simulation_sentences(summary: Summary) -> Iterator[str]:
 
 
 def memory_sentence(memory: MemoryUse) -> str:
+    cure = " Paste its start-up log after -- for the exact size." * (memory.kv_cache_basis == "estimated")
     return (
         f"Of each card's {memory.card_gib:.1f} GiB, the weights take {memory.weights_gib:.1f}, overhead about "
         f"{memory.overhead_gib:.1f} and the KV cache {memory.kv_cache_gib:.1f} "
-        f"({_MEMORY_BASIS[memory.kv_cache_basis]}). vLLM leaves {memory.unclaimed_gib:.1f} unused."
+        f"({_MEMORY_BASIS[memory.kv_cache_basis]}). vLLM leaves {memory.unclaimed_gib:.1f} unused.{cure}"
     )

@@ -193,7 +193,7 @@ def _notes_on_single_runs(study: Study) -> Section:
     labels = defaultdict(list)
     for _, arm, summary in tables.results(study):
         for text in summary.warnings:
-            if not any(warning.endswith(text) for warning in study.warnings):
+            if not any(text.cause in warning for warning in study.warnings):
                 labels[text].append(arm.label)
     notes = [f"{'; '.join(arms)}: {text}" for text, arms in labels.items()]
     return Section(f"{counted(len(notes), 'note')} on single runs", [Bullets("", notes)], folded=True, shown_in=PAGE)
