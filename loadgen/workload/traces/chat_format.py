@@ -60,7 +60,7 @@ def turn_of(message: ChatMessage, record: Record) -> Turn:
     try:
         texts = texts_in(message.content)
     except (ValidationError, UnicodeError) as error:
-        raise record.fault(f"{error}. Mend or remove that record.") from error
+        raise record.invalid(error) from error
     text = "\n".join(text for text in texts if text is not None)  # as vLLM joins them
     recorded = message.tool_calls or ([ChatCall(message.function_call)] if message.function_call else ())
     calls = tuple(

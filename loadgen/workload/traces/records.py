@@ -45,7 +45,7 @@ class Record(NamedTuple):
         try:
             return msgspec.convert(self.fields if value is None else value, kind, strict=False)
         except (msgspec.ValidationError, UnicodeError) as error:
-            raise self.fault(f"{_QUOTED_VALUE.sub('', str(error))}. Mend or remove that record.") from error
+            raise self.invalid(error) from error
 
     def seconds(self, stamp: object, name: str = "timestamp") -> float | None:
         """A number of seconds, a Unix time in any unit, or ISO 8601, which without a zone is taken for UTC."""
@@ -65,6 +65,9 @@ class Record(NamedTuple):
     def name(self, *paths: str) -> str | None:
         """An id. Many calls have the same one, so it is held once."""
         return None if (value := found(self.fields, *paths)) is None else intern(str(value))
+
+    def invalid(self, error: Exception) -> InputError:
+        return self.fault(f"{_QUOTED_VALUE.sub('', str(error))}. Mend or remove that record.")
 
     def fault(self, cause: str) -> InputError:
         return InputError(f"{self.where}: {cause}")

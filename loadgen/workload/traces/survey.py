@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from loadgen.core.shape import Prompt, StepShape, TaskShape, shared_tokens
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.recent import RecentPrefixes
+from loadgen.workload.traces.tasks.prefix_tree import RecentPrefixes
 
 CUT_SHARE = 0.1
 TASKS_KEPT = 128

@@ -6,8 +6,8 @@ import pytest
 
 from loadgen import InputError, Load, inspect_trace, simulate
 from loadgen.workload.sources import make_workload
-from loadgen.workload.traces import recent
 from loadgen.workload.traces.survey import KvNeed, Sizes
+from loadgen.workload.traces.tasks import prefix_tree
 from tests.workload.traces.samples import RECORDS, mooncake, shapes, warned, write
 
 
@@ -22,7 +22,7 @@ def test_the_figures_of_a_small_trace(tmp_path):
 
 @pytest.mark.parametrize(("remembered", "blocks_found", "warns"), [(1000, 23, False), (8, 21, True)])
 def test_only_a_prefix_long_unused_is_forgotten(tmp_path, monkeypatch, remembered, blocks_found, warns):
-    monkeypatch.setattr(recent, "MOST_PREFIXES", remembered)
+    monkeypatch.setattr(prefix_tree, "MOST_PREFIXES", remembered)
     rare, common = [5, 6], [[7, 100 + number] for number in range(22)]
     records = [mooncake(0, 512 * len(ids) + 1, [*ids, 1000 + n]) for n, ids in enumerate([[1], rare, *common, rare])]
     found = inspect_trace(write(tmp_path, records), agents=[1])

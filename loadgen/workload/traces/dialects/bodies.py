@@ -146,4 +146,4 @@ def _blaming(record: Record) -> Iterator[None]:
     try:
         yield
     except (ValidationError, UnicodeError) as error:
-        raise record.fault(f"{error}. Mend or remove that record.") from error
+        raise record.invalid(error) from error

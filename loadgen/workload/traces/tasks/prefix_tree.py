@@ -6,17 +6,45 @@ their names are serial numbers, which give nothing away.
 """
 
 from array import array
+from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import compress, count
 from operator import ne
+from typing import TypeVar
 
 from msgspec import Struct
 
 from loadgen.core.shape import Prompt, Segment
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.recent import RecentPrefixes
 
+V = TypeVar("V")
+
+MOST_PREFIXES = 200_000  # many times what a server's cache holds
+_FORGOT = (
+    "The trace has more distinct prefixes than are remembered at a time, which is many times what a server holds. "
+    "One that returns after so many others counts as new, so the best possible reuse may be a little higher."
+)
 MOST_NEW_PIECES = 4_000_000  # between two clear-outs: about a gigabyte of distinct text
+
+
+class RecentPrefixes(OrderedDict[int, V]):
+    """Keeps the search for shared prefixes within a fixed memory, by forgetting the one unused longest."""
+
+    def __init__(self, notes: Notes) -> None:
+        super().__init__()
+        self._notes = notes
+
+    def keep(self, key: int, value: V) -> None:
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > MOST_PREFIXES:
+            self.popitem(last=False)
+            self._notes.add(_FORGOT)
+
+    def forget_older_half(self) -> None:
+        for _ in range(len(self) // 2):
+            self.popitem(last=False)
+            self._notes.add(_FORGOT)
 
 
 class _Strand(Struct, gc=False):

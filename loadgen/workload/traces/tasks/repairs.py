@@ -131,6 +131,12 @@ def in_order(steps: list[DigestedCall]) -> bool:
             sessions[_session(step)].append((step.call.usage.prompt_tokens or len(step.messages), step.time_s))
     if 2 * len(untimed) > len(steps) or None in sessions:
         return False
+    previous_s = 0.0
+    for step in steps if untimed else ():
+        if step.time_s is not None:
+            previous_s = step.time_s
+        elif not (timed := sessions[_session(step)]):  # so it stays where the log has it
+            timed.append((0, previous_s))
     for timed in sessions.values():
         timed.sort()
 
@@ -140,7 +146,7 @@ def in_order(steps: list[DigestedCall]) -> bool:
         timed, size = sessions[_session(step)], step.call.usage.prompt_tokens or len(step.messages)
         if shorter := bisect_right(timed, (size, 0.0)):
             return timed[shorter - 1][1], 2**32 + size
-        return (timed[0][1] if timed else 0.0), size - 2**32
+        return timed[0][1], size - 2**32
 
     steps.sort(key=when)
     return True
