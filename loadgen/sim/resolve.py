@@ -77,10 +77,10 @@ def resolve_model(
 def _pasted_model(name: str) -> tuple[ModelConfig, list[Caveat]]:
     """The line may come from another machine, whose folders are not here, or name a gated checkpoint."""
     try:
-        return load_model(name), []
+        return load_model(name, given_as="The name"), []
     except InputError as error:
         if preset := preset_for(name):
             return load_model(preset), [
                 Caveat(Kind.ASSUMED, f"The config of {name} cannot be had, so the preset {preset} stands for it.")
             ]
-        raise InputError(f"The pasted line's model cannot be read. {str(error).removeprefix('--model ')}") from error
+        raise InputError(f"The pasted line's model cannot be read. {error}") from error

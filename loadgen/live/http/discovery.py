@@ -121,6 +121,13 @@ def require_own_flags(found: Discovery, flags: Flags) -> None:
         )
 
 
+def require_listed_model(failure: RequestFailure, found: Discovery) -> None:
+    """Only after a refusal, since a gateway may serve more models than it lists."""
+    model, listed = found.model, found.listed_models
+    if failure.status in (400, 404) and listed and model not in listed:
+        raise InputError(f"--model: the server has no model {model!r}. {suggest(model, listed)}") from None
+
+
 def explain(failure: RequestFailure, endpoint: Endpoint) -> ServerError:
     """The cause and the cure, for a failure that has nothing to do with what was asked."""
     url = endpoint.mask(endpoint.url)

@@ -5,7 +5,7 @@ from random import Random
 
 from loadgen.analysis.run.cache_layout import stated_match_unit
 from loadgen.analysis.run.cures import cures_for, no_cached_count
-from loadgen.core.errors import InputError, ServerError, suggest
+from loadgen.core.errors import InputError, ServerError
 from loadgen.core.records import TOO_LONG
 from loadgen.core.shape import Segment
 from loadgen.core.vllm.releases.release import nearest_release
@@ -13,7 +13,7 @@ from loadgen.core.vllm.releases.versions import is_version
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import Dialect, new_salt
-from loadgen.live.http.discovery import Discovery, explain
+from loadgen.live.http.discovery import Discovery, explain, require_listed_model
 from loadgen.live.http.failure import RequestFailure
 from loadgen.live.preflight.negotiation import TOOL_CALLING_OFF, Negotiator
 from loadgen.live.preflight.template_check import TASKS_SEARCHED, step_pairs, template_warnings
@@ -184,14 +184,12 @@ class Preflight:
             )
 
     def _explain(self, failure: RequestFailure) -> Exception:
-        listed, model = self._found.listed_models, self._found.model
         if TOOL_CALLING_OFF.search(failure.message):
             return ServerError(
                 f"Tool calling is off ({failure.message}). {self._cures.tool_calling}, or use --scripted, which does "
                 "not need it."
             )
-        if failure.status in (400, 404) and listed and model not in listed:
-            return InputError(f"--model: the server has no model {model!r}. {suggest(model, listed)}")
+        require_listed_model(failure, self._found)
         return explain(failure, self._client.endpoint)
 
     def _check_context(self, first: Reply | None) -> None:

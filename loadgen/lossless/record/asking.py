@@ -9,11 +9,10 @@ from zlib import crc32
 import msgspec
 from msgspec import Meta, Struct
 
-from loadgen.core.errors import InputError, suggest
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import new_salt
-from loadgen.live.http.discovery import Discovery, explain
+from loadgen.live.http.discovery import Discovery, explain, require_listed_model
 from loadgen.live.http.failure import BAD_STREAM, RATE_LIMITED, RequestFailure
 from loadgen.lossless.record.script import Question, ask
 from loadgen.lossless.recording import NAN, RecordedReply, Token
@@ -89,9 +88,7 @@ class Asker:
             except RequestFailure as failure:
                 if failure.kind == NAN:
                     return []
-                model, listed = self._found.model, self._found.listed_models
-                if failure.status in (400, 404) and listed and model not in listed:
-                    raise InputError(f"--model: the server has no model {model!r}. {suggest(model, listed)}") from None
+                require_listed_model(failure, self._found)
                 if failure.status not in (400, 422, 501) or not self._ask_for_less(failure.message):
                     raise explain(failure, self._client.endpoint) from failure
 

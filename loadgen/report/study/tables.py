@@ -31,9 +31,9 @@ def results(study: Study) -> Iterator[tuple[str, ArmReport, Summary]]:
 
 def work_table(study: Study) -> Table:
     solved = study.metric == "solved_per_hour"
-    estimated = any(arm.memory and arm.memory.kv_cache_basis == "estimated" for arm in study.arms.values())
+    estimated = {name for name, arm in study.arms.items() if arm.memory and arm.memory.kv_cache_basis == "estimated"}
     columns: Columns = {
-        "KV tokens (estimated)" if estimated else "KV tokens": lambda _, s: whole(s.kv_cache_tokens),
+        "KV tokens": lambda name, s: "about " * (name in estimated) + whole(s.kv_cache_tokens),
         "Solved/h" if solved else "Tasks/h": lambda name, _: number(study.rate(name)),
         "Cached": lambda _, s: percent(s.cached_fraction),
         "Full": lambda _, s: percent(s.reuse.full if s.reuse else None),

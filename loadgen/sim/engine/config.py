@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import gcd, lcm
 
 from loadgen.core.vllm.releases.release import OLDEST
-from loadgen.core.vllm.releases.scheduler_rules import SchedulerRules
+from loadgen.core.vllm.releases.rules import SchedulerRules
 from loadgen.sim.engine.groups import CacheGroup, FullGroup, StateGroup
 
 

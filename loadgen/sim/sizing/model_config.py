@@ -47,7 +47,7 @@ class ModelConfig:
         return _from_hub(self.name, revision) if self.on_hub and revision else self
 
 
-def load_model(name: str | Path) -> ModelConfig:
+def load_model(name: str | Path, given_as: str = "--model") -> ModelConfig:
     """A preset, a config.json, its folder or a Hugging Face id."""
     name = str(name)
     if name.lower() in MODELS:
@@ -56,13 +56,13 @@ def load_model(name: str | Path) -> ModelConfig:
     if path.exists() or path.suffix == ".json":
         return _from_files(name, path / "config.json" if path.is_dir() else path, on_hub=False)
     if name.count("/") != 1 or name.startswith(("/", ".", "~")):
-        raise InputError(f"--model {name} is no preset, file, folder or Hugging Face id. {suggest(name, MODELS)}")
-    return _from_hub(name, None)
+        raise InputError(f"{given_as} {name} is no preset, file, folder or Hugging Face id. {suggest(name, MODELS)}")
+    return _from_hub(name, None, given_as)
 
 
 @cache
-def _from_hub(repository: str, revision: str | None) -> ModelConfig:
-    path = download("--model", repository, "config.json", revision)
+def _from_hub(repository: str, revision: str | None, given_as: str = "--model") -> ModelConfig:
+    path = download(given_as, repository, "config.json", revision)
     for name in (_MODELOPT_FILE, INDEX):
         download_if_there(repository, name, revision)
     return _from_files(repository, path, on_hub=True)

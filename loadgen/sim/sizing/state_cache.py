@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import ceil, lcm
 
 from loadgen.core.vllm.releases.release import RELEASES
-from loadgen.core.vllm.releases.sizing_rules import SizingRules
+from loadgen.core.vllm.releases.rules import SizingRules
 from loadgen.sim.engine.groups import StateGroup
 from loadgen.sim.sizing.cards import Generation
 from loadgen.sim.sizing.layers import Recurrence
