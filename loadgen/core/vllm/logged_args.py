@@ -7,7 +7,7 @@ from typing import Any
 
 from loadgen.core.errors import InputError
 from loadgen.core.secrets import MASK
-from loadgen.core.vllm.releases.flag_table import WITH_MANY_VALUES, WITH_ONE_VALUE
+from loadgen.core.vllm.releases.flag_table import KNOWN, WITH_MANY_VALUES, WITH_ONE_VALUE
 
 _START = re.compile(r"""(?:non-default args: *|\A\s*(?=\{\s*['"]\w+['"]:))(?=\{)""")
 _TEXT = r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+\""""
@@ -17,9 +17,10 @@ _JSON_NAMES = {"null": None, "true": True, "false": False}  # older versions pri
 
 
 def is_logged(text: str) -> bool:
-    """With or without the words before the brace. A JSON manifest, or a value of --lora-modules, is no such line."""
-    is_other = re.match(r"""\s*(--|\{\s*"(name|path|apiVersion|kind|services|version|image|command|args)")""", text)
-    return bool(_START.search(text)) and not is_other
+    """With or without the words before the brace. Other JSON, such as a manifest, does not begin with a flag's name."""
+    first_key = re.match(r'\s*\{\s*"(\w+)":', text)
+    is_other = first_key and first_key[1].removesuffix("_tag").replace("_", "-") not in KNOWN
+    return bool(_START.search(text)) and not (is_other or text.lstrip().startswith("--"))
 
 
 def logged_words(text: str) -> tuple[list[str], str]:

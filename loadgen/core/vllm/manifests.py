@@ -14,6 +14,7 @@ _UNIT = re.compile(r"^[ \t]*ExecStart *=", re.MULTILINE)
 _DOCKERFILE = re.compile(r"^[ \t]*(?:ENTRYPOINT|CMD)[ \t\[]", re.MULTILINE)
 _RUNS = ("entrypoint", "command", "args")
 _ELSEWHERE = re.compile(r"metadata|status|initContainers|lifecycle|\w+Probe|healthcheck|build|x-.*|env|environment")
+_CHARTS_KEYS = ("model-command", "model-url", "extra-args", "parallelism", "dtype", "quantization")
 _CHART = (
     "Helm values and custom resources become flags only through their chart or operator. Paste the output of "
     "`helm template` or `kubectl get pod -o yaml`, or vLLM's start-up log."
@@ -54,7 +55,8 @@ def config_words(config: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, bool):
             yield f"--{key}" if value else f"--no-{key}"
         elif isinstance(value, list):
-            yield from (f"--{key}", *(json.dumps(item) if isinstance(item, dict) else str(item) for item in value))
+            yield from [f"--{key}"] * bool(value)
+            yield from (json.dumps(item) if isinstance(item, dict) else str(item) for item in value)
         else:
             yield f"--{key}={json.dumps(value) if isinstance(value, dict) else value}"
 
@@ -78,7 +80,7 @@ def _yaml_commands(text: str, outside: Shell) -> Iterator[Command]:
             yield _container({"args": document}, outside)._replace(image=None)
         elif isinstance(document, dict) and _is_config(document):
             yield Command(list(config_words(parse_yaml(text, "The pasted text")[documents.index(document)])), {})
-        elif not (isinstance(document, dict) and document.get("kind") in ("ConfigMap", "Secret")):
+        else:
             yield from _containers(document, (), outside)
 
 
@@ -98,19 +100,23 @@ def _containers(node: object, path: tuple[str, ...], outside: Shell) -> Iterator
             yield from _containers(item, path, outside)
     elif isinstance(node, str) and "services" not in path and flags_in(node):
         raise InputError(f"The pasted YAML has --{flags_in(node)[0]} outside a container's command. {_CHART}")
-    elif isinstance(node, dict):
+    elif isinstance(node, dict) and node.get("kind") not in ("ConfigMap", "Secret", "CustomResourceDefinition"):
         in_place = len(path) < 2 or path[-1] == "containers" or path[-2] == "services"
         says_all = "vllm" in str(node.get("command")) and "serve" in str(node)
         is_container = (in_place or says_all) and any(node.get(key) for key in (*_RUNS, "extends"))
         if is_container or (in_place and isinstance(node.get("image"), str)):
             yield _container(node, outside)
         for key, value in node.items():
-            name = re.sub(r"(?<=[a-z])(?=[A-Z])|_", "-", key).lower()
-            is_setting = ("-" in name and name in KNOWN) or name in ("model-command", "model-url", "extra-args")
-            if is_setting and value and "services" not in path:
+            names_model = key == "model" and isinstance(value, str) and len(path) < 2
+            if value and "services" not in path and (names_model or _is_setting(key)):
                 raise InputError(f"The pasted YAML sets {key} outside a container's command. {_CHART}")
             if not (_ELSEWHERE.fullmatch(key) or (is_container and key in _RUNS)):
                 yield from _containers(value, (*path, key), outside)
+
+
+def _is_setting(key: str) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|_", "-", key).lower()
+    return ("-" in name and name in KNOWN) or name in _CHARTS_KEYS
 
 
 def _container(fields: dict[str, Any], outside: Shell) -> Command:
@@ -193,6 +199,8 @@ def _dockerfile_command(lines: list[str], variables: Mapping[str, str]) -> Comma
     runs = dict[str, list[str]]()
     for instruction, rest in re.findall(r"^[ \t]*([A-Za-z]+)[ \t]*(.*)", "\n".join(lines), re.MULTILINE):
         instruction = instruction.upper()
+        if instruction == "FROM" and f" as {rest.partition(' ')[0]} " not in f"{image.lower()} ":
+            image, environment, runs = "", {}, {}  # a stage that builds on no earlier one
         if instruction in ("FROM", "RUN"):  # either may name the release
             image += f" {build.interpolate(rest)}"
         elif instruction in ("ARG", "ENV"):

@@ -47,10 +47,11 @@ _SHELL = re.compile(r"(.*/)?(ba|z|da)?sh")
 _RUNS_TEXT = re.compile(r"(.*/)?(eval|ssh|su|tmux|screen|sbatch)")
 _PROGRAM = re.compile(r"(.*/)?(python[\d.]*|(ba|z)?sh|docker|vllm|ray|sleep|tail|curl|echo|uv|helm|srun|.*\.(sh|py))")
 _ONLY_VLLMS = re.compile(r"max-model-len|max-num-|gpu-memory-util|tensor-parallel-size|kv-cache-|prefix-caching")
-_CHANGES_NO_FIGURE = re.compile(r"(.*-)?(host|port|address|key|token|name|dir|path|\w*file|template|parser|log-level)")
-_NAMES_A_MODEL = re.compile(
-    r"(?i)\$(?!\w*(ARG|FLAG|OPT|PARAM))(\w*(MODEL|CKPT|CHECKPOINT|WEIGHTS|REPO|PATH|DIR)\w*|M|LLM|1)"
+_CHANGES_NO_FIGURE = re.compile(
+    r"(.*-)?(host|port|address|key|token|name|dir|path|\w*file|template|parser|log-level|tokenizer)"
 )
+_SUGGESTS_FLAGS = re.compile(r"(?i)args|flags|opts|options|params|extra|[@*]")
+_NAMES_A_MODEL = re.compile(r"(?i)\$(\w*(MODEL|CKPT|CHECKPOINT|WEIGHTS|REPO|PATH|DIR)\w*|M|LLM|1)")
 _DOCKER_SWITCH = re.compile(
     r"-[ditPq]+|--(rm|privileged|init|detach|interactive|tty|read-only|publish-all|quiet|replace|no-healthcheck"
     r"|oom-kill-disable|sig-proxy|disable-content-trust|use-api-socket)"
@@ -79,10 +80,15 @@ def read_pasted(given: str | Iterable[object]) -> Pasted:
     """A string is read as a shell would. In a list, each item is one word, unless it plainly holds several."""
     texts, variables = _with_files_read([given] if isinstance(given, str) else list(map(str, given)))
     try:
-        server = _server_in("".join(texts), variables) if isinstance(given, str) else _server_among(texts, variables)
+        server = (
+            _server_in("".join(texts), variables) if isinstance(given, str) else _server_among(texts, dict(variables))
+        )
     except RecursionError:
         raise InputError("The vLLM flags are nested too deeply. Give them as `vllm serve` takes them.") from None
     _refuse_unknown_words(server.words)
+    if not server.words:  # only variables, as in a .env without the file that uses it
+        is_file = bool(variables) or any("\n" in text.strip() for text in texts)
+        _refuse_unused_variables(server._replace(environment=variables | server.environment), by_name=is_file)
     logs = "\n".join(
         text for text in map(without_comments, texts) if "non-default args" in text or tells_more_than_flags(text)
     )
@@ -177,11 +183,19 @@ def _the_server(commands: list[Command]) -> _Server:
         raise InputError(_TWO_SERVERS)
     server = servers[0] if servers else _only_flags(commands)
     server = server._replace(words=list(_unpacked(server.words)))
-    given = flags_in(" ".join(server.words))
-    for name, value in server.environment.items() if servers or commands[0].image is not None else ():
-        if unused := [flag for flag in flags_in(value) if flag not in given]:
-            raise InputError(f"{name} holds --{unused[0]}, which the pasted command does not use. {_INSTEAD}")
+    if servers or commands[0].image is not None:
+        _refuse_unused_variables(server, by_name=False)
     return server
+
+
+def _refuse_unused_variables(server: _Server, *, by_name: bool) -> None:
+    """Scripts and others' images turn variables into flags, such as VLLM_ARGS or, `by_name`, MAX_MODEL_LEN."""
+    given = flags_in(" ".join(server.words))
+    for name, value in server.environment.items():
+        named = re.sub(r"^(sm-)?vllm-|^option-", "", name.lower().replace("_", "-"))
+        held = [named] if by_name and named in KNOWN and _ONLY_VLLMS.search(named) else flags_in(value)
+        for flag in (flag for flag in held if flag not in given):
+            raise InputError(f"{name} holds --{flag}, which no pasted command uses. {_INSTEAD}")
 
 
 def _servers(commands: list[Command]) -> Iterator[_Server]:
@@ -193,9 +207,8 @@ def _servers(commands: list[Command]) -> Iterator[_Server]:
         if place and command.image is None and FLAG.match(command.words[0]):
             raise _parted(command.words[0])
         for server in _started_by(command):
-            following = commands[place + 1].words if command.image is None and commands[place + 1 :] else []
-            if following and not _PROGRAM.fullmatch(following[0]) and (lost := _ONLY_VLLMS.search(" ".join(following))):
-                raise _parted(f"--{next(iter(flags_in(' '.join(following))), lost[0])}")
+            if command.image is None and commands[place + 1 :]:
+                _refuse_lost_line(commands[place + 1].words)
             yield server._replace(version=server.version or version)
 
 
@@ -241,14 +254,10 @@ def _has_only_arguments(command: Command) -> bool:
 
 
 def _image_server(command: Command) -> _Server:
-    """Others' images turn variables, such as MAX_MODEL_LEN, into flags, each in its own way."""
-    words, given = command.words, flags_in(" ".join(command.words))
-    for name in command.environment if "vllm/vllm-openai" not in (command.image or "") else ():
-        flag = re.sub(r"^(sm-)?vllm-|^option-", "", name.lower().replace("_", "-"))
-        if _ONLY_VLLMS.search(flag) and flag in KNOWN and flag not in given:
-            raise InputError(f"The image may turn {name} into a flag, which the pasted text does not show. {_INSTEAD}")
-    version = named_version(command.image or "")
-    return _Server(words[words[:1] == ["serve"] :], dict(command.environment), version, is_whole=bool(command.image))
+    words, image = command.words, command.image or ""
+    server = _Server(words[words[:1] == ["serve"] :], dict(command.environment), named_version(image), bool(image))
+    _refuse_unused_variables(server, by_name="vllm/vllm-openai" not in image)
+    return server
 
 
 def _only_flags(commands: list[Command]) -> _Server:
@@ -263,7 +272,9 @@ def _only_flags(commands: list[Command]) -> _Server:
     if not _has_only_arguments(command._replace(words=words)):
         program = spelt_out(Path(words[0]).name) if _PROGRAM.fullmatch(words[0]) else "entry point"
         raise InputError(f"The pasted {program} command does not start vLLM itself. {_INSTEAD}")
-    if others and not (command.image is None and any(map(FLAG.match, words))):
+    if others and not (command.image is None and flags_in(" ".join(words))):
+        last = [word for word in others[-1].words if word not in ("exec", "eval", "nohup")]
+        _refuse_unknown_words(["", *last[:1]])
         raise InputError(f"The pasted text does not start vLLM. {_INSTEAD}")
     if command.image is not None:
         if not words and len(commands[0].words) < 2:
@@ -271,6 +282,14 @@ def _only_flags(commands: list[Command]) -> _Server:
         return _image_server(command)
     environment = {**command.environment, **assignments(command.words[:start])}
     return _Server(words[words[:1] == ["serve"] :], environment, is_whole=False)
+
+
+def _refuse_lost_line(words: list[str]) -> None:
+    """The line after the server's command, where the one before it lacks its backslash."""
+    if UNKNOWN.fullmatch(words[0]) and _SUGGESTS_FLAGS.search(spelt_out(words[0])):
+        _refuse_unknown_words(["", words[0]])
+    for flag in () if _PROGRAM.fullmatch(words[0]) else filter(_ONLY_VLLMS.search, flags_in(" ".join(words))):
+        raise _parted(f"--{flag}")
 
 
 def _parted(flag: str) -> InputError:
@@ -317,8 +336,8 @@ def _refuse_unknown_words(words: list[str]) -> None:
         before = word.partition("=")[0] if FLAG.match(word) else words[place - 1] if place else "--model"
         flag = long_name(before)[0] if _takes_value(before) and not UNKNOWN.search(before) else ""
         is_placeholder = _NAMES_A_MODEL.fullmatch(spelt_out(word)) or not UNKNOWN.search(word.rpartition("/")[2])
-        is_replaced = last.get(flag, 0) > place and (place or not re.search("(?i)arg|flag|opt|[@*]", names[0]))
-        if is_replaced or _CHANGES_NO_FIGURE.fullmatch(flag) or (flag == "model" and is_placeholder):
+        is_idle = last.get(flag, 0) > place or _CHANGES_NO_FIGURE.fullmatch(flag)
+        if (is_idle or (flag == "model" and is_placeholder)) and not any(map(_SUGGESTS_FLAGS.search, names)):
             continue
         where = f"in the value of --{flag}" if flag and place else "among the flags"
         raise InputError(
@@ -349,6 +368,8 @@ def _after_docker(words: list[str]) -> int:
 def _inside_container(command: Command) -> Command:
     """What follows the image in a `docker run`, with only the variables that the container is handed."""
     words = command.words
+    if sif := next((place for place, word in enumerate(words) if word.endswith(".sif") and "run" in words[:place]), 0):
+        return Command(words[sif + 1 :], {**command.environment, **assignments(words[:sif])}, words[sif])  # Apptainer
     if not (start := _after_docker(words)) or words[0] == "echo":
         return command
     variables: list[str] = []
