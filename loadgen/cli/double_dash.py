@@ -47,7 +47,7 @@ def _check_before(words: list[str], options: set[str]) -> None:
         if spelling not in options and meaning and meaning[0] not in _MEANT_FOR_THE_CLIENT:
             raise InputError(f"{spelling} is a flag of vLLM. Put vLLM's flags last, after a `--` of its own.")
     for previous, word in pairwise(["", *words]):
-        is_several = re.match(r"-[^\s=]*\s", word) or ("\n" in word and not previous.startswith("--acceptance"))
+        is_several = re.match(r"-[^\s=]*\s", word) or ("\n" in word and "--acceptance" not in previous + _name(word))
         if is_several or (previous == "--model" and re.search(r"\s--\w", word)):
             raise InputError("Pasted text stands among loadgen's options. Put it last, after a `--` of its own.")
 

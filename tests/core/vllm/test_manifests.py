@@ -78,7 +78,7 @@ READ = {
     "another container first": f"docker run -d redis\ndocker run -v $(pwd):/m $IMAGE org/m {FLAGS}\ndocker logs -f llm",
     "no backslashes": "vllm serve\n  org/m\n  --max-model-len\n  8192\n\n  # few\n  --max-num-seqs 3\necho started",
     "Apptainer": f"srun apptainer run --nv ~/vllm.sif --model org/m {FLAGS}",
-    "a later stage": f'FROM a AS b\nCMD ["-tp", "2"]\nFROM c\nENTRYPOINT {json.dumps(f"vllm serve org/m {FLAGS}".split())}',
+    "a later stage": f'FROM a\nCMD ["-tp"]\nFROM c\nENTRYPOINT {json.dumps(f"vllm serve org/m {FLAGS}".split())}',
     "over ssh": f"ssh gpu '{SERVE} --max-num-seqs 3'",
     "PowerShell": f'$env:HF_TOKEN = "{KEY}"\ndocker run `\n -v ${{PWD}}:/m `\n vllm/vllm-openai org/m `\n {FLAGS}',
     "cmd": f"docker run ^\n vllm/vllm-openai ^\n org/m {FLAGS}",
