@@ -33,7 +33,7 @@ _PUBLIC_PAGES = re.compile(r"https://(?:docs\.vllm\.ai|github\.com|huggingface\.
 
 
 def mask_text(text: str, known: Iterable[str] = ()) -> str:
-    """Mask `--api-key X`, `HF_TOKEN=X`, `"password": "X"`, `Bearer X`, a URL's user, path and query, and each known secret."""
+    """Mask `--api-key X`, `HF_TOKEN=X`, `"password": "X"`, `Bearer X`, a URL's own parts, and each known secret."""
     for secret in sorted(filter(None, known), key=len, reverse=True):
         text = text.replace(secret, MASK)
     text = _URL.sub(_masked_url, _URL_USER.sub(MASK, text))

@@ -26,7 +26,7 @@ class ReplyLimit(NamedTuple):
 
 class Logged(NamedTuple):
     api: str  # through which the log's agent called its model
-    prompt: bytes | None  # as JSON in that API's own fields, where the log has each request whole
+    prompt: bytes  # as JSON in that API's own fields, as far as the log has them and they are to stay
 
 
 class Request(Struct, kw_only=True):

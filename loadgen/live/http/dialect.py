@@ -10,7 +10,7 @@ from msgspec import structs
 
 from loadgen.live.http.client import Client, Exchange
 from loadgen.live.settings import Sampling
-from loadgen.workload.apis import APIS, CHAT
+from loadgen.workload.apis import APIS, CHAT, HISTORY_FIELDS
 from loadgen.workload.apis.replies import without
 from loadgen.workload.conversation import Reply, ReplyLimit, Request
 from loadgen.workload.messages import Message
@@ -47,15 +47,12 @@ class Dialect:
 
     def body(self, request: Request, max_tokens: int | None = None) -> dict[str, Any]:
         """A logged prompt goes as it was logged, where it is for this API and the run need not change it."""
-        changed = self.salt_in_prompt or self.sampling.strict_tools
-        logged = request.logged.prompt if request.logged and request.logged.api == self.api and not changed else None
-        body = self.chat_body(structs.replace(request, messages=()) if logged else request)
-        body = APIS[self.api].from_chat(body | {"max_tokens": max_tokens} if max_tokens else body)
-        if logged:
-            body |= json.loads(logged)
-            if not (request.tools and body.get("tools")):
-                body = without(body, "tools", "tool_choice")
-        return body
+        logged, changed = request.logged, self.salt_in_prompt or self.sampling.strict_tools
+        own = json.loads(logged.prompt) if logged and logged.api == self.api and not changed else {}
+        whole = not own.keys().isdisjoint(HISTORY_FIELDS)
+        body = self.chat_body(structs.replace(request, messages=()) if whole else request)
+        body = APIS[self.api].from_chat(body | {"max_tokens": max_tokens} if max_tokens else body) | own
+        return without(body, "tools", "tool_choice") if own and not (request.tools and body.get("tools")) else body
 
     def chat_body(self, request: Request) -> dict[str, Any]:
         body: dict[str, Any] = {

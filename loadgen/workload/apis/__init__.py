@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from loadgen.workload.apis import anthropic, chat, responses
 from loadgen.workload.apis.replies import Json, ReplyReader, ReplyWriter
 
+HISTORY_FIELDS = ("messages", "input")  # of a request; the system prompt and the tools may stand beside them
+
 
 class Api(NamedTuple):
     name: str

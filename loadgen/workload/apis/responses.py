@@ -193,7 +193,10 @@ def own_prompt(body: Json) -> Json:
 def from_chat(body: Json) -> Json:
     own = without(body, "messages", "max_tokens", "stream_options", "return_token_ids")
     own |= {"max_output_tokens": body["max_tokens"], "store": False}
-    own["input"] = [item for place, message in enumerate(body["messages"]) for item in _items(message, place)]
+    messages = list(body["messages"])
+    if len(messages) > 1 and messages[0]["role"] == "system":
+        own["instructions"] = text_in(messages.pop(0).get("content"))
+    own["input"] = [item for place, message in enumerate(messages) for item in _items(message, place)]
     if "tools" in body:
         own["tools"] = [{"type": "function", **tool["function"]} for tool in body["tools"]]
     if body.get("return_token_ids"):  # it returns none, so this is the only way to see a first token that is special

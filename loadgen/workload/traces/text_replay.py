@@ -1,10 +1,12 @@
 """A trace with text, sent as it was recorded. The model's replies are dropped, and no tool is ever run."""
 
+from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import accumulate
 from random import Random
 
+import msgspec
 from msgspec.structs import replace
 
 from loadgen.core.shape import (
@@ -17,7 +19,10 @@ from loadgen.core.shape import (
     first_tokens,
     shared_tokens,
 )
-from loadgen.workload.conversation import Conversation, Ending, Reply, ReplyLimit, Request, Subagent
+from loadgen.core.warnings import Caveat, Kind
+from loadgen.workload.apis import CHAT, HISTORY_FIELDS
+from loadgen.workload.apis.replies import without
+from loadgen.workload.conversation import Conversation, Ending, Logged, Reply, ReplyLimit, Request, Subagent
 from loadgen.workload.load import Load
 from loadgen.workload.messages import Message
 from loadgen.workload.plain import filler
@@ -44,6 +49,11 @@ class TextWorkload(ReplayWorkload):
         self.kind = "natural" if load.natural else "trace"
         longest = max(step.output.tokens for shape in shapes for step in shape.all_steps)
         self._room = REPLY_ROOM * longest if load.natural else None
+        apis = Counter(step.call.api or CHAT.name for dialogue in self._dialogues for step in dialogue.calls)
+        [(self._api, _)] = apis.most_common(1)
+        if len(apis) > 1:
+            mixed = f"The log mixes APIs ({', '.join(f'{count:,} {api}' for api, count in apis.most_common())})"
+            self.warnings.append(Caveat(Kind.MENDED_INPUT, f"{mixed}, and a run sends all its requests through one."))
 
     def fit(self, context: int | None, scale: float = 1.0) -> None:
         """A reply that is not forced needs room for its whole limit."""
@@ -53,11 +63,13 @@ class TextWorkload(ReplayWorkload):
         self.context = context and int(COUNTING_SLACK * context / max(1.0, scale))
 
     def converse(self, number: int, shape: TaskShape) -> Conversation:
-        return TextConversation(self._dialogues[number], shape, self._ruler, self._room)
+        return TextConversation(self._dialogues[number], shape, self._ruler, self._room, self._api)
 
 
 class TextConversation:
-    def __init__(self, dialogue: Dialogue, shape: TaskShape, ruler: Ruler, room: int | None, number: int = 0) -> None:
+    def __init__(
+        self, dialogue: Dialogue, shape: TaskShape, ruler: Ruler, room: int | None, api: str, number: int = 0
+    ) -> None:
         """With `room` for them, replies are the model's own. Without it, they are forced to the recorded lengths."""
         self.family = shape.family
         self._dialogue = dialogue
@@ -65,7 +77,13 @@ class TextConversation:
         self._shape = shape
         self._ruler = ruler
         self._room = room
+        self._api = api
         self._index = 0
+        # A history in the log's own form and one that was translated may differ, so a conversation keeps to one.
+        self._as_logged = all(step.own_prompt and step.call.api == api for step in dialogue.calls) and not any(
+            step.role == "compaction" or (step.origin and (step.origin.tag or step.origin.summary_step is not None))
+            for step in shape.steps
+        )
 
     def begin(self) -> Request:
         return self._request(shared=None)
@@ -111,6 +129,7 @@ class TextConversation:
         return Request(
             messages=messages,
             tools=tools,
+            logged=self._logged(call),
             forced_tokens=max(1, step.output.tokens) if room is None else None,
             limit=None if room is None else ReplyLimit(call.max_tokens or room, bool(call.max_tokens)),
             role=step.role,
@@ -120,11 +139,15 @@ class TextConversation:
             subagents=list(map(self._start, awaited, step.subagents)),
         )
 
+    def _logged(self, call: DigestedCall) -> Logged:
+        own = call.own_prompt if call.own_prompt and call.call.api == self._api else {}
+        return Logged(self._api, msgspec.json.encode(own if self._as_logged else without(own, *HISTORY_FIELDS)))
+
     def _start(self, dialogue: Dialogue, steps: tuple[StepShape, ...]) -> Subagent:
         number = self._last_number + 1
         self._last_number += sum(1 for _ in conversations(steps))
         shape = replace(self._shape, steps=steps)
-        return Subagent(number, TextConversation(dialogue, shape, self._ruler, self._room, number))
+        return Subagent(number, TextConversation(dialogue, shape, self._ruler, self._room, self._api, number))
 
 
 def _summarised(messages: list[Message], then: DigestedCall, origin: Origin) -> list[Message]:
