@@ -78,7 +78,7 @@ def _add_lengths(
     if len(earlier) == 1 and not turn.context_mode and ids and (first := (earlier[0][0].hash_ids or [])[:-1]):
         turn.context_mode = "message_array" if ids[: len(first)] == first else ""
         notes.add(_WHOLE, record.where, times=bool(turn.context_mode))
-    if not earlier or "message_array" in (earlier[1][0] if earlier[1:] else turn).context_mode:
+    if not earlier or "message_array" in (earlier[1][0] if len(earlier) > 1 else turn).context_mode:
         call.hashed = scope.prompt(ids, tokens, name, record) if ids else None
         return
     opening, (before, previous) = earlier[0][1], earlier[-1]
@@ -87,7 +87,7 @@ def _add_lengths(
     tokens += (previous.usage.prompt_tokens or 0) + before.output_length
     call.usage = CallUsage(record.read(Tokens, tokens), turn.output_length)
     if opening.hashed:
-        name = previous.hashed[-1].id if earlier[1:] and previous.hashed else name
+        name = previous.hashed[-1].id if len(earlier) > 1 and previous.hashed else name
         call.hashed = (*opening.hashed, Segment(name, tokens - (opening.usage.prompt_tokens or 0)))
 
 
