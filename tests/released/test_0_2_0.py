@@ -60,6 +60,11 @@ def test_its_scenario_gives_the_caches_that_it_gave(command):
         assert now["arms"][name]["kv_cache_tokens"] == arm["kv_cache_tokens"]
 
 
+def test_a_plan_warns_that_its_profile_never_saw_the_model(command):
+    asked = "--model qwen3-8b --profile profile.json --limit 10 --agents 2 --speculation none --out new"
+    assert "The profile never saw" in command("plan", *asked.split()).err
+
+
 def test_a_profile_of_format_2_predicts_what_it_did_within_a_tenth(command):
     load = "--model qwen3.5-27b-int4 --profile profile.json --scripted --limit 8 --seeds 1 --vllm-version 0.32"
     flags = "--max-model-len 8192 --max-num-seqs 16 --mamba-ssm-cache-dtype bfloat16 --num-gpu-blocks-override 104"

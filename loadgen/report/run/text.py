@@ -134,7 +134,7 @@ def _tasks(summary: Summary) -> str:
     if summary.solved_basis:
         basis = {"graded": "", "assumed": " (assumed)", "carried_over": " (at a measured run's rate)"}
         parts.append(f"{whole(summary.solved)} solved{basis[summary.solved_basis]}")
-    elif (summary.tasks and summary.workload != "plain") or (summary.tasks and summary.workload != "plain"):
+    elif summary.tasks and summary.workload != "plain":
         parts.append("not graded")
     lost = {"errored": summary.errored, "too long": summary.too_long, "unfinished": summary.unfinished}
     return ", ".join(parts + [f"{count:,} {name}" for name, count in lost.items() if count])

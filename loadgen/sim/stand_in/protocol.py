@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from loadgen.core.records import Count, Positive
-from loadgen.core.vllm.releases.release import ApiRules
+from loadgen.core.vllm.releases.rules import ApiRules
 from loadgen.workload.apis import MESSAGES, RESPONSES, Api
 from loadgen.workload.apis.replies import ChatMessage, Json, StreamOptions, as_text, text_in, texts_in
 from loadgen.workload.messages import Message
