@@ -94,8 +94,10 @@ def records_in(file: TextIO, path: Path, start: str = "") -> Iterator[Record]:
     text, at, line, first, name = start, 0, 1, True, str(path)
     item: int | None = None  # counts the records of an array, which may all stand on one line
     while True:
-        gap = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
-        at, line = gap, line + text.count("\n", at, gap)
+        if text.startswith("\n{", at):
+            at, line = at + 1, line + 1
+        elif gap := _BETWEEN_RECORDS.match(text, at):
+            at, line = gap.end(), line + text.count("\n", at, gap.end())
         if at == len(text):
             at = 0
             if text := file.read(CHUNK_CHARS):
@@ -113,14 +115,19 @@ def records_in(file: TextIO, path: Path, start: str = "") -> Iterator[Record]:
                 raise InputError(f"{where}: the record is cut short or is not JSON. Mend or remove it.")
             text, at = text[at:] + more, 0
         fields, end = whole
-        if end - at > MAX_RECORD_CHARS:
-            raise too_long(where)
-        if text.count("{", at, end) + text.count("[", at, end) > MAX_DEPTH and _deeper_than(MAX_DEPTH, fields):
-            raise _too_deep(where)
+        if end - at > MAX_DEPTH:
+            _check_size(fields, text[at:end], where)
         yield Record(fields, where, end - at, first)
         at, line, first = end, line + text.count("\n", at, end), False
     if item is not None:
         raise InputError(f"{name}, line {line}: the file ends inside an array, so it was cut short. Copy it again.")
+
+
+def _check_size(fields: dict[str, Any], text: str, where: str) -> None:
+    if len(text) > MAX_RECORD_CHARS:
+        raise too_long(where)
+    if text.count("{") + text.count("[") > MAX_DEPTH and _deeper_than(MAX_DEPTH, fields):
+        raise _too_deep(where)
 
 
 def _whole_line(text: str, at: int) -> tuple[dict[str, Any], int] | None:
@@ -173,14 +180,13 @@ def unquoted(value: Any) -> Any:
 
 def found(value: object, *paths: str) -> Any:
     """What stands at the first of these dotted paths that leads anywhere."""
+    if not isinstance(value, dict):
+        return None
     for path in paths:
-        inner = value
-        for key in path.split("."):
-            if not isinstance(inner, dict):
-                break
-            inner = unquoted(inner.get(key))
-        else:
-            if inner not in (None, "", {}, []):
+        key, _, rest = path.partition(".")
+        if (inner := value.get(key)) is not None:
+            inner = found(unquoted(inner), rest) if rest else unquoted(inner)
+            if inner or isinstance(inner, int | float):
                 return inner
     return None
 

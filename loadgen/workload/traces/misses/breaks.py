@@ -111,6 +111,8 @@ def _rewrite(before: Digest, after: Digest | None, *, shorter: bool) -> Reason:
 
 
 def _first_difference(ours: Sequence[Digest], theirs: Sequence[Digest]) -> int | None:
+    if ours == theirs:
+        return None
     for index, (one, other) in enumerate(zip_longest(ours, theirs)):
         if one is not other and (one is None or other is None or one.pieces != other.pieces):
             return index

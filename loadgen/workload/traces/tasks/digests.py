@@ -5,6 +5,7 @@ import re
 from array import array
 from collections.abc import Iterable, Sequence
 from math import inf
+from operator import attrgetter
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -90,7 +91,7 @@ class DigestedCall(Struct, gc=False):
 
     @property
     def request_key(self) -> int:
-        return hash(tuple(message.key for message in self.messages))
+        return hash(tuple(map(attrgetter("key"), self.messages)))
 
     def drop_text(self) -> None:
         self.messages = ()

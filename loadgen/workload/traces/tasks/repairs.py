@@ -201,10 +201,10 @@ def without_probes(conversations: list[list[DigestedCall]], notes: Notes) -> lis
 
 def _probe_key(steps: Sequence[DigestedCall]) -> int | None:
     """The same for conversations that only ever send the same short request."""
-    first = steps[0]
-    tokens = first.call.usage.prompt_tokens or first.counted_tokens
-    short = tokens <= PROBE_TOKENS if first.messages else tokens + (first.output_tokens or 0) <= BARE_PROBE_TOKENS
-    if not short or first.tools or first.call.hashed or first.last_reply is not None:
+    first, tokens = steps[0], steps[0].call.usage.prompt_tokens
+    if first.tools or first.call.hashed or any(step.messages != first.messages for step in steps):
         return None
-    keys = {step.request_key if step.messages else step.call.usage.prompt_tokens or 0 for step in steps}
-    return keys.pop() if len(keys) == 1 else None
+    if first.messages:
+        return first.request_key if (tokens or first.counted_tokens) <= PROBE_TOKENS and not first.last_reply else None
+    short = (tokens or 0) + (first.output_tokens or 0) <= BARE_PROBE_TOKENS
+    return tokens if short and all(step.call.usage.prompt_tokens == tokens for step in steps) else None

@@ -22,8 +22,8 @@ from loadgen.workload.traces.misses.breaks import (
 from loadgen.workload.traces.misses.diagnosis import MissTally
 from loadgen.workload.traces.misses.server import Visit, suspect_between
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.tasks.digests import DigestedCall
-from loadgen.workload.traces.tasks.prefix_tree import PrefixTree
+from loadgen.workload.traces.tasks.digests import Digest, DigestedCall
+from loadgen.workload.traces.tasks.prefix_tree import Position, PrefixTree
 
 RECENT_STEPS = 8
 MOST_OPENINGS = 1000
@@ -69,6 +69,8 @@ class Course:
         self.keeps_salt = keeps_salt  # a salt that lasts for a conversation sets users apart on purpose
         self.text_tells = True  # until a prompt shrinks while its text grows: then it was cut out of the log's sight
         self.opening: Prompt | None = None  # what it shares without text; by default, its whole first hit
+        self.place: Position | None = None  # where its latest text ends
+        self.counted = 0  # that text, by our own count
         self.steps = 0
         self.recent = deque[_Shaped](maxlen=RECENT_STEPS)
 
@@ -106,8 +108,8 @@ class Shaper:
         return StepShape(shaped.mended, output, delay_s, max_tokens=step.max_tokens)
 
     def _of_text(self, step: DigestedCall, name: str, previous: _Shaped | None, course: Course) -> _Reuse | None:
-        prompt, known, counted = self._place(step, name, previous)
-        tokens = tokens_in(prompt)
+        prompt, known = self._place(step, name, previous, course)
+        tokens, counted = tokens_in(prompt), course.counted
         if (
             previous
             and tokens < previous.tokens <= known
@@ -135,29 +137,30 @@ class Shaper:
         breaks = [found._replace(tokens=round(scale * found.tokens)) for found in breaks]
         return _Reuse(prompt, earlier, known, min(old, earlier.tokens, tokens - 1), breaks)
 
-    def _place(self, step: DigestedCall, name: str, previous: _Shaped | None) -> tuple[Prompt, int, int]:
-        """The prompt, its tokens that were sent before, and our own count. New text takes up the recorded rest."""
-        pieces, sizes = (array("q", [hash(step.salt)]), array("I", [0])) if step.salt else (array("q"), array("I"))
-        recorded, media = step.call.usage.prompt_tokens, 0
-        for digest in (step.tools, *step.messages) if step.tools else step.messages:
-            pieces += digest.pieces
-            sizes += digest.tokens
-            if digest.media and recorded:
-                sizes[-1 - digest.media : -1] = array("I", [MEDIA_TOKENS] * digest.media)
-                media += digest.media
-        pieces.append(hash(REPLY_HEADER))
-        sizes.append(REPLY_HEADER_TOKENS)
-        start, count = self._tree.follow(self._root, pieces)
-        known = tokens_in(start.prompt())
+    def _place(self, step: DigestedCall, name: str, previous: _Shaped | None, course: Course) -> tuple[Prompt, int]:
+        """The prompt, and its tokens that were sent before. New text takes up the recorded rest."""
+        recorded = step.call.usage.prompt_tokens
+        if previous and course.place and (added := _added_messages(previous.step, step)):
+            pieces, sizes, counted = _pieces(added, weighs_media=bool(recorded))
+            del pieces[0], sizes[0]  # the reply's header, with which the previous prompt ended
+            start, course.counted = course.place, course.counted + counted - REPLY_HEADER_TOKENS
+        else:
+            digests = (step.tools, *step.messages) if step.tools else step.messages
+            start, (pieces, sizes, course.counted) = self._root, _pieces(digests, weighs_media=bool(recorded))
+            if step.salt:
+                pieces.insert(0, hash(step.salt))
+                sizes.insert(0, 0)
+        start, count = self._tree.follow(start, pieces)
+        known, new = tokens_in(start.prompt()), sum(sizes[count:])
         ends: Iterable[int] = accumulate(sizes[count:])
-        if recorded and (new := sum(sizes[count:])):
+        if recorded and new:
             ends = [round(end * max(0, recorded - known) / new) for end in ends]
-        tokens = recorded or known + sum(sizes[count:])
-        holds_reply = previous and known == previous.tokens and self._holds_reply(previous, step, tokens)
-        reply = previous.output if previous and holds_reply else None
-        prompt = self._tree.grow(start, pieces[count:], ends, reply.id if reply else None).prompt()
-        prompt = first_tokens((*prompt, Segment(name, recorded)), recorded) if recorded else prompt
-        return prompt, known + (reply.tokens if reply else 0), sum(sizes) - MEDIA_TOKENS * media
+        reply = None
+        if previous and known == previous.tokens and self._holds_reply(previous, step, recorded or known + new):
+            reply, known = previous.output.id, known + previous.output.tokens
+        course.place = self._tree.grow(start, pieces[count:], ends, reply)
+        prompt = course.place.prompt()
+        return first_tokens((*prompt, Segment(name, recorded)), recorded) if recorded else prompt, known
 
     def _holds_reply(self, earlier: _Shaped, step: DigestedCall, tokens: int) -> bool:
         """Whether a prompt that extends an earlier one goes on with the very tokens that the server generated for it.
@@ -263,6 +266,28 @@ class Shaper:
                 return round(max(0.0, now - then), 6)
         self._notes.add(_NO_TIME)
         return 0.0
+
+
+def _added_messages(earlier: DigestedCall, later: DigestedCall) -> Sequence[Digest]:
+    """Those of a prompt that only goes on with a reply. Placing no more than them keeps a long conversation quick."""
+    held = len(earlier.messages)
+    same = held and (earlier.salt, earlier.tools, earlier.messages) == (later.salt, later.tools, later.messages[:held])
+    added = later.messages[held:] if same else ()
+    return added if added and added[0].role == "assistant" else ()
+
+
+def _pieces(digests: Iterable[Digest], *, weighs_media: bool) -> "tuple[array[int], array[int], int]":
+    """Up to the header of the next reply: their hashes, their weights, and our own count of them all."""
+    pieces, sizes, media = array("q"), array("I"), 0
+    for digest in digests:
+        pieces += digest.pieces
+        sizes += digest.tokens
+        if digest.media and weighs_media:
+            sizes[-1 - digest.media : -1] = array("I", [MEDIA_TOKENS] * digest.media)
+            media += digest.media
+    pieces.append(hash(REPLY_HEADER))
+    sizes.append(REPLY_HEADER_TOKENS)
+    return pieces, sizes, sum(sizes) - MEDIA_TOKENS * media
 
 
 def _of_hashes(prompt: Prompt, previous: _Shaped | None) -> _Reuse:
