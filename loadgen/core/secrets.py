@@ -15,6 +15,12 @@ _ASSIGNMENT = re.compile(
     re.IGNORECASE,
 )
 _FLAG_AND_VALUES = re.compile(rf"""((?<!\S)--{_NAME})(?:[ \t]+(?:"[^"]*"|'[^']*'|[^\s"'&|;<>-][^\s"';]*))+""", re.I)
+_NEXT_ITEM = re.compile(  # in a list of words, in Kubernetes' `env`, and after a Dockerfile's ENV
+    rf"""((?<![\w-])(?:--{_NAME}(?:["'],\s*|["']?\s*\n\s*- |, (?=\S*\d))|(?-i:ENV) +{_NAME} +"""
+    rf"""|name["']?: *["']?{_NAME}["',\s]+value["']?: *))"""
+    r"""("[^"]*"|'[^']*'|[^\s"',\]}-][^\s,\]}]*)""",
+    re.IGNORECASE,
+)
 _CREDENTIAL = re.compile(r"\b(Bearer|Basic) +(?![a-z]+\b(?![-.~+/=]\w))[\w.~+/=-]{8,}")
 _ISSUED_KEY = re.compile(r"(?<![\w/.-])(?:hf_[A-Za-z\d]{16}|sk-[\w-]{12}|gh[ps]_\w{16})[\w-]*")
 _URL_USER = re.compile(r"(?:(?<=://)|(?<=url: ))[^/\s]+(?=@)")
@@ -38,6 +44,7 @@ def mask_text(text: str, known: Iterable[str] = ()) -> str:
         text = text.replace(secret, MASK)
     text = _URL.sub(_masked_url, _URL_USER.sub(MASK, text))
     text = _CREDENTIAL.sub(rf"\1 {MASK}", _FLAG_AND_VALUES.sub(rf"\1 {MASK}", text))
+    text = _NEXT_ITEM.sub(_masked_assignment, text)
     return _ISSUED_KEY.sub(MASK, _ASSIGNMENT.sub(_masked_assignment, text))
 
 

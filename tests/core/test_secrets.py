@@ -8,6 +8,13 @@ from loadgen.core.secrets import mask_arguments, mask_text, mask_values
     [
         "vllm serve m --api-key s3cr3t-one s3cr3t-two --port 1",
         "HF_TOKEN=s3cr3t vllm serve",
+        '["--api-key", "s3cr3t"]',
+        "args: [--api-key, s3cr3t]",
+        "args:\n  - --hf-token\n  - s3cr3t",
+        "env:\n  - name: HF_TOKEN\n    value: s3cr3t",
+        '{"name": "VLLM_API_KEY", "value": "s3cr3t"}',
+        "ENV HF_TOKEN s3cr3t",
+        "cannot load hf_s3cr3tAAAAAAAAAAAAAAAA",
         '{"password": "a s3cr3t"}',
         "https://me:s3cr3t@host/v1",
         "https://host/v1?api-key=s3cr3t&x=1",
