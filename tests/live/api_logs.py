@@ -2,7 +2,7 @@
 
 import json
 
-RULES = "You look after the scripts of a seed library. Read a file before you change it, and say what you checked."
+RULES = "You look after a seed library. Read a file before you change it, and say what you checked. " * 3
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 IMAGE = "iVBORw0KGgo="
 

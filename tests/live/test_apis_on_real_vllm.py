@@ -47,9 +47,11 @@ def test_forced_lengths_through_messages_are_refused(url, tmp_path):
         loadgen.run(url, loadgen.Load(trace=write_log(tmp_path, "messages"), limit=1), out=tmp_path / "run")
 
 
-@pytest.mark.parametrize(("api", "choice"), [("messages", "any"), ("responses", "required")])
-def test_the_models_own_calls_are_run_and_sent_back(url, tmp_path, api, choice):
-    calling = ["--extra-body", json.dumps({"tool_choice": choice}), "--max-steps", "2", "--max-tokens", "64"]
-    summary, _ = run_and_count(url, tmp_path / "run", "--api", api, "--tasks", FAMILY, *ONCE, *calling)
-    assert (summary["api"], summary["steps"], summary["reuse"]["full"]) == (api, 2, 1)
-    assert summary["tool_calls"] > summary["bad_tool_calls"]
+def test_a_greedy_model_makes_the_same_calls_through_each_api(url, tmp_path):
+    def work(api):
+        calling = ["--extra-body", '{"tool_choice":"required"}', "--max-steps", "2", "--max-tokens", "24"]
+        summary, steps = run_and_count(url, tmp_path / api, "--api", api, "--tasks", FAMILY, *ONCE, *calling)
+        assert (summary["api"], summary["steps"], summary["tool_calls"], summary["reuse"]["full"]) == (api, 2, 2, 1)
+        return [[step[name] for name in ("prompt_tokens", "cached_tokens", "output_tokens")] for step in steps]
+
+    assert work("messages") == work("chat") == work("responses")

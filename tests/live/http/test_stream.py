@@ -9,7 +9,7 @@ import pytest
 
 from loadgen.live.http.failure import RequestFailure, reply_failure
 from loadgen.live.http.read_timing import as_one_chunk
-from loadgen.workload.apis import chat, replies
+from loadgen.workload.apis import APIS, replies
 from tests.mock_vllm import DONE, event
 
 CUT_SHORT = (Path(__file__).parent / "tool-call-cut-short.sse").read_bytes()  # from vLLM 0.32.0
@@ -38,8 +38,8 @@ FRAMINGS = {
 }
 
 
-def parse(*reads):
-    reader = chat.Reader()
+def parse(*reads, api="chat"):
+    reader = APIS[api].reader()
     try:
         for data in reads:
             reader.feed(data)
@@ -50,9 +50,9 @@ def parse(*reads):
     return reader.reply()
 
 
-def failure_of(*reads):
+def failure_of(*reads, api="chat"):
     with pytest.raises(RequestFailure) as raised:
-        parse(*reads)
+        parse(*reads, api=api)
     return raised.value
 
 
@@ -80,6 +80,35 @@ def test_a_real_tool_call_cut_short_is_a_reply_with_broken_arguments():
 def test_the_real_stream_cut_anywhere_before_its_finish_reason_is_a_failure():
     finished_at = CUT_SHORT.index(b"\n\n", CUT_SHORT.index(b'"length"'))
     assert {failure_of(CUT_SHORT[:cut]).kind for cut in (*range(0, finished_at, 97), finished_at + 1)} == {"cut_stream"}
+
+
+@pytest.mark.parametrize("api", ["messages", "responses"])
+def test_a_real_stream_of_another_api_split_anywhere_gives_its_reply_and_cut_short_a_failure(api):
+    data = (Path(__file__).parent / f"{api}-tool-call.sse").read_bytes()  # from vLLM 0.32.0
+    reply = parse(data, api=api)
+    assert [(call.name, json.loads(call.arguments)) for call in reply.calls] == [("weather", {"city": "Paris"})]
+    assert (reply.finish_reason, reply.prompt_tokens, reply.output_tokens, reply.cached_tokens) == ("length", 90, 40, 0)
+    assert all(parse(data[:cut], data[cut:], api=api) == reply for cut in range(0, len(data), 7))
+    assert parse(data.replace(b"\n", b"\r\n"), api=api) == reply
+    assert APIS[api].reader.last_event.search(data).start() == data.rindex(b"event: ")
+    assert failure_of(data[: len(data) // 2], api=api).kind == "cut_stream"
+
+
+@pytest.mark.parametrize(
+    ("api", "last"),
+    [
+        ("messages", {"type": "error", "error": {"type": "api_error", "message": "Out of memory"}}),
+        ("responses", {"type": "error", "message": "Out of memory"}),
+        ("responses", {"error": {"message": "Out of memory"}}),
+        (
+            "responses",
+            {"type": "response.failed", "response": {"status": "failed", "error": {"message": "Out of memory"}}},
+        ),
+    ],
+)
+def test_a_late_error_of_another_api_is_a_failure_in_the_servers_words(api, last):
+    failure = failure_of(f"data: {json.dumps(last)}\n\n".encode(), api=api)
+    assert (failure.kind, failure.message) == ("stream_error", "Out of memory")
 
 
 def test_parallel_calls_are_kept_apart_with_or_without_an_index():
