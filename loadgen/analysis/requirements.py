@@ -59,7 +59,8 @@ class Rule(NamedTuple):
 
 def read_rules(texts: Rules, *, why_no_baseline: str = "") -> list[Rule]:
     """Call it before any work, so that a slip costs no run."""
-    rules = [Rule.parse(text) for text in dict.fromkeys(listed(texts))]
+    given: list[str] = listed(texts)
+    rules = [Rule.parse(text) for text in dict.fromkeys(given)]
     for rule in rules:
         _check_key(rule.key)
         if rule.relative and why_no_baseline:
