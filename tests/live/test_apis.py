@@ -133,6 +133,18 @@ def test_the_logs_own_prompt_is_sent_less_what_vllm_would_refuse(server, tmp_pat
         assert sent["model"] == "mock" and sent["cache_salt"] and sent["min_tokens"] == 5
 
 
+@pytest.mark.parametrize(("api", "field"), [("messages", "messages"), ("responses", "input")])
+def test_in_a_window_each_turn_of_a_session_has_its_own_tag_and_the_logs_form(server, tmp_path, api, field):
+    answer_through(server, api)
+    run(server.url, tmp_path / "run", trace=write_log(tmp_path, api), limit=None, duration=0.5)
+    logged, tags = AGENTS[api](1)[field], set()
+    for opening, *later in (body[field] for body in server.seen if len(body[field]) == len(logged)):
+        tag, *parts = opening["content"]
+        assert (tag["type"], parts, later) == (parts[0]["type"], logged[0]["content"], logged[1:])
+        tags.add(tag["text"])
+    assert len(tags) > 1
+
+
 @pytest.mark.parametrize("api", OTHERS)
 def test_times_run_to_the_first_output_and_to_the_last_event(server, tmp_path, api):
     answer_through(server, api, pause_s=PAUSE_S)

@@ -7,6 +7,7 @@ from itertools import accumulate
 from random import Random
 
 import msgspec
+from msgspec import Raw
 from msgspec.structs import replace
 
 from loadgen.core.shape import (
@@ -81,8 +82,7 @@ class TextConversation:
         self._index = 0
         # A history in the log's own form and one that was translated may differ, so a conversation keeps to one.
         self._as_logged = all(step.own_prompt and step.call.api == api for step in dialogue.calls) and not any(
-            step.role == "compaction" or (step.origin and (step.origin.tag or step.origin.summary_step is not None))
-            for step in shape.steps
+            step.role == "compaction" or (step.origin and step.origin.summary_step is not None) for step in shape.steps
         )
 
     def begin(self) -> Request:
@@ -129,7 +129,7 @@ class TextConversation:
         return Request(
             messages=messages,
             tools=tools,
-            logged=self._logged(call),
+            logged=self._logged(call, origin.tag),
             forced_tokens=max(1, step.output.tokens) if room is None else None,
             limit=None if room is None else ReplyLimit(call.max_tokens or room, bool(call.max_tokens)),
             role=step.role,
@@ -139,15 +139,29 @@ class TextConversation:
             subagents=list(map(self._start, awaited, step.subagents)),
         )
 
-    def _logged(self, call: DigestedCall) -> Logged:
-        own = call.own_prompt if call.own_prompt and call.call.api == self._api else {}
-        return Logged(self._api, msgspec.json.encode(own if self._as_logged else without(own, *HISTORY_FIELDS)))
+    def _logged(self, call: DigestedCall, tag: str) -> Logged:
+        own: Message = call.own_prompt if call.own_prompt and call.call.api == self._api else {}
+        if not self._as_logged:
+            own = without(own, *HISTORY_FIELDS)
+        elif tag:
+            own = own | {name: _tagged(own[name], tag) for name in HISTORY_FIELDS if name in own}
+        return Logged(self._api, msgspec.json.encode(own))
 
     def _start(self, dialogue: Dialogue, steps: tuple[StepShape, ...]) -> Subagent:
         number = self._last_number + 1
         self._last_number += sum(1 for _ in conversations(steps))
         shape = replace(self._shape, steps=steps)
         return Subagent(number, TextConversation(dialogue, shape, self._ruler, self._room, self._api, number))
+
+
+def _tagged(history: Raw | list[Raw], tag: str) -> object:
+    """A history in its own API's form, with the tag before the user's first words."""
+    if isinstance(history, Raw):
+        return f"[{tag}] {msgspec.json.decode(history)}"
+    for place, item in enumerate(map(msgspec.json.decode, history)):
+        if item.get("role") == "user":
+            return [*history[:place], _between(f"[{tag}] ", item, ""), *history[place + 1 :]]
+    return history
 
 
 def _summarised(messages: list[Message], then: DigestedCall, origin: Origin) -> list[Message]:
@@ -172,5 +186,6 @@ def _between(before: str, message: Message, after: str) -> Message:
     content = message.get("content") or ""
     if isinstance(content, str):
         return {**message, "content": before + content + after}
-    first, last = ([{"type": "text", "text": text}] if text else [] for text in (before, after))
+    kind = "input_text" if any(part.get("type") == "input_text" for part in content) else "text"
+    first, last = ([{"type": kind, "text": text}] if text else [] for text in (before, after))
     return {**message, "content": [*first, *content, *last]}
