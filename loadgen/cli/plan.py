@@ -104,7 +104,9 @@ def plan(
     ] = None,
     kwh_price: Annotated[float | None, _goal(metavar="PRICE", help="What a kWh costs, where you pay for it.")] = None,
     like: options.Like = None,
-    load: Load = group(Load, "Workload", without="agents natural plain prompt_tokens output_tokens duration max_steps"),
+    load: Load = group(
+        Load, "Workload", without="agents users think_time natural plain prompt_tokens output_tokens duration max_steps"
+    ),
     solve_rate: options.SolveRate = None,
 ) -> None:
     sweep = Sweep(

@@ -62,6 +62,7 @@ class TaskShape(Struct, frozen=True):
     family: str | int
     steps: tuple[StepShape, ...]
     arrival_s: float | None = None  # None: the task starts when an agent is free
+    recorded_waits: bool = False  # saved from a log, with pauses that --max-wait cuts
 
     @property
     def all_steps(self) -> list[StepShape]:

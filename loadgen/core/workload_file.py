@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from loadgen.core.errors import InputError
 from loadgen.core.records import Count, Seconds
@@ -38,6 +39,7 @@ class TaskLine(Struct, kw_only=True, omit_defaults=True):
     family: str | int
     prefix_tokens: Count | None = None
     scripted: bool = False
+    recorded_waits: bool = False
     arrival_s: Seconds | None = None
     steps: Annotated[list[StepLine], Meta(min_length=1)]
 
@@ -55,10 +57,14 @@ def shapes_of(lines: Iterable[tuple[str, TaskLine]]) -> list[TaskShape]:
             shapes[task] = TaskShape(task, line.family, _from_long(line.steps, str(task), where), line.arrival_s)
         else:
             raise InputError(f"{where}: a task needs `prefix_tokens` and each step `new_tokens`, or each `segments`.")
+        if line.recorded_waits:
+            shapes[task] = replace(shapes[task], recorded_waits=True)
     return [shapes[task] for task in sorted(shapes)]
 
 
 def line_of(shape: TaskShape) -> TaskLine:
+    if shape.recorded_waits:
+        return replace(line_of(replace(shape, recorded_waits=False)), recorded_waits=True)
     for scripted in (False, True):
         short = _to_short(shape, scripted)
         if short and _from_short(shape.task, short) == shape:

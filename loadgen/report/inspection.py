@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from loadgen.report.document import Block, Bullets, Document, Paragraph, Table
 from loadgen.report.units import counted, number, percent, seconds, whole
+from loadgen.workload.compaction import ContextCost
 from loadgen.workload.traces.inspection import Cure, Inspection
 from loadgen.workload.traces.misses.causes import MENDABLE
 
@@ -35,6 +36,18 @@ def _tables(found: Inspection) -> Iterator[Table]:
     yield Table("Steps and tokens", ("", "Median", "p95", "Most"), rows)
     needs = [(whole(n.agents) + " (scaled)" * n.scaled, whole(n.typical), whole(n.peak)) for n in found.kv_tokens]
     yield Table("The KV cache that it needs", ("Agents", "KV tokens, typical", "At the peak"), needs)
+    if found.shorter_contexts:
+        header = ("--max-model-len", "Tasks too long for it", "Compactions", "More prefill", "More output")
+        costs = [_cost(each, found) for each in found.shorter_contexts]
+        yield Table("What a shorter context would cost", header, costs)
+
+
+def _cost(cost: ContextCost, found: Inspection) -> tuple[str, ...]:
+    """Against the prefill that an ample cache leaves."""
+    prefill = found.prompt_tokens * (1 - (found.best_cached_fraction or 0))
+    tasks = whole(cost.tasks) + f" ({cost.too_long:,} even if compacted)" * bool(cost.too_long)
+    more = (cost.prompt_tokens / max(1, prefill), cost.output_tokens / max(1, found.output_tokens))
+    return whole(cost.context), tasks, whole(cost.compactions), *map(percent, more)
 
 
 def _needs(found: Inspection) -> Iterator[str]:

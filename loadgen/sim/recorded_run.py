@@ -91,6 +91,19 @@ class RecordedRun:
         completed = {task.task for task in self.run.tasks if task.outcome == "completed"}
         return [shape for shape in self.run.workload if shape.task in completed]
 
+    @property
+    def tasks_left_out(self) -> int:
+        return 0 if self.run.info.window else len(self.run.tasks) - len(self.tasks)
+
+    def filled_in(self, load: Load) -> Load:
+        """With the run's agents or people, unless `load` has its own."""
+        info = self.run.info
+        if load.agents or load.users or load.rate:
+            return load
+        users, think_time = (None if load.limit else info.settings.get(name) for name in ("users", "think_time"))
+        think_time = think_time if load.think_time is None else load.think_time
+        return replace(load, agents=None if users else info.agents, users=users, think_time=think_time)
+
     def workload(self, load: Load) -> ReplayWorkload:
         """Its tasks again. A steady load's sessions are measured in a window again, with their waits as they were."""
         if replace(load, tasks=Load.tasks, trace=None, scripted=False) != load or load.plain:
@@ -263,7 +276,7 @@ class RecordedRun:
                     "Start vLLM with --enable-force-include-usage, and record again.",
                 )
             )
-        if not self.run.info.window and (left_out := len(self.run.tasks) - len(self.tasks)):
+        if left_out := self.tasks_left_out:
             yield Caveat(
                 Kind.LEFT_OUT, f"{left_out} of the tasks in {self.folder} did not complete there, and are left out."
             )

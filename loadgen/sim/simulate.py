@@ -1,7 +1,7 @@
 """`loadgen simulate`: from names and flags to a run folder."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import count, islice
 from pathlib import Path
 
@@ -90,8 +90,7 @@ def simulate_setup(
     require_range("--solve-rate", solve_rate, 0, 1)
     check_unused(folder := None if out is None else Path(out))
     server = setup.start(allow_doubt=allow_doubt)
-    if like and not (load.agents or load.rate):
-        load = replace(load, agents=like.run.info.agents)
+    load = like.filled_in(load) if like else load
     workload = like.workload(load) if like else make_workload(load)
     simulation = Simulation(
         server=server,

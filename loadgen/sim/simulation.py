@@ -200,8 +200,8 @@ class SimulatedWindow:
         counted = {name: total - first.counters.get(name, 0) for name, total in last.counters.items()}
         info = replace(self._run.info, wall_s=whole.wall_s, counters=whole.counters, settings={})
         run = Run(info=info, steps=list(sink.steps), tasks=list(self._run.tasks), samples=list(self._run.samples))
-        self._simulation._described(run, self._cost)
         info.window = replace(sink.window, end_s=last.wall_s, counters=counted)
+        self._simulation._described(run, self._cost)
         info.wall_s, info.joules = last.wall_s - first.wall_s, last.joules - first.joules
         info.waits_cut, run.workload = self._sessions.waits_cut, list(self._sessions.shapes)
         return run

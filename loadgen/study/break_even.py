@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from loadgen.analysis.comparison.results import Comparison
 from loadgen.analysis.run.server_counters import acceptance_by_position
 from loadgen.core.errors import InputError
+from loadgen.core.records import Run
 from loadgen.core.vllm.draft_rates import length_of, rates_for
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.acceptance.break_even import find_break_even
@@ -18,9 +19,12 @@ from loadgen.sim.fleet.routing import Deployment, SimulatedRouting
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
 from loadgen.sim.setup import Setup
 from loadgen.sim.simulation import Simulation, tasks_per_hour
+from loadgen.workload.load import Load
+from loadgen.workload.sources import sessions_of
 
 MOST_TASKS = 192
 TASKS_AN_AGENT = 3  # where that is more
+WINDOW_STEPS, STEPS_AN_AGENT = 600, 20
 
 
 def add_break_even(
@@ -69,15 +73,22 @@ def _simulation(recording: RecordedRun, setup: Setup, rates: DraftRates) -> Simu
 def _tie(recording: RecordedRun, simulation: Simulation, ratio: float, length: float) -> float | None:
     run, seed = recording.run, recording.run.info.seed or 0
     tasks = recording.tasks[: max(MOST_TASKS, TASKS_AN_AGENT * simulation.agents)]
-    already_simulated = (
-        run.info.source == "simulated" and len(tasks) == len(run.tasks) and "url" not in run.info.settings
-    )
-    own = run if already_simulated else simulation.run(tasks, seed)
+    load = recording.filled_in(Load())
+    sessions = sessions_of(load, recording.workload(load)) if run.info.window else None
+
+    def run_of(simulation: Simulation) -> Run:
+        if sessions is None:
+            return simulation.run(tasks, seed)
+        window = simulation.window(sessions, seed)
+        window.measure(steps=max(WINDOW_STEPS, STEPS_AN_AGENT * simulation.agents))
+        return window.run
+
+    was_simulated = run.info.source == "simulated" and "url" not in run.info.settings
+    own = run if was_simulated and not sessions and len(tasks) == len(run.tasks) else run_of(simulation)
     drafts = own.info.calibration.drafts if own.info.calibration else None
 
     def speed_with(rates: DraftRates) -> float:
-        other = replace_fields(simulation, acceptance=rates).run(tasks, seed)
-        return tasks_per_hour(other) / (tasks_per_hour(own) or 1)
+        return tasks_per_hour(run_of(replace_fields(simulation, acceptance=rates))) / (tasks_per_hour(own) or 1)
 
     share = drafts.decode_share if drafts else 1
     return find_break_even(ratio, length, simulation.server.drafter.tokens, share, speed_with)

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from loadgen.analysis.estimate import Estimate
 from loadgen.study.results import Rank, Recommendation, Study
 
 _OUT_OF_THE_RUNNING = ("no_verdict", "changes_answers")
@@ -28,7 +29,7 @@ def _rank(study: Study, name: str) -> Rank:
     """A baseline stands only if some candidate could be judged against it."""
     rank = Rank(arm=name, flags=study.details[name].flags, rate=study.rate(name), verdict="no_verdict")
     if (comparison := study.comparisons.get(name)) is None:
-        return replace(rank, verdict="baseline") if _intervals(study, name) else rank
+        return replace(rank, verdict="baseline") if _margins(study, name) else rank
     rank = replace(rank, change=comparison.change, interval=comparison.interval)
     if _changes_answers(study, name):
         return replace(rank, verdict="changes_answers")
@@ -45,15 +46,12 @@ def _changes_answers(study: Study, name: str) -> bool:
     return False
 
 
-def _intervals(study: Study, name: str) -> list[float]:
-    """For each comparison that the arm is in, the factor by which the true ratio may exceed the one that was found."""
+def _margins(study: Study, name: str) -> list[float]:
+    """For each comparison that the arm is in, how far the true ratio may exceed the one that was found."""
     return [
-        (1 + comparison.interval[1]) / (1 + comparison.change)
+        comparison.ratio.margins[1]
         for candidate, comparison in study.comparisons.items()
-        if name in (candidate, study.details[candidate].baseline)
-        and comparison.interval
-        and comparison.change is not None
-        and comparison.change > -1
+        if name in (candidate, study.details[candidate].baseline) and comparison.interval and comparison.ratio.value
     ]
 
 
@@ -63,5 +61,5 @@ def _is_tie(study: Study, best: Rank, other: Rank) -> bool:
         return False
     if study.details[other.arm].baseline == best.arm:
         return other.verdict == "inconclusive"
-    factor = max([1.0, *_intervals(study, best.arm), *_intervals(study, other.arm)])
-    return (other.rate or 0) * factor >= (best.rate or 0)
+    margin = max([0.0, *_margins(study, best.arm), *_margins(study, other.arm)])
+    return Estimate.within((other.rate or 0) / (best.rate or 1), margin, margin, None).verdict != "slower"

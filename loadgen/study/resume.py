@@ -15,7 +15,7 @@ from loadgen.study.folder import AGENTS, LAUNCH_FORMAT, LaunchRecord, read_launc
 from loadgen.study.input_files import digest, may_be_an_output, read_by_load
 from loadgen.study.scenario.scenario import Scenario
 from loadgen.workload.load import Load
-from loadgen.workload.sources import make_workload
+from loadgen.workload.sources import is_steady, make_workload
 
 Settings = dict[str, Any]
 
@@ -66,7 +66,11 @@ def _changed(load: Load) -> Settings:
 
 
 def _default_length_changed(load: Load, run: Run) -> bool:
-    return not (load.limit or load.duration or load.trace) and make_workload(load).count != len(run.tasks)
+    """A window is a length too: an arm that played its sessions once cannot be set against one."""
+    if load.limit or run.info.window:
+        return False
+    workload = make_workload(load)
+    return is_steady(workload) or (not (load.duration or load.trace) and workload.count != len(run.tasks))
 
 
 def _placeless(settings: Settings, written: list[str]) -> tuple[str, list[str]]:

@@ -33,6 +33,12 @@ class Load(Settings):
     agents: int | None = option(
         None, "N", "How many agents work at once.", shown_default="4; with --rate, as needed", within=(1, MAX_AGENTS)
     )
+    users: int | None = option(
+        None, "N", "People in place of --agents: their recorded pauses are kept.", within=(1, MAX_AGENTS)
+    )
+    think_time: float | None = option(
+        None, "SECONDS", "A person's mean pause between tasks.", shown_default="0", within=(0, 24 * HOUR_S)
+    )
     rate: float | None = option(
         None, "PER_HOUR", "Tasks arrive at random (Poisson), however busy the server is.", within=(0.001, 10**9)
     )
@@ -79,7 +85,15 @@ class Load(Settings):
         object.__setattr__(self, "tasks", ",".join(map(str, listed(self.tasks))))
         self._check_combination()
 
+    @property
+    def has_people(self) -> bool:
+        return bool(self.users) or self.think_time is not None
+
     def _check_combination(self) -> None:
+        if self.users and self.agents:
+            raise InputError("--users and --agents each say how many work at once. Give one of them.")
+        if self.has_people and (self.limit or self.rate):
+            raise InputError("--users are measured in a steady window. Leave out --limit and --rate.")
         if self.rate and not self.limit and self.rate * (self.duration or 0) / HOUR_S > MAX_TASKS:
             raise InputError(f"--rate and --duration give more than {MAX_TASKS:,} tasks. Lower one of them.")
         if self.context and self.tasks != "coding":

@@ -39,9 +39,10 @@ class ReplayWorkload:
         self.provenance = provenance
         self.context: int | None = None
         self.count: int | None = min(len(shapes), load.limit or len(shapes))
-        self.real_pauses = bool(load.rate) or any(self.arrival_s(n) for n in range(self.count))
+        self._has_arrivals = bool(load.rate) or any(self.arrival_s(number) for number in range(self.count))
+        self.real_pauses = load.has_people or self._has_arrivals
         self.warnings = [*warnings, *too_few_tasks(len(shapes), load)]
-        if not load.rate and load.time_scale and any(shape.arrival_s for shape in shapes[: self.count]):
+        if self._has_arrivals and not (load.rate or load.has_people):
             self.warnings.append(
                 Caveat(
                     Kind.CLIENT_LIMITS,
@@ -54,23 +55,24 @@ class ReplayWorkload:
     @property
     def is_steady(self) -> bool:
         """Whether it is measured in a window. Otherwise each task plays once from its start."""
-        if self._load.limit or self.real_pauses:
+        if self._load.has_people:
+            return True
+        if self._load.limit or self._has_arrivals:
             return False
         has_sessions = any(len(shape.steps) > 1 for shape in self._shapes)
         return self.provenance == "steady" or (self.provenance == "log" and has_sessions)
 
     @property
-    def max_wait_s(self) -> float:
+    def waits_cut(self) -> int:
+        scale, shapes = self._load.time_scale, self._shapes[: self.count]
+        return sum(step.delay_s * scale > self._max_wait_s(shape) for shape in shapes for step in shape.all_steps)
+
+    def _max_wait_s(self, shape: TaskShape) -> float:
         """A fixed number of agents stands for a server that is kept busy, which one long pause would undo."""
         if self._load.max_wait is not None:
             return self._load.max_wait
-        return DEFAULT_MAX_WAIT_S if self.provenance in ("log", "capture") and not self.real_pauses else inf
-
-    @property
-    def waits_cut(self) -> int:
-        steps = (step for shape in self._shapes[: self.count] for step in shape.all_steps)
-        scale, most_s = self._load.time_scale, self.max_wait_s
-        return sum(step.delay_s * scale > most_s for step in steps)
+        recorded = shape.recorded_waits or self.provenance in ("log", "capture")
+        return DEFAULT_MAX_WAIT_S if recorded and not self.real_pauses else inf
 
     def arrival_s(self, number: int) -> float | None:
         return paced_arrival_s(number, self._shapes[number].arrival_s, self._load)
@@ -94,7 +96,8 @@ class ReplayWorkload:
 
     def whole(self, number: int) -> TaskShape:
         """The task on a server with ample context."""
-        return paced(replace(self._shapes[number], task=number), self._load, self.max_wait_s)
+        shape = self._shapes[number]
+        return paced(replace(shape, task=number, recorded_waits=False), self._load, self._max_wait_s(shape))
 
     def sessions(self) -> list[TaskShape]:
         return [replace(self.whole(number), arrival_s=None) for number in range(self.count or 0)]

@@ -127,9 +127,9 @@ class _Pool:
         prompts' lengths, so that the agents together hold as much as they do on average.
         """
         steps, ends_s = self._timeline
-        offset, starts = rng.random(), []
+        starts = []
         for agent in range(agents):
-            time_s = (agent + offset) / agents * ends_s[-1]
+            time_s = (agent + rng.random()) / agents * ends_s[-1]
             at = min(bisect_right(ends_s, time_s), len(steps) - 1)
             _, number, index, wait_s = steps[at]
             starts.append((number, index, max(0.0, wait_s - (ends_s[at] - time_s))))

@@ -20,6 +20,8 @@ AGENTS_FOR_ARRIVALS = 1024  # as many as vLLM runs at once on the largest cards;
 
 
 def make_workload(load: Load) -> Workload:
+    if load.has_people and load.trace is None and load.tasks not in LONG_SHAPES:
+        raise InputError("--users replay sessions with their pauses. Give --trace, or --tasks coding or support.")
     if load.trace is None:
         if load.time_scale != Load.time_scale:
             raise InputError("--time-scale stretches a trace's own times. Add --trace, or use --tool-delay.")
@@ -40,7 +42,8 @@ def is_steady(workload: Workload) -> bool:
 
 def sessions_of(load: Load, like: Workload | None = None, *, people: bool = False, think_s: float = 0.0) -> Sessions:
     """Any workload as a steady load, without its arrival times. `like` is one that has been made already."""
-    workload = like or _without_text(replace(load, rate=None, duration=None))
+    people, think_s = people or load.has_people, think_s or load.think_time or 0.0
+    workload = like or _without_text(replace(load, rate=None, duration=None, users=None, think_time=None))
     follow_ups = coding_context(load) if people and load.tasks == "coding" else None
     if isinstance(workload, ReplayWorkload):
         workload.real_pauses = people
@@ -96,8 +99,8 @@ def _without_text(load: Load) -> Workload:
 
 def agent_count(load: Load, workload: Workload) -> int:
     """--agents. Where tasks arrive by the clock it is only a cap, so its default there is out of their way."""
-    if load.agents:
-        return load.agents
-    if workload.arrival_s(0) is None:
+    if given := load.agents or load.users:
+        return given
+    if is_steady(workload) or workload.arrival_s(0) is None:
         return DEFAULT_AGENTS
     return min(workload.count or AGENTS_FOR_ARRIVALS, AGENTS_FOR_ARRIVALS)

@@ -1,6 +1,8 @@
 """Whether two arms' rates can be set against each other, and what a reader must then know: one function a concern."""
 
 from collections.abc import Iterator, Sequence
+from operator import truediv
+from statistics import fmean
 
 from loadgen.analysis.comparison.launches import ComparedArm, Launch, is_copy
 from loadgen.analysis.comparison.results import AcceptanceBasis, Difference
@@ -11,6 +13,7 @@ from loadgen.core.warnings import Caveat, Kind
 MAX_LOST_SHARE = 0.02  # of a run's tasks; a smaller loss widens the interval
 PACED_SHARE = 0.8  # of the offered rate; a server that keeps up falls short of it by its last tasks' time
 LOAD_TOLERANCE = 0.05
+LEAST_BUSY = 0.05  # of the agents' time
 KV_TOLERANCE = 0.03
 CLOSED_LOOP = "To compare capacities, run a fixed number of --agents, without --rate or a trace's arrival times."
 
@@ -61,7 +64,22 @@ def why_load_decides(baseline: ComparedArm, candidate: ComparedArm) -> str | Non
         )
     if any(paced) and apart(min(offered), max(offered), LOAD_TOLERANCE):
         return f"The servers were offered different loads, and one did only the tasks that arrived. {CLOSED_LOOP}"
-    return None
+    return None if any(offered) else _why_waits_decide(*pair)
+
+
+def _why_waits_decide(*pair: Launch) -> str | None:
+    """Agents that nearly always wait finish as many tasks on a far slower server."""
+    served_s = [[step.latency_s for step in launch.run.steps] for launch in pair]
+    spans_s = [launch.summary.agents * max(step.end_s for step in launch.run.steps) for launch in pair]
+    waits = all(any(step.delay_s for shape in launch.run.workload for step in shape.steps) for launch in pair)
+    busy, (ours, theirs) = max(map(truediv, map(sum, served_s), spans_s)), map(fmean, served_s)
+    if not waits or busy > LEAST_BUSY or not apart(ours, theirs, 2 * LOAD_TOLERANCE):
+        return None
+    return (
+        f"The agents spent {1 - busy:.0%} of their time in the workload's waits, so tasks an hour hides the servers' "
+        f"speed. A request took {ours:,.2f} s on the baseline and {theirs:,.2f} s on the candidate. Run both with "
+        "more --agents, or a shorter --max-wait."
+    )
 
 
 def kept_up(launch: Launch) -> bool:
@@ -77,6 +95,13 @@ def doubts(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[Caveat]:
     for arm in (baseline, candidate):
         yield from _lost_tasks(arm)
         yield from _unsteady_cache(arm)
+    if len({_compacted_for(arm.typical) for arm in (baseline, candidate)}) > 1:
+        yield Caveat(
+            Kind.NOT_COMPARABLE,
+            "The servers' contexts differ, so their agents summarised different amounts of history. What that does "
+            "to the answers is not measured.",
+            "Give both the same --max-model-len.",
+        )
     simulated = (arm.typical.summary for arm in (baseline, candidate) if arm.typical.summary.source == "simulated")
     if not all(summary.calibration and summary.calibration.rate_factors for summary in simulated):
         yield Caveat(
@@ -90,6 +115,12 @@ def doubts(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[Caveat]:
             "Tasks arrived on a schedule, which caps tasks an hour, so the servers may differ by more than this shows.",
             CLOSED_LOOP,
         )
+
+
+def _compacted_for(launch: Launch) -> int | None:
+    if window := launch.run.info.window:
+        return window.compacted_for
+    return launch.run.info.server.max_model_len if launch.summary.compactions else None
 
 
 def repeats(baseline: ComparedArm, candidate: ComparedArm) -> Iterator[Caveat]:
@@ -131,6 +162,10 @@ def acceptance_warning(basis: AcceptanceBasis) -> Caveat:
 
 def lost_share(launch: Launch, other: Launch) -> float:
     """The share of its tasks that a run lost. A task that was too long for both runs favours neither."""
+    if window := launch.run.info.window:
+        left_out = max(0, window.too_long - (other.run.info.window.too_long if other.run.info.window else 0))
+        failed = sum(step.failed for step in launch.run.steps)
+        return left_out / max(1, len(launch.run.workload)) + failed / len(launch.run.steps)
     lost = launch.summary.errored
     if launch.summary.too_long:
         ours, theirs = paired_tasks(launch.run, other.run)
@@ -152,7 +187,7 @@ def _losses(launch: Launch) -> str:
     counts = {"ended in errors": summary.errored, "outgrew the context": summary.too_long}
     cure = "Raise vLLM's --max-model-len." if summary.too_long > summary.errored else "`loadgen report` shows them."
     listed = " and ".join(f"{count:,} {how}" for how, count in counts.items() if count)
-    return f"of {len(launch.run.tasks):,}, {listed}. {cure}"
+    return f"{listed}. {cure}" if launch.run.info.window else f"of {len(launch.run.tasks):,}, {listed}. {cure}"
 
 
 def _unsteady_cache(arm: ComparedArm) -> Iterator[Caveat]:

@@ -90,12 +90,12 @@ def gate(comparison: Comparison, max_loss: float | None) -> Gate | None:
     """It goes by the change as measured. Runs that cannot be compared at all do not pass."""
     if max_loss is None:
         return None
-    low, high = comparison.interval or (-1, 0)
-    loss_is_bounded = comparison.too_short or low > -1
+    ratio = comparison.ratio
+    loss_is_bounded = comparison.too_short or bool(ratio.interval and ratio.interval[0])
     return Gate(
         max_loss=max_loss,
         passed=loss_is_bounded and (comparison.change or 0) >= -max_loss,
-        certain=low >= -max_loss or high < -max_loss,
+        certain=ratio.scaled(1 / (1 - max_loss)).verdict != "inconclusive",
     )
 
 

@@ -88,5 +88,6 @@ def _without_batches(ratio: Estimate, *launches: Launch) -> Change:
             f"growing backlog. {comparability.CLOSED_LOOP}",
         )
     least = noise.MIN_BATCHES * max(launch.summary.agents for launch in launches)
-    reason = f"The runs are too short to tell a change from noise. Use --limit {least} or more, or repeat the launches."
+    longer = "a longer --duration" if any(launch.run.info.window for launch in launches) else f"--limit {least} or more"
+    reason = f"The runs are too short to tell a change from noise. Use {longer}, or repeat the launches."
     return Change(ratio, reason, too_short=True)

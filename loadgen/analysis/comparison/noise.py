@@ -33,9 +33,13 @@ def launch_margin(baseline: Sequence[float], candidate: Sequence[float]) -> floa
 def batch_margin(baseline: Launch, candidate: Launch, metric: Metric) -> float | None:
     """Batch means within one launch of each. None where the runs are too short to cut into batches.
 
-    Tasks that ran at about the same time share a cache and a queue, so they go into one batch. A task's pull on the
-    candidate's rate is set against its own pull on the baseline's, so that its size and difficulty cancel.
+    A window has its own. Where tasks played once, those that ran at about the same time share a cache and a
+    queue, so they go into one batch. A task's pull on the candidate's rate is set against its own pull on the
+    baseline's, so that its size and difficulty cancel.
     """
+    if baseline.run.info.window or candidate.run.info.window:
+        ratio = candidate.summary.rate.over(baseline.summary.rate).widened(UNSEEN_LAUNCHES, UNSEEN_LAUNCHES)
+        return max(ratio.margins) if ratio.interval else None
     turns = [len(launch.run.tasks) / launch.summary.agents for launch in (baseline, candidate)]
     batches = min(BATCHES, int(min(turns)))
     if batches < MIN_BATCHES:

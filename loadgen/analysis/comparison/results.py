@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from loadgen.analysis.estimate import Basis
+from loadgen.analysis.estimate import Basis, Estimate
 from loadgen.analysis.estimate import Verdict as Verdict
 from loadgen.analysis.run.summary import Requirement
 from loadgen.core.records import Source
@@ -74,6 +74,12 @@ class Comparison(Result, kw_only=True):
     answers: Literal["equivalent", "not_equivalent", "inconclusive"] | None = None  # from the lossless check
 
     warnings: list[Caveat] = []
+
+    @property
+    def ratio(self) -> Estimate:
+        """The candidate's rate over the baseline's."""
+        interval = self.interval and (1 + self.interval[0], 1 + self.interval[1])
+        return Estimate(1 + (self.change or 0), interval, self.interval_basis)
 
     @property
     def sole_difference(self) -> Difference | None:

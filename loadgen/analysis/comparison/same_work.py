@@ -12,12 +12,12 @@ from loadgen.analysis.comparison.launches import ComparedArm
 from loadgen.analysis.comparison.results import Difference
 from loadgen.analysis.run.captured import is_captured
 from loadgen.core.records import Run, TaskRecord
-from loadgen.core.shape import StepShape, TaskShape, conversations
+from loadgen.core.shape import TaskShape
 from loadgen.core.warnings import Caveat, Kind
 
 WORK_SETTINGS = (
-    *("rate", "duration", "tool_delay", "think_time", "time_scale", "max_steps", "natural", "warm_up"),
-    *("max_tokens", "temperature", "thinking", "strict_tools", "extra_body"),
+    *("rate", "duration", "tool_delay", "users", "think_time", "time_scale", "max_wait", "max_steps", "natural"),
+    *("warm_up", "max_tokens", "temperature", "thinking", "strict_tools", "extra_body"),
 )
 PROMPT_TOLERANCE = 0.02
 MAX_UNLIKE_SHARE = 0.02
@@ -52,7 +52,7 @@ def _sizes(run: Run) -> dict[int, Hashable]:
     seen = Counter[Hashable]()
     sizes: dict[int, Hashable] = {}
     for shape in sorted(run.workload, key=lambda shape: shape.task):
-        size = (shape.family, *((step.prompt_tokens, step.output.tokens) for step in _every_step(shape)))
+        size = (shape.family, *((step.prompt_tokens, step.output.tokens) for step in shape.all_steps))
         seen[size] += 1
         sizes[shape.task] = (size, seen[size])
     return sizes
@@ -81,9 +81,13 @@ def _load(run: Run) -> dict[str, str]:
         load["workload"] = info.workload
     if "url" in info.settings and not is_captured(info):  # runs that did not record it could only use chat
         load["--api"] = info.api if info.api in ("messages", "responses") else "chat"
-    if info.status == "finished" and not info.settings.get("duration"):
+    load["measure"] = "a steady window" if info.window else "each task once"
+    if info.window:
+        load["sessions"] = len(run.workload)
+    elif info.status == "finished" and not info.settings.get("duration"):
         load["tasks"] = len(run.tasks)
-    load |= {f"--{name.replace('_', '-')}": info.settings[name] for name in WORK_SETTINGS if name in info.settings}
+    names = (name for name in WORK_SETTINGS if name in info.settings and not (info.window and name == "duration"))
+    load |= {f"--{name.replace('_', '-')}": info.settings[name] for name in names}
     return {name: _setting_text(value) for name, value in load.items()}
 
 
@@ -102,11 +106,9 @@ def _named_tasks(run: Run) -> list[object]:
 
 def _other_tasks(first: Run, second: Run) -> Iterator[Difference]:
     shapes, twins = ({shape.task: shape for shape in run.workload} for run in (first, second))
-    pairs = [
-        (shapes[task.task], twins[twin.task])
-        for _, task, twin in _completed_by_both(first, second)
-        if task.task in shapes and twin.task in twins
-    ]
+    numbers = [(task.task, twin.task) for _, task, twin in _completed_by_both(first, second)]
+    numbers = [(number, number) for number in shapes] if first.info.window else numbers
+    pairs = [(shapes[ours], twins[theirs]) for ours, theirs in numbers if ours in shapes and theirs in twins]
     unlike = [pair for pair in pairs if not _start_alike(*pair)]
     if len(unlike) > MAX_UNLIKE_SHARE * len(pairs):
         examples = (f"{shape.family}, {shape.steps[0].prompt_tokens:,} tokens" for shape in unlike[0])
@@ -145,10 +147,6 @@ def _completed_by_both(first: Run, second: Run) -> Iterator[tuple[Hashable, Task
             yield key, task, twin
 
 
-def _every_step(shape: TaskShape) -> Iterator[StepShape]:
-    return (step for conversation in conversations(shape.steps) for step in conversation)
-
-
 def _start_alike(first: TaskShape, second: TaskShape) -> bool:
     sizes = (first.steps[0].prompt_tokens, second.steps[0].prompt_tokens)
     return first.family == second.family and not apart(*sizes, PROMPT_TOLERANCE)
@@ -156,8 +154,8 @@ def _start_alike(first: TaskShape, second: TaskShape) -> bool:
 
 def _mean_tokens(shapes: Sequence[TaskShape]) -> dict[str, float]:
     return {
-        "prompt": fmean(sum(step.prompt_tokens for step in _every_step(shape)) for shape in shapes),
-        "output": fmean(sum(step.output.tokens for step in _every_step(shape)) for shape in shapes),
+        "prompt": fmean(sum(step.prompt_tokens for step in shape.all_steps) for shape in shapes),
+        "output": fmean(sum(step.output.tokens for step in shape.all_steps) for shape in shapes),
     }
 
 

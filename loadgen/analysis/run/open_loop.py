@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from math import sqrt
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 
@@ -51,6 +51,8 @@ def is_overloaded(run: Run) -> bool | None:
     backlog, so its answers must have become slower too.
     """
     span = arrival_span_s(run.tasks)
+    if span and _queue_outgrew(run, span[1] - span[0]):
+        return True
     if span is None or len(run.tasks) < MIN_TASKS_TO_JUDGE:
         return None
     edges = np.linspace(*span, 5).tolist()
@@ -62,6 +64,20 @@ def is_overloaded(run: Run) -> bool | None:
     before_s, after_s = _mean_answer_s(run, *second), _mean_answer_s(run, *last)
     slower = before_s is not None and after_s is not None and after_s > MIN_SLOWDOWN * before_s
     return True if slower and late > middle and late - early > chance else None
+
+
+def _queue_outgrew(run: Run, span_s: float) -> bool:
+    """Far above capacity, all tasks arrive before many have ended. The wait for a first token then tells."""
+    arrivals = {task.task: task.arrival_s for task in run.tasks}
+    waits = sorted(
+        (arrivals[step.task], step.start_s + step.ttft_s - arrivals[step.task])
+        for step in run.steps
+        if step.ttft_s is not None and not (step.step or step.subagent)
+    )
+    if not (quarter := len(waits) // 4):
+        return False
+    early, late = (median(wait_s for _, wait_s in part) for part in (waits[:quarter], waits[-quarter:]))
+    return late - early > span_s * (0.3 + 4 / sqrt(len(waits)))
 
 
 def _mean_answer_s(run: Run, start_s: float, end_s: float) -> float | None:

@@ -91,7 +91,8 @@ def _check_alike(recordings: Sequence[RecordedRun], vllm_version: str | None) ->
         if recording.run.info.source != "measured":
             raise InputError(f"{recording.folder} is simulated, and a profile needs measured runs. Leave it out.")
         run, replayed = recording.run, {task.task for task in recording.tasks}
-        lost_s = sum(step.latency_s for step in run.steps if step.task not in replayed)
+        lost = (step for step in run.steps if (step.failed if run.info.window else step.task not in replayed))
+        lost_s = sum(step.latency_s for step in lost)
         if run.info.status != "finished" or lost_s > MOST_LOST * sum(step.latency_s for step in run.steps):
             raise InputError(f"Not every task in {recording.folder} completed, so it cannot be replayed. Leave it out.")
         if any(step.prompt_tokens is None for step in run.steps if not step.failed):

@@ -1,15 +1,18 @@
 """A measured run beside the simulation that should match it, and the figures by which the two are compared."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from math import expm1, isnan
 from typing import Self
 
+import msgspec
 import numpy as np
 
 from loadgen.analysis.run.server_counters import moved
 from loadgen.core.errors import InputError
-from loadgen.core.shape import TaskShape
+from loadgen.core.records import Run, StepRecord, TaskRecord
+from loadgen.core.shape import Prompt, Segment, StepShape, TaskShape, first_tokens, tokens_in
 from loadgen.core.vllm import counters
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import choose_release
@@ -53,6 +56,7 @@ class Case:
         flags: str | Sequence[str] = (),
         vllm_version: str | None = None,
     ) -> Self:
+        recording = replace(recording, run=_as_it_was_sent(recording.run)) if recording.run.info.window else recording
         run = recording.run
         try:
             release = choose_release(vllm_version) if vllm_version else None
@@ -101,6 +105,39 @@ class FrozenCase:
         """
         wall, watts, *_, latency = self.misses(terms).tolist()
         return expm1(-(wall if isnan(latency) else latency)), None if isnan(watts) else expm1(wall + watts)
+
+
+def _as_it_was_sent(run: Run) -> Run:
+    """A steady load with its warm-up, as conversations that each begin when they did and play once."""
+    answered = sorted((step for step in run.steps if not step.failed), key=lambda step: step.place)
+    talks = [list(steps) for _, steps in groupby(answered, lambda step: step.place[:2])]
+    talks.sort(key=lambda steps: steps[0].start_s)
+    if not (talks and run.info.wall_s):
+        raise InputError("A run that ended in its warm-up measured nothing. Leave it out.")
+    wall_s = max(step.end_s for step in answered) - talks[0][0].start_s
+    joules = run.info.joules and run.info.joules * wall_s / run.info.wall_s
+    return Run(
+        info=msgspec.structs.replace(run.info, window=None, agents=len(talks), wall_s=wall_s, joules=joules),
+        steps=answered,
+        tasks=[TaskRecord(task=n, arrival_s=0, end_s=wall_s, outcome="completed") for n in range(len(talks))],
+        workload=[TaskShape(n, "sent", tuple(_shapes(n, talk)), talk[0].start_s) for n, talk in enumerate(talks)],
+    )
+
+
+def _shapes(task: int, steps: Sequence[StepRecord]) -> Iterator[StepShape]:
+    """Of the server's own counts, with as much of each prompt known as the workload planned."""
+    context: Prompt = (Segment("opening", 2**31),)
+    for index, step in enumerate(steps):
+        assert step.work
+        tokens, planned = step.prompt_tokens or step.work.prompt_tokens, max(1, step.work.prompt_tokens)
+        known = round(tokens * (1 - step.work.new_tokens / planned))
+        if step.role == "warm_up":
+            known = min(known, step.cached_tokens or 0)
+        kept = first_tokens(context, known)
+        prompt = (*kept, Segment(f"{task}.{index}", tokens - tokens_in(kept)))
+        output = Segment(f"{task}.{index}:out", step.output_tokens or step.work.output_tokens)
+        yield StepShape(prompt, output, max(0.0, step.start_s - steps[index - 1].end_s) if index else 0.0)
+        context = (*prompt, output)
 
 
 def _server_set_the_pace(recording: RecordedRun) -> bool:

@@ -18,8 +18,10 @@ from loadgen.core.shape import TaskShape
 from loadgen.core.vllm.releases.release import choose_release
 from loadgen.core.warnings import Caveat
 from loadgen.core.workload_file import line_of
+from loadgen.workload.compaction import ContextCost, ContextCosts
 from loadgen.workload.load import MAX_AGENTS, Load
 from loadgen.workload.long_shapes import LONG_SHAPES
+from loadgen.workload.replay import DEFAULT_MAX_WAIT_S
 from loadgen.workload.sources import make_workload
 from loadgen.workload.suite.families import BUILT_IN, DEFAULT_SUITE
 from loadgen.workload.traces.misses.diagnosis import Diagnosis, Miss
@@ -53,6 +55,7 @@ class Inspection(Result, kw_only=True):
     growth_per_step: Sizes | None  # of the prompt, over the steps that cut nothing
     output_per_step: Sizes | None
     longest_context: Sizes | None  # each task's, prompt and reply together
+    shorter_contexts: list[ContextCost] = []
     cut_steps: int  # those that drop or rewrite over a tenth of the previous prompt
     delay_s: float  # between steps, in all
     last_arrival_s: float | None
@@ -102,10 +105,13 @@ def inspect_trace(
         source = Trace(path, load, block_size=block_size)
         notes, shapes = source.notes, (shape for shape, _ in source.tasks())
     block_size = source.tally.block_size if source else block_size or USUAL_BLOCK_SIZE
-    survey = Survey(block_size, notes)
+    survey, costs = Survey(block_size, notes), ContextCosts()
+    if out is not None and source and source.provenance in ("log", "capture"):
+        shapes = map(_with_recorded_waits, shapes)
     with _without_collecting():
         for shape in shapes if out is None else _saving(shapes, Path(out)):
             survey.add(shape)
+            costs.add(shape)
     diagnosis = source.diagnosis() if source else Diagnosis()
     of_text: Counting = "estimated" if tokenizer is None or (source and source.format == "workload") else "tokenizer"
     return Inspection(
@@ -122,6 +128,7 @@ def inspect_trace(
         growth_per_step=Sizes.of(survey.growths),
         output_per_step=Sizes.of(survey.outputs),
         longest_context=Sizes.of(survey.longest_contexts),
+        shorter_contexts=costs.shorter(),
         cut_steps=survey.cut_steps,
         delay_s=round(survey.delay_s + (source.joined.subagent_s if source else 0), 6),
         last_arrival_s=survey.last_arrival_s,
@@ -165,6 +172,11 @@ def _families(load: Load) -> tuple[Notes, Iterable[TaskShape]]:
 def _names_families(path: Path) -> bool:
     built_in = () if path.exists() else (DEFAULT_SUITE, *BUILT_IN, *LONG_SHAPES)
     return all(name.endswith(".py") or name.strip() in built_in for name in str(path).split(","))
+
+
+def _with_recorded_waits(shape: TaskShape) -> TaskShape:
+    long = any(step.delay_s > DEFAULT_MAX_WAIT_S for step in shape.all_steps)
+    return msgspec.structs.replace(shape, recorded_waits=long)
 
 
 def _saving(shapes: Iterable[TaskShape], out: Path) -> Iterator[TaskShape]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from loadgen.core.errors import InputError
-from loadgen.core.run_folder import OPEN_TASKS, read_run
+from loadgen.core.run_folder import OPEN_TASKS, read_info, read_run
 from loadgen.core.shape import TaskShape
 from loadgen.core.warnings import Caveat
 from loadgen.workload.load import Load
@@ -30,6 +30,7 @@ from loadgen.workload.traces.tasks.digests import UNLOGGED_TOKENS, Digester
 from loadgen.workload.traces.tasks.traffic import Traffic
 from loadgen.workload.traces.tasks.whole_log import Dialogue, LogTasks
 
+SESSIONS = "sessions"  # the --trace-format of a workload.jsonl that is to be measured in a window
 USUAL_BLOCK_SIZE = 16
 EXCERPT_BYTES = 2**25  # of distinct messages, from the start of a log
 SAMPLED_STEPS = 2000
@@ -47,11 +48,12 @@ class Trace:
     def __init__(self, path: Path, load: Load, *, keep_text: bool = False, block_size: int | None = None) -> None:
         self.notes = Notes()
         self._captured = read_run(path) if any((path / name).is_file() for name in (MISSES_FILE, OPEN_TASKS)) else None
+        name = "workload" if load.trace_format == SESSIONS else load.trace_format
         if self._captured:
             self.format, self._records = "workload", iter(list[Record]())
             block_size = block_size or self._captured.info.server.block_size
         else:
-            self.format, self._records = open_log(path, load.trace_format, self.notes)
+            self.format, self._records = open_log(path, name, self.notes)
         self.tally = MissTally(block_size or USUAL_BLOCK_SIZE)
         self._path, self._load = path, load
         self._models = Models(load.trace_model)
@@ -70,6 +72,9 @@ class Trace:
 
     @property
     def provenance(self) -> Provenance:
+        from_a_window = (self._path / "run.json").is_file() and read_info(self._path).window
+        if from_a_window or self._load.trace_format == SESSIONS:
+            return "steady"
         return "capture" if self._captured else "stored" if self.format == "workload" else "log"
 
     def diagnosis(self) -> Diagnosis:
