@@ -64,11 +64,18 @@ class Sessions:
         return max(shape.longest_context for shape in self.shapes)
 
     def plays(self, agents: int, context: int | None, seed: int) -> "Plays":
+        return Plays(self._pool(context), agents, seed)
+
+    def contexts(self, context: int | None) -> tuple[float, float, float]:
+        """The tokens that all sessions share, and the mean and deviation of a prompt at any moment."""
+        return self._pool(context).contexts
+
+    def _pool(self, context: int | None) -> "_Pool":
         if context and context >= max(self.longest_context, self.follow_ups or 0):
             context = None
         if context not in self._pools:
             self._pools[context] = _Pool(self, context)
-        return Plays(self._pools[context], agents, seed)
+        return self._pools[context]
 
 
 class _Session(NamedTuple):
@@ -138,14 +145,13 @@ class _Pool:
 
     def spells(self, agents: float, kv_tokens: float) -> float:
         """Where the agents' contexts only sometimes fit, the cache thrashes in spells that a short window may miss."""
-        opening, mean, deviation = self._contexts
+        opening, mean, deviation = self.contexts
         held, varying = opening + agents * (mean - opening), sqrt(agents) * deviation
         is_about_full = abs(held - kv_tokens) < 3 * varying + kv_tokens / 10
         return round(min(1, SPELLS * varying / held), 4) if is_about_full and agents > 1 else 0
 
     @cached_property
-    def _contexts(self) -> tuple[float, float, float]:
-        """The tokens that all share, and the mean and deviation of a prompt at any moment."""
+    def contexts(self) -> tuple[float, float, float]:
         steps, ends_s = self._timeline
         tokens, lengths_s = [step[0] for step in steps], [end - start for start, end in pairwise([0.0, *ends_s])]
         mean = fmean(tokens, lengths_s)
