@@ -1,4 +1,4 @@
-"""How much a run's start and tail lower its rate, at the default number of tasks and at the default for 4 agents.
+"""How much its start and tail lower the suite's rate, at the default number of tasks and at the default for 4 agents.
 
 Simulated: Llama 3.1 8B on an H100. The truth is the same run's rate while all its agents worked.
 
@@ -11,13 +11,7 @@ from tempfile import TemporaryDirectory
 from loadgen import Load, simulate
 from loadgen.workload.sources import make_workload
 
-LOADS = [
-    Load(agents=8),
-    Load(agents=128),
-    Load(agents=16, tool_delay=5),
-    Load(agents=16, tasks="support"),
-    Load(agents=8, tasks="coding"),
-]
+LOADS = [Load(agents=8), Load(agents=128), Load(agents=16, tool_delay=5)]
 
 
 def rates(load: Load) -> tuple[int, float, float]:
