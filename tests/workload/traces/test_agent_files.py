@@ -217,3 +217,8 @@ def test_unrelated_codex_sessions_may_have_the_same_totals(tmp_path):
         lines = [("session_meta", {"id": name}), ("event_msg", count)]
         write(tmp_path, [{"timestamp": START, "type": kind, "payload": held} for kind, held in lines], f"{name}.jsonl")
     assert totals(tmp_path) == (2, 0, 2, 2000)
+
+
+def test_a_message_with_counts_is_a_call_whatever_its_type(tmp_path):
+    messages = [gemini("a", 1, 1000, type="qwen"), gemini("b", 2, 1200), {"id": "c", "type": "info"}]
+    assert totals(write(tmp_path, [{"sessionId": "s", "projectHash": "p", "messages": messages}])) == (1, 0, 2, 2200)

@@ -45,7 +45,7 @@ def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
         listed = [fields] if "type" in fields else found(fields, "messages", "$set.messages") or []
         for message in record.read(list[_Message], listed):
             stamp_s = record.seconds(message.timestamp)
-            if message.type in ("gemini", "qwen"):  # early versions of Qwen Code wrote this format too
+            if message.tokens or message.type == "gemini":  # early versions of Qwen Code have their own type
                 if message.id not in calls:
                     calls[message.id] = Call(where=record.where, conversation=name, parent=parent, model=message.model)
                     call = calls[message.id]
