@@ -153,12 +153,13 @@ class Metering(Settings):
     )
 
     def __post_init__(self) -> None:
-        for url in listed(self.dcgm_url):
+        for url in self.exporters:
             checked_url("--dcgm-url", url)
 
     @property
     def exporters(self) -> Sequence[str]:
-        return list(map(with_scheme, listed(self.dcgm_url)))
+        given: list[str] = listed(self.dcgm_url)
+        return list(map(with_scheme, given))
 
     @property
     def cards(self) -> list[str]:

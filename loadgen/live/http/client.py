@@ -29,8 +29,7 @@ from loadgen.live.http.failure import (
     one_line,
     reply_failure,
 )
-from loadgen.live.http.read_timing import Pulse, ReadTimer
-from loadgen.live.http.take_turns import Turns
+from loadgen.live.http.read_timing import Pulse, ReadTimer, Turns
 from loadgen.live.settings import Endpoint
 from loadgen.workload.apis import APIS, CHAT, MESSAGES, Api
 from loadgen.workload.apis.replies import Unreadable

@@ -12,12 +12,50 @@ from functools import partial
 from time import perf_counter
 from typing import NamedTuple, cast
 
-from loadgen.live.http.take_turns import Turns
-
 # A chunked body cannot end with a read that ends like this. Any other read is passed on promptly, so a server that
 # frames its events differently costs more to read, but is read no less correctly.
 _ENDS_ON_AN_EVENT = b"}\n\n\r\n"
 _MAX_HELD_READS = 256  # bounds the pause that decoding them all at once causes the other streams
+
+
+class Turns:
+    """Takes the costly moments of many streams one at a time: a job for every second pass of the loop.
+
+    The loop runs all that is ready before it looks at its sockets again. When 64 replies end together, decoding them
+    and sending 64 new requests would keep it from timing any token for tens of milliseconds.
+    """
+
+    def __init__(self) -> None:
+        self._senders = deque[asyncio.Future[None]]()
+        self._readers = deque[Callable[[], None]]()
+        self._busy = False
+
+    async def to_send(self) -> None:
+        """Senders go first: a reply that waits has its time already, but a request that waits idles the server."""
+        turn = asyncio.get_running_loop().create_future()
+        self._senders.append(turn)
+        self._begin()
+        await turn
+
+    def to_read(self, job: Callable[[], None]) -> None:
+        self._readers.append(job)
+        self._begin()
+
+    def _begin(self) -> None:
+        if not self._busy:
+            self._busy = True
+            asyncio.get_running_loop().call_soon(self._next)
+
+    def _next(self) -> None:
+        if not self._senders and not self._readers:
+            self._busy = False
+            return
+        loop = asyncio.get_running_loop()
+        loop.call_soon(loop.call_soon, self._next)
+        if not self._senders:
+            self._readers.popleft()()
+        elif not (turn := self._senders.popleft()).cancelled():
+            turn.set_result(None)
 
 
 class Pulse:

@@ -1,7 +1,7 @@
 """Does the server's chat template rewrite earlier turns? Then no setting of the cache can serve them again."""
 
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 
 import msgspec
 from msgspec import Struct
@@ -10,8 +10,9 @@ from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import Dialect
 from loadgen.live.http.failure import RequestFailure
-from loadgen.workload.conversation import Reply, Request, Workload
-from loadgen.workload.messages import Message, ToolCall
+from loadgen.live.preflight.warm_up import rehearsed
+from loadgen.workload.conversation import Request, Workload
+from loadgen.workload.messages import Message
 
 TASKS_SEARCHED = 4
 STEPS_SEARCHED = 24
@@ -72,17 +73,8 @@ def _telling_pairs(workload: Workload, thinking: bool) -> Iterator[tuple[Request
 
 
 def step_pairs(workload: Workload, task: int, thinking: bool = False) -> Iterator[tuple[Request, Request]]:
-    return pairwise(islice(_chat_requests(workload, task, thinking), STEPS_SEARCHED))
-
-
-def _chat_requests(workload: Workload, task: int, thinking: bool) -> Iterator[Request]:
-    """A task that waits for the model's replies gets a call of no tool that it has, so that nothing runs."""
-    reply = Reply(calls=[ToolCall("", "template_check", "{}")], reasoning={"reasoning": "I see."} if thinking else {})
-    conversation = workload.open(task)
-    request: object = conversation.begin()
-    while isinstance(request, Request) and request.messages:
-        yield msgspec.structs.replace(request, messages=list(request.messages))
-        request = conversation.advance(reply)
+    with_text = takewhile(lambda request: request.messages, rehearsed(workload, task, thinking))
+    return pairwise(islice(with_text, STEPS_SEARCHED))
 
 
 def _kind(message: Message) -> tuple[str, bool]:

@@ -4,8 +4,8 @@ Kernels are compiled for the kinds of batch that they meet. Requests that start 
 decode, whereas in a run one agent's prefill shares a step with the others' decoding, at every batch size.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from itertools import accumulate
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from itertools import accumulate, islice
 
 import msgspec
 
@@ -43,9 +43,15 @@ async def _converse(send: Send, requests: Sequence[Request], tokens: int) -> Non
 
 
 def _two_steps(workload: Workload, task: int) -> tuple[Request, Request]:
-    """A task that waits for the model's reply gets a call of no tool that it has, so that nothing runs."""
+    first, *later = islice(rehearsed(workload, task), 2)
+    return first, later[0] if later else first
+
+
+def rehearsed(workload: Workload, task: int, thinking: bool = False) -> Iterator[Request]:
+    """A task that waits for the model's replies gets a call of no tool that it has, so that nothing runs."""
+    reply = Reply(calls=[ToolCall("", "rehearsal", "{}")], reasoning={"reasoning": "I see."} if thinking else {})
     conversation = workload.open(task)
-    first = conversation.begin()
-    first = msgspec.structs.replace(first, messages=list(first.messages))
-    second = conversation.advance(Reply(calls=[ToolCall("", "warm_up", "{}")]))
-    return first, second if isinstance(second, Request) else first
+    request: object = conversation.begin()
+    while isinstance(request, Request):
+        yield msgspec.structs.replace(request, messages=list(request.messages))
+        request = conversation.advance(reply)

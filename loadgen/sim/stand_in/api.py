@@ -17,11 +17,10 @@ from loadgen.sim.engine.acceptance import RandomAcceptance
 from loadgen.sim.engine.engine import Engine, SchedulerStuck
 from loadgen.sim.simulation import Simulation
 from loadgen.sim.stand_in import prompts
-from loadgen.sim.stand_in.answers import AnswerBook
+from loadgen.sim.stand_in.answers import AnswerBook, DealtReply, filler_message
 from loadgen.sim.stand_in.metrics import Metrics
 from loadgen.sim.stand_in.protocol import ApiError, Body, output_limit, plain_message, read_body, required
 from loadgen.sim.stand_in.realtime import Generation, RealTimeEngine
-from loadgen.sim.stand_in.replies import DealtReply, filler_message
 from loadgen.sim.timing.cost import StepCost
 from loadgen.workload.apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Api, responses
 from loadgen.workload.apis.replies import ReplyWriter

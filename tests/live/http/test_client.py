@@ -17,7 +17,7 @@ from loadgen.core.observer import Observer
 from loadgen.core.records import StepRecord
 from loadgen.core.run_folder import read_run
 from loadgen.live.http import client
-from loadgen.live.http.take_turns import Turns
+from loadgen.live.http.read_timing import Turns
 from loadgen.live.telemetry.lag import noticeable_wait
 from tests.mock_vllm import DONE, MockVllm, Raw, Say, event, for_ever
 from tests.warehouse import solver
