@@ -5,7 +5,7 @@ from math import log
 
 from loadgen.analysis.comparison.compare import compare_runs, gate
 from loadgen.analysis.comparison.differences import SIZING_FLAGS, flag_settings
-from loadgen.analysis.comparison.noise import UNSEEN_LAUNCHES
+from loadgen.analysis.comparison.interval import UNSEEN_LAUNCHES
 from loadgen.analysis.comparison.results import Comparison, Difference
 from loadgen.analysis.comparison.same_work import apart
 from loadgen.core.records import Run
