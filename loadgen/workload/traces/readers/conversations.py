@@ -1,16 +1,22 @@
-"""Whole conversations as chat messages: under `messages`, under tau-bench's `traj`, or as a bare list."""
+"""Whole conversations, in which each reply was a call: chat's, tau-bench's, ShareGPT's, bare lists and MLPerf's."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from msgspec import Struct, field
 
 from loadgen.workload.apis.replies import ChatMessage
+from loadgen.workload.messages import call_id
 from loadgen.workload.traces.calls import Call
-from loadgen.workload.traces.chat_format import Tools
+from loadgen.workload.traces.chat_format import Tools, turn_of
 from loadgen.workload.traces.dialects.bodies import turns_of
+from loadgen.workload.traces.dialects.frameworks import loose_turns
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.readers.transcript import calls_in
-from loadgen.workload.traces.records import Record
+from loadgen.workload.traces.readers.transcript import NO_REPLY, Transcript, calls_in
+from loadgen.workload.traces.records import Record, Time, found, lists_in, unquoted
+
+_SHAREGPT_TURNS = ("conversations", "conversation", "items")
 
 
 class _Chat(Struct, kw_only=True):
@@ -36,3 +42,78 @@ def read(records: Iterable[Record], notes: Notes, kind: type[_Chat] = _Chat) -> 
 
 def read_tau_bench(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
     return read(records, notes, _TauTrajectory)
+
+
+def tells_sharegpt(fields: dict[str, Any]) -> bool:
+    turns = found(fields, *_SHAREGPT_TURNS)
+    return isinstance(turns, list) and bool(found(turns[0], "from", "role")) and "messages" not in fields
+
+
+def read_sharegpt(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
+    """With LLaMA-Factory's turns for tool calls."""
+    for record in records:
+        turns = record.read(list[dict[str, Any]], found(record.fields, *_SHAREGPT_TURNS) or [])
+        messages = list(map(_sharegpt_message, turns))
+        if (system := record.fields.get("system")) and not (messages and messages[0]["role"] == "system"):
+            messages.insert(0, {"role": "system", "content": system})
+        yield from calls_in(loose_turns(messages, record), record.fields.get("tools"), record, notes)
+
+
+def _sharegpt_message(turn: dict[str, Any]) -> dict[str, Any]:
+    role, value = turn.get("from", turn.get("role")), turn.get("value", turn.get("content"))
+    if role in ("observation", "tool"):
+        return {"tool_call_id": call_id(0, 0)} | turn | {"role": "tool", "content": value}
+    if role != "function_call":
+        return turn | {"role": role, "content": value}
+    if not isinstance(called := unquoted(value), dict | list):
+        return {"role": "assistant", "content": value}
+    return {"role": "assistant", "tool_calls": called if isinstance(called, list) else [called]}
+
+
+def tells_list(fields: dict[str, Any]) -> bool:
+    return "role" in fields and "content" in fields and "messages" not in fields
+
+
+def read_lists(records: Iterable[Record], notes: Notes) -> Iterator[Iterator[Call]]:
+    """Each array of messages, or else each file, is one conversation."""
+    for messages in lists_in(records):
+        first = next(messages)
+        said = [record.fields for record in (first, *messages) if record.fields.get("role") != "exit"]
+        yield calls_in(loose_turns(said, first), None, first, notes)
+
+
+class _Result(Struct):
+    tool_call_id: str | None = None
+    content: Any = None
+
+
+class _MlperfLine(ChatMessage, kw_only=True):
+    conversation_id: str | int
+    turn: int  # counts messages, not steps
+    system: Any = None
+    tools: Tools = None
+    tool_results: list[_Result] | None = None
+    delay_seconds: Time | None = None
+
+
+def read_mlperf(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
+    """A message a line, with all the results of parallel calls on one."""
+    transcripts: dict[str | int, Transcript] = {}
+    last_turns: dict[str | int, int] = {}
+    waits_s = defaultdict[str | int, float](float)
+    for record in records:
+        line = record.read(_MlperfLine)
+        name = line.conversation_id
+        messages = [ChatMessage("tool", r.content, tool_call_id=r.tool_call_id) for r in line.tool_results or ()]
+        messages = messages or [line]
+        if name not in transcripts:
+            transcripts[name] = Transcript(line.tools, record, notes)
+            messages = [ChatMessage("system", line.system), *messages] if line.system else messages
+        elif line.turn <= last_turns[name]:
+            raise record.fault(f"turn {line.turn} follows turn {last_turns[name]}. Give each once, and in order.")
+        last_turns[name] = line.turn
+        waits_s[name] += line.delay_seconds or 0.0
+        wait_s = waits_s.pop(name) if line.role == "assistant" else None
+        for message in messages:
+            yield from transcripts[name].add(turn_of(message, record), record, wait_s=wait_s)
+    notes.add(NO_REPLY, times=sum(not transcript.replies for transcript in transcripts.values()))

@@ -1,4 +1,4 @@
-"""SWE-agent's trajectories. They time each action, and count tokens only in total."""
+"""SWE-agent's trajectories, which time each action and count tokens only in total; and mini-swe-agent's."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -9,6 +9,7 @@ from msgspec import Struct
 from loadgen.workload.tokens import TokenCounter
 from loadgen.workload.traces.calls import Call, CallText, CallUsage
 from loadgen.workload.traces.dialects.frameworks import loose_turns
+from loadgen.workload.traces.dialects.usage import usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.readers.transcript import NO_REPLY, Transcript
 from loadgen.workload.traces.records import Record, Time, found
@@ -88,3 +89,23 @@ def _share_out(totals: _Totals, calls: Sequence[Call]) -> None:
 def _parts(total: int, weights: Sequence[float]) -> list[int]:
     whole = sum(weights)
     return [b - a for a, b in pairwise(round(total * end / whole) for end in accumulate(weights, initial=0))]
+
+
+def tells_mini(fields: dict[str, Any]) -> bool:
+    return str(fields.get("trajectory_format")).startswith("mini-swe") or bool(found(fields, "info.mini_version"))
+
+
+def read_mini(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
+    """Chat messages, each stamped when it was made, and each reply with its response."""
+    for record in records:
+        transcript, asked_s = Transcript(None, record, notes), None
+        for message in record.read(list[dict[str, Any]], record.fields.get("messages") or []):
+            if message.get("role") == "exit":
+                continue
+            made_s = record.seconds(found(message, "extra.timestamp", "timestamp"))
+            usage = usage_of(found(message, "extra.response.usage", "usage"), record)
+            items = message["output"] if message.get("object") == "response" and "output" in message else [message]
+            for turn in loose_turns(items, record):
+                yield from transcript.add(turn, record, usage=usage, start_s=asked_s, end_s=made_s)
+            asked_s = made_s
+        notes.add(NO_REPLY, record.where, times=not transcript.replies)
