@@ -45,7 +45,8 @@ def csv_rows(file: TextIO, start: str, header: Header, path: Path) -> Iterator[R
     def lines() -> Iterator[str]:
         nonlocal chars
         next_line = partial(file.readline, MAX_RECORD_CHARS + 1)
-        for line in chain(StringIO(start + next_line()), iter(next_line, "")):
+        whole, newline, rest = start.rpartition("\n")
+        for line in chain(StringIO(whole + newline), [rest + next_line()], iter(next_line, "")):
             if (chars := chars + len(line)) > MAX_RECORD_CHARS:
                 raise too_long(f"{path}, line {rows.line_num + 1}")
             yield line

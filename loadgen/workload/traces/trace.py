@@ -1,7 +1,7 @@
 """From a file or a folder to its tasks, whatever the format."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from math import inf
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from loadgen.core.errors import InputError
 from loadgen.core.run_folder import OPEN_TASKS, read_info, read_run
-from loadgen.core.shape import TaskShape
+from loadgen.core.shape import TaskShape, conversations
 from loadgen.core.warnings import Caveat
 from loadgen.workload.load import Load
 from loadgen.workload.logged_text import TextSample, TextStep
@@ -34,6 +34,7 @@ SESSIONS = "sessions"  # the --trace-format of a workload.jsonl that is to be me
 USUAL_BLOCK_SIZE = 16
 EXCERPT_BYTES = 2**25  # of distinct messages, from the start of a log
 SAMPLED_STEPS = 2000
+MOST_REUSED_REPLIES = 0.1  # of the prompt tokens, for a replay as text
 LEAST_WARNED_SHARE = 0.01
 
 _ESTIMATED = (
@@ -157,7 +158,7 @@ def read_trace(path: Path, load: Load) -> ShapeTrace | TextTrace:
     trace.note_misses()
     with_text = [(shape, dialogue) for shape, dialogue in tasks if dialogue and dialogue.has_text]
     whole = len(with_text) == len(tasks) and not trace.mend
-    if whole and (load.natural or not _text_falls_short(with_text)):
+    if whole and (load.natural or not (_text_falls_short(with_text) or _reuses_replies(with_text))):
         return TextTrace(with_text, trace.notes.warnings(), trace.text)
     if load.natural:
         why = "--mend replays none" if trace.mend else f"{path} does not hold every request's"
@@ -170,3 +171,10 @@ def _text_falls_short(tasks: Sequence[tuple[TaskShape, Dialogue]]) -> bool:
     recorded = fmean(shape.steps[-1].prompt_tokens for shape, _ in tasks)
     logged = fmean(dialogue.calls[-1].counted_tokens for _, dialogue in tasks)
     return recorded - logged > max(logged, UNLOGGED_TOKENS)
+
+
+def _reuses_replies(tasks: Sequence[tuple[TaskShape, Dialogue]]) -> bool:
+    """Text brings back the logged reply, which this server never wrote, and so has to compute. Tokens bring its own."""
+    pairs = (pair for shape, _ in tasks for steps in conversations(shape.steps) for pair in pairwise(steps))
+    reused = sum(before.output.tokens for before, step in pairs if before.output.id in dict(step.prompt))
+    return reused > MOST_REUSED_REPLIES * sum(step.prompt_tokens for shape, _ in tasks for step in shape.all_steps)

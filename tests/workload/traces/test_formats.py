@@ -46,7 +46,7 @@ def test_the_order_of_its_lines_does_not_matter(tmp_path, name, seed):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_each_log_can_be_replayed_and_saved(tmp_path, name):
-    workload = make_workload(Load(trace=LOGS / name, max_wait=10**6))
+    workload = make_workload(Load(trace=LOGS / name))
     for number, shape in enumerate(shapes(workload)):
         assert len(sent(workload.open(number))) == len(shape.steps)
     inspect_trace(LOGS / name, agents=1, out=tmp_path / "workload.jsonl")

@@ -1,14 +1,17 @@
 """Logs as gateways and SDKs really write them. Each is a clean log with one habit, so its right figures are known."""
 
+from collections import OrderedDict
 from copy import deepcopy
 from datetime import UTC, datetime
+from itertools import takewhile
 from random import Random
 
 import pytest
 
 from loadgen import InputError, Load, inspect_trace
+from loadgen.workload.conversation import Reply
 from loadgen.workload.sources import make_workload
-from tests.workload.traces.samples import LOGS, say, warned, words, write
+from tests.workload.traces.samples import LOGS, say, sent, warned, words, write
 
 NOON = 1_772_452_800
 
@@ -176,6 +179,42 @@ def test_nor_are_they_without_text(read, name):
     assert totals(read(rows + [spend(30 * n, 12, 0, name, output=3) for n in range(20)])) == totals(read(rows))
 
 
+def test_nor_are_those_that_carry_a_number(read):
+    pings = [{"timestamp": NOON + n, "messages": [say("user", f"ping {n}")], "usage": usage(9, 1, 0)} for n in range(9)]
+    assert totals(read(chats() + pings)) == totals(read(chats()))
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_logger_may_keep_only_the_newest_message(read, named):
+    rows = chats(hits=True, system=2000)
+    clean = read(rows)
+    for row in rows:
+        row["request"]["messages"][:-1], row["session_id"] = [], row["response"]["id"][:2] if named else None
+    found = read(rows)
+    assert totals(found) == totals(clean)
+    assert found.best_cached_fraction == pytest.approx(clean.recorded_cached_fraction, abs=0.01)
+
+
+@pytest.mark.parametrize("room", [20_000, 5000])
+def test_a_cache_that_really_evicts_is_told_as_one(read, room):
+    rng, rows, cache = Random(1), [], OrderedDict()
+    for number in range(16):
+        second = rng.uniform(0, 60)
+        for row in chat(number, steps=8, ask=rng.randrange(200, 600), system=12):
+            second += 2 + rng.expovariate(1 / 8)
+            rows.append((NOON + second, number, row))
+    for second, number, row in sorted(rows):
+        blocks = [(number, place) for place in range(row["response"]["usage"]["prompt_tokens"] // 16)]
+        hit(row, 16 * len(list(takewhile(cache.__contains__, blocks))))
+        row["timestamp"] = second
+        for block in reversed(blocks):
+            cache[block] = cache.pop(block, None)
+        while 16 * len(cache) > room:
+            cache.popitem(last=False)
+    first, *others = read([row for *_, row in rows]).server_misses
+    assert first.cause == "eviction" and first.lost_tokens > 10 * sum(miss.lost_tokens for miss in others)
+
+
 def test_a_job_that_repeats_a_long_request_is_many_tasks(read):
     found = read([chat("job")[0] | {"timestamp": NOON + 600 * n} for n in range(5)])
     assert (found.tasks, found.delay_s) == (5, 0)
@@ -312,8 +351,9 @@ def test_a_server_caches_its_own_replies(read, tmp_path, hits):
     found = read(rows, out=tmp_path / "saved.jsonl")
     assert 0.94 < found.best_cached_fraction < 0.97 and not warned(found, "disagrees")
     assert inspect_trace(tmp_path / "saved.jsonl").best_cached_fraction == found.best_cached_fraction
-    first, second, *_ = make_workload(Load(trace=tmp_path / "trace.jsonl", limit=1)).shape(0).steps
-    assert second.prompt[-1].id == first.output.id
+    replay = make_workload(Load(trace=tmp_path / "trace.jsonl", limit=1)).open(0)
+    first, second, *_ = sent(replay, lambda request: Reply(token_ids=[7] * 1500))
+    assert second.token_ids[: len(first.token_ids) + 1500] == first.token_ids + [7] * 1500
 
 
 def test_and_so_it_does_where_the_log_has_no_text(read):

@@ -10,7 +10,7 @@ from loadgen.workload.traces.misses.causes import Reason
 from loadgen.workload.traces.tasks.digests import SYSTEM_ROLES, DigestedCall
 
 LEAST_LARGE_BLOCK = 256  # tokens; smaller ones lose too little to tell of
-PATTERN_SHARE = 1 / 3  # of the later steps; fewer are one block short by the chance of where a template ends
+PATTERN_SHARE = 1 / 3  # fewer hits are one block short, or end where an older step did, by chance
 LEAST_IDLE_S = 60
 PLACE_ERROR = 0.15  # of a prompt, where our own count has to say which message a hit ends in
 LONG_ABSENCE = (50_000, 300)  # in others' tokens, or in seconds: it explains a miss even with no hit to compare it to
@@ -31,8 +31,9 @@ class Visit(NamedTuple):
 
 class _Shortfall(NamedTuple):
     suspect: Reason | None
-    reason: Reason | None  # if the suspect is cleared. None: eviction, if the absence was long enough
+    reason: Reason | None  # if the suspect is cleared. None: the tally as a whole has to tell
     absence: tuple[int, int] = (0, 0)  # the levels of its traffic and its idle time, or 0 where they are too little
+    at_an_older_end: bool = False
 
 
 class ServerTally:
@@ -58,21 +59,23 @@ class ServerTally:
                 self._count(_Shortfall(None, causes.DROPPED_BLOCK), gap)
         elif visit.blind:
             self._count(_Shortfall(visit.suspect, causes.NO_TEXT), gap)
-        elif visit.moved is None and cached and any(cached == tokens // size * size for tokens in visit.older):
-            self._count(_Shortfall(visit.suspect, causes.OTHER_REPLICA), gap)
         else:
             absence = _level(visit.traffic, shared), _level(visit.idle_s, LEAST_IDLE_S)
-            self._count(_Shortfall(visit.suspect, None, absence), gap)
+            older = visit.moved is None and cached > 0 and any(cached == end // size * size for end in visit.older)
+            self._count(_Shortfall(visit.suspect, None, absence, older), gap)
 
     def losses(self) -> Iterator[tuple[Reason, int, int]]:
         """Each with its steps and tokens. A reason may come several times."""
-        suspected = Counter[Reason | None]()
+        suspected, ends = Counter[Reason | None](), Counter[bool]()
         for shortfall, steps in self._steps.items():
             suspected[shortfall.suspect] += steps
+            ends[shortfall.at_an_older_end] += steps * (shortfall.reason is None)
         for shortfall, steps in self._steps.items():
-            suspect, reason, absence = shortfall
+            suspect, reason, absence, at_an_older_end = shortfall
             if suspect and suspected[suspect] > self._cleared[suspect]:
                 reason = suspect
+            elif at_an_older_end and ends[True] >= PATTERN_SHARE * ends.total():
+                reason = causes.OTHER_REPLICA
             elif reason is None:
                 reason = causes.EVICTED if any(map(self._outlasts, (0, 1), absence)) else causes.UNEXPLAINED
             if reason != causes.DROPPED_BLOCK or steps >= max(2, PATTERN_SHARE * self._visits):

@@ -124,7 +124,8 @@ class Joiner:
             and not _overlap(thread.latest, step)
             and (step.time_s or 0) - (thread.latest.time_s or 0) < LONGEST_GUESSED_WAIT_S
         ]
-        thread = max(likely, key=lambda thread: thread.latest.order, default=None) or Thread(step)
+        exact = [thread for thread in likely if _prompt_tokens(thread.latest) // size == cached // size]
+        thread = max(exact or likely, key=lambda thread: thread.latest.order, default=None) or Thread(step)
         ends = {tokens // size, (tokens + (step.output_tokens or 1) - 1) // size}
         return self._move_on(thread, step, tuple(("left", block) for block in ends))
 

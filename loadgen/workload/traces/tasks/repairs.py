@@ -18,7 +18,7 @@ LEAST_HITS = 5  # distinct sizes of hit, before their common divisor is taken fo
 LEAST_VOTES = 2
 MOST_SPAN_S = 20 * 365 * 86_400
 PROBE_TOKENS = 128  # with room for a template's own system prompt
-BARE_PROBE_TOKENS = 48  # of prompt and reply together, where there is no text to go by
+TINY_TOKENS = 48  # of prompt and reply together, whatever they say
 LEAST_PROBES = 3
 
 FAILED = "Requests that were logged as failed {} were skipped."
@@ -26,10 +26,10 @@ UNKNOWN = "Calls with neither messages nor token counts {} were skipped."
 _COPIES = "Calls that the log holds twice {} were counted once."
 _UNSET = "Calls whose time was never set, such as one in 1970, {} are placed by their length, and have no waits."
 _UNANSWERED = "Requests that got no answer and were sent again {} are taken for failures, and were skipped."
-_HIDDEN = "Calls whose text is a placeholder or is cut short {} are read by their token counts alone."
+_HIDDEN = "Calls whose text is a placeholder or is mostly missing {} are read by their token counts alone."
 _ADDED = "The log's prompt counts leave out the cached tokens, so those were added {}."
 _TAKEN_OFF = "The log's `input_tokens` already hold the cached tokens, as its hits show, so those were not added {}."
-_PROBES = "Short requests that are repeated word for word {} are taken for health checks, and were skipped."
+_PROBES = "Short requests that keep coming and lead nowhere {} are taken for health checks, and were skipped."
 
 
 def repaired(steps: list[DigestedCall], notes: Notes) -> list[DigestedCall]:
@@ -111,6 +111,7 @@ def _mark_hidden_text(steps: Sequence[DigestedCall], notes: Notes) -> None:
     """A question is a placeholder if it looks like one, or if the same request was counted as two lengths."""
     lengths: dict[int, int] = {}
     hidden: set[int] = set()
+    clipped = _sessions_without_history(steps)
     for step in steps:
         if step.messages and (tokens := step.call.usage.prompt_tokens):
             key = hash((step.request_key, step.tools and step.tools.key, step.call.model, step.settings))
@@ -118,8 +119,19 @@ def _mark_hidden_text(steps: Sequence[DigestedCall], notes: Notes) -> None:
                 hidden.update(message.key for message in step.messages if message.role == "user")
     for step in steps:
         asked = (message.is_placeholder or message.key in hidden for message in step.messages if message.role == "user")
-        step.hides_text = next(asked, False) and all(asked)
+        step.hides_text = (next(asked, False) and all(asked)) or bool(step.messages and step.call.session in clipped)
         notes.add(_HIDDEN, step.call.where, times=step.hides_text)
+
+
+def _sessions_without_history(steps: Sequence[DigestedCall]) -> set[str | None]:
+    """Those whose logger kept only each request's newest message. Calls of no session need hits to be joined by."""
+    with_history = {step.call.session for step in steps if step.last_reply is not None}
+    votes = Counter[str | None]()
+    for step in steps:
+        usage, session = step.call.usage, step.call.session
+        if step.messages and session not in with_history and (session or usage.cached_tokens):
+            votes[session] += 1 if (usage.prompt_tokens or 0) > 2 * step.counted_tokens + PROBE_TOKENS else -1
+    return {session for session, count in votes.items() if count > 0}
 
 
 def in_order(steps: list[DigestedCall]) -> bool:
@@ -200,11 +212,11 @@ def without_probes(conversations: list[list[DigestedCall]], notes: Notes) -> lis
 
 
 def _probe_key(steps: Sequence[DigestedCall]) -> int | None:
-    """The same for conversations that only ever send the same short request."""
-    first, tokens = steps[0], steps[0].call.usage.prompt_tokens
-    if first.tools or first.call.hashed or any(step.messages != first.messages for step in steps):
+    """The same for conversations that only ever send the same short request, and for all that are tiny."""
+    first = steps[0]
+    if first.tools or first.call.hashed or any(step.messages != first.messages for step in steps) or first.last_reply:
         return None
-    if first.messages:
-        return first.request_key if (tokens or first.counted_tokens) <= PROBE_TOKENS and not first.last_reply else None
-    short = (tokens or 0) + (first.output_tokens or 0) <= BARE_PROBE_TOKENS
-    return tokens if short and all(step.call.usage.prompt_tokens == tokens for step in steps) else None
+    if all(0 < (step.call.usage.prompt_tokens or 0) <= TINY_TOKENS - (step.output_tokens or 0) for step in steps):
+        return 0
+    is_short = first.messages and (first.call.usage.prompt_tokens or first.counted_tokens) <= PROBE_TOKENS
+    return first.request_key if is_short else None
