@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 
 from benchmarks.scheduler_cases import KINDS, MODELS, OUTPUT, STEP_S, Case, random_case
 from loadgen.core.shape import StepShape
 from loadgen.core.vllm.releases.release import nearest_release
-from loadgen.sim.engine.acceptance import CreditVerifier
 from loadgen.sim.engine.batch import Batch, Price
 from loadgen.sim.engine.engine import Engine, SchedulerStuck
 
@@ -73,6 +73,24 @@ def start_oracle(python: Path) -> Iterator[Oracle]:
     command = [python, Path(__file__).parent / "rig/oracle_worker.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield Oracle(process)
+
+
+class CreditVerifier:
+    """No chance at all, as in the oracle: each draft earns its rate, in thousandths, and each whole credit passes."""
+
+    def __init__(self, rates: Sequence[float]) -> None:
+        self._earnings = [round(rate * 1000) for rate in rates]
+        self._credit = 500
+
+    def verify(self, drafts: int) -> int:
+        passed, self._credit = divmod(self._credit + sum(self._earnings[:drafts]), 1000)
+        return passed
+
+    def foresee(self, steps: int) -> np.ndarray:
+        return (self._credit + np.arange(steps + 1) * (1000 + sum(self._earnings))) // 1000
+
+    def skip(self, steps: int) -> bytes:
+        return bytes(self.verify(len(self._earnings)) for _ in range(steps))
 
 
 class EvenSteps:

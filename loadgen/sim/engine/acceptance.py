@@ -1,10 +1,13 @@
 """How many draft tokens pass. Rates are vLLM's `synthetic_acceptance_rates`: the chance that drafts 0 to i all do."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import repeat, starmap
 from random import Random
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+DRAWS_AT_ONCE = 2**14
 
 
 class Verifier(Protocol):
@@ -13,10 +16,11 @@ class Verifier(Protocol):
     def verify(self, drafts: int) -> int:
         """How many of the next step's drafts pass."""
 
-    def foresee(self, steps: int) -> list[int]:
-        """What `verify` would say of the next steps, each with every draft."""
+    def foresee(self, steps: int) -> NDArray[np.int64]:
+        """The tokens that it will have gained after 0 to `steps` more steps, each with every draft."""
 
-    def skip(self, steps: int) -> None: ...
+    def skip(self, steps: int) -> bytes:
+        """Verifies so many of those steps, and gives the drafts that pass in each."""
 
 
 Acceptance = Callable[[int], Verifier]  # makes the verifier of a request with so many output tokens
@@ -26,47 +30,43 @@ class RandomAcceptance:
     """Draws all of a request's luck when it arrives, so that it does not depend on how the engine is stepped."""
 
     def __init__(self, rates: Sequence[float], seed: int) -> None:
-        self._rng = Random(f"acceptance/{seed}")
-        self._at_most = [1 - rate for rate in rates] + [1.0]
+        self._at_most = [1 - rate for rate in rates]
+        self._passes, self._totals, self._used = b"", np.zeros(1, np.int64), 0
+        if rates:  # numpy draws what Python's generator would, many at a time
+            state = Random(f"acceptance/{seed}").getstate()[1]
+            self._rng = np.random.RandomState(0)
+            self._rng.set_state(("MT19937", np.array(state[:-1], np.uint32), state[-1], 0, 0.0))
 
     def __call__(self, output_tokens: int) -> Verifier:
-        if len(self._at_most) == 1:
-            return CreditVerifier(())
-        luck = starmap(self._rng.random, repeat((), output_tokens))  # `choices` takes twice as long
-        return _Drawn(list(map(bisect_right, repeat(self._at_most), luck)))
+        draws = output_tokens if self._at_most else 0
+        if self._used + draws > len(self._passes):
+            luck = self._rng.random_sample(max(draws, DRAWS_AT_ONCE))
+            passes = np.zeros(len(luck), np.uint8)
+            for at_most in self._at_most:
+                passes += luck >= at_most
+            self._passes, self._used = self._passes[self._used :] + passes.tobytes(), 0
+            gains = np.frombuffer(b"\0" + self._passes, np.uint8)
+            self._totals = np.cumsum(gains, dtype=np.int64) + np.arange(len(gains))
+        self._used += draws
+        return _Drawn(self._passes, self._totals, self._used - draws)
 
 
 class _Drawn:
-    def __init__(self, passes: list[int]) -> None:
+    def __init__(self, passes: bytes, totals: NDArray[np.int64], step: int) -> None:
         self._passes = passes
-        self._step = 0
+        self._totals = totals  # the tokens of all steps before each
+        self._step = step
 
     def verify(self, drafts: int) -> int:
         self._step += 1
         passes = self._passes[self._step - 1]
         return passes if passes < drafts else drafts
 
-    def foresee(self, steps: int) -> list[int]:
-        return self._passes[self._step : self._step + steps]
+    def foresee(self, steps: int) -> NDArray[np.int64]:
+        totals = self._totals[self._step : self._step + steps + 1]
+        gained: NDArray[np.int64] = totals - totals[0]
+        return gained
 
-    def skip(self, steps: int) -> None:
+    def skip(self, steps: int) -> bytes:
         self._step += steps
-
-
-class CreditVerifier:
-    """No chance at all: each draft earns its rate, in thousandths, and every whole credit is a draft that passes."""
-
-    def __init__(self, rates: Sequence[float]) -> None:
-        self._earnings = [round(rate * 1000) for rate in rates]
-        self._credit = 500
-
-    def verify(self, drafts: int) -> int:
-        passed, self._credit = divmod(self._credit + sum(self._earnings[:drafts]), 1000)
-        return passed
-
-    def foresee(self, steps: int) -> list[int]:
-        earning = sum(self._earnings)
-        return [((self._credit + step * earning) % 1000 + earning) // 1000 for step in range(steps)]
-
-    def skip(self, steps: int) -> None:
-        self._credit = (self._credit + steps * sum(self._earnings)) % 1000
+        return self._passes[self._step - steps : self._step]

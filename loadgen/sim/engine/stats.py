@@ -24,7 +24,7 @@ class Stats:
         self._draft_tokens += drafts
         self._steps_by_accepted[accepted] += 1
 
-    def add_verified(self, accepted: list[int]) -> None:
+    def add_verified(self, accepted: bytes) -> None:
         """Steps that each had every draft."""
         self._draft_tokens += len(accepted) * self._config.draft_tokens
         for drafts in range(len(self._steps_by_accepted)):

@@ -9,8 +9,10 @@ from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from operator import add, attrgetter
+from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
 
 from loadgen.sim.engine.groups import ChunkedGroup, FullGroup
 from loadgen.sim.engine.request import NEVER, EngineRequest, Scheduled
@@ -18,6 +20,7 @@ from loadgen.sim.engine.scheduler import Scheduler
 from loadgen.sim.engine.stats import Stats
 
 HORIZON = 1024  # steps: longer timetables are wasted when a preemption comes
+_ONE_A_STEP = np.arange(HORIZON + 1)
 _admission_number = attrgetter("admission_number")
 
 
@@ -27,25 +30,29 @@ class _Stretch(NamedTuple):
     first_step: int
     steps: int
     gained: Sequence[int]  # the tokens that it has gained after 0, 1, ... steps
-    accepted: list[int]  # its drafts that pass in each step
 
 
 class SteadyDecodes:
     def __init__(self, scheduler: Scheduler, stats: Stats, in_flight: deque[list[Scheduled]]) -> None:
         self.requests = 0
-        self.context = 0  # of all of them in the next step
         self._scheduler, self._stats, self._cache = scheduler, stats, scheduler.cache
         self._in_flight = in_flight
         self._config = config = scheduler.config
         self._width = 1 + config.draft_tokens
         self._step = 0
         self._due: dict[int, list[_Stretch]] = {}  # by the first step that the scheduler must plan for them again
-        self._accepted: list[int] = []  # timetables from the next step on: the drafts that pass,
-        self._taken: list[int] = []  # and the blocks that are taken
+        self._contexts = np.zeros(2 * HORIZON + 1, np.int64)  # of all of them in each step from `_origin` on
+        self._context_in, self._origin = self._contexts.data, 0  # the same, quicker to read one by one
+        self._taken: list[int] = []  # the blocks that they take in each step from the next on
         self._slides: dict[int, list[_Stretch]] = {}  # by the next step in which they free or take a block themselves
         # Where decoding frees no blank block, it makes no difference which request takes a block first.
         self._books_blocks = {type(group) for group in config.groups} <= {FullGroup, ChunkedGroup}
         self._most_for_a_decode = self._cache.attention_blocks(2 * self._width) + 2 * config.state_groups
+
+    @property
+    def context(self) -> int:
+        """Of all of them in the next step."""
+        return self._context_in[self._step - self._origin]
 
     # Setting aside
 
@@ -84,23 +91,22 @@ class SteadyDecodes:
         if steps < 2:
             return False
         gained: Sequence[int] = range(steps + 1)
-        accepted = []
+        gains = _ONE_A_STEP
         if config.draft_tokens:
-            accepted = request.verifier.foresee(steps)
-            gained = list(map(add, accumulate(accepted, initial=0), gained))
+            gains = request.verifier.foresee(steps)
+            gained = gains.data
             steps = min(bisect_right(gained, before_step), bisect_right(gained, after_step) - 1, steps)
             if not steps:
                 return False
-            self._accepted += [0] * (steps - len(self._accepted))
-            self._accepted[:steps] = map(add, self._accepted[:steps], accepted)
-        stretch = _Stretch(request.admission_number, request, self._step, steps, gained, accepted)
+        first = self._step - self._origin
+        self._contexts[first : first + steps] += gains[:steps] + end
+        stretch = _Stretch(request.admission_number, request, self._step, steps, gained)
         self._due.setdefault(self._step + steps, []).append(stretch)
         if late and self._books_blocks:
             self._book_blocks(request, gained, steps)
         elif late:
             self._book_slide(stretch)
         self.requests += 1
-        self.context += end
         return True
 
     def _may_cache_late(self, request: EngineRequest) -> bool:
@@ -110,7 +116,7 @@ class SteadyDecodes:
         return not config.state_groups and has_cached_prompt and request.content.has_private_output()
 
     def _book_slide(self, stretch: _Stretch) -> None:
-        _, request, first_step, steps, gained, _ = stretch
+        _, request, first_step, steps, gained = stretch
         quiet = min(request.room - request.num_computed_tokens - self._width, request.free_at - request.num_tokens)
         step = bisect_right(gained, quiet) if self._width > 1 else max(quiet + 1, 0)
         if step < steps:
@@ -151,7 +157,7 @@ class SteadyDecodes:
 
     def _slide(self, step: int) -> None:
         for stretch in sorted(self._slides.pop(step)):
-            _, request, first_step, _, gained, _ = stretch
+            _, request, first_step, _, gained = stretch
             grown = gained[step - first_step]
             self._cache.slide(
                 request,
@@ -195,7 +201,7 @@ class SteadyDecodes:
     def steps_to_replies(self) -> Iterator[int]:
         """For each, the fewest steps before the one that ends it."""
         for due, stretches in self._due.items():
-            for _, request, _, steps, gained, _ in stretches:
+            for _, request, _, steps, gained in stretches:
                 yield due - self._step + (request.stop - request.num_tokens - gained[steps] - 1) // self._width
 
     def longest_context(self) -> int:
@@ -203,16 +209,14 @@ class SteadyDecodes:
             [
                 request.num_computed_tokens + gained[self._step - first_step]
                 for stretches in self._due.values()
-                for _, request, first_step, _, gained, _ in stretches
+                for _, request, first_step, _, gained in stretches
             ],
             default=0,
         )
 
     def contexts(self, steps: int) -> Iterable[int]:
         """Those of the next steps, or of fewer if the scheduler is needed sooner. Ask for each only as it starts."""
-        contexts: Iterable[int] = range(self.context, self.context + steps * self.requests, self.requests)
-        if self._accepted:
-            contexts = map(add, contexts, accumulate(self._accepted, initial=0))
+        contexts = self._context_in[self._step - self._origin : self._step - self._origin + steps]
         return self._with_slides(contexts) if self._slides else contexts
 
     def _with_slides(self, contexts: Iterable[int]) -> Iterator[int]:
@@ -229,10 +233,9 @@ class SteadyDecodes:
 
     def advance(self, steps: int) -> None:
         self._step += steps
-        self.context += steps * self.requests
-        if self._accepted:
-            self.context += sum(self._accepted[:steps])
-            del self._accepted[:steps]
+        if (past := self._step - self._origin) > HORIZON:
+            self._contexts[:-past], self._origin = self._contexts[past:], self._step
+            self._contexts[-past:] = 0
         if self._taken:
             self._cache.pool.get_new_blocks(sum(self._taken[:steps]))
             del self._taken[:steps]
@@ -243,20 +246,19 @@ class SteadyDecodes:
         for stretches in self._due.values():
             for stretch in stretches:
                 self._hand_back(stretch)
-        self._due, self._slides, self._accepted, self._taken = {}, {}, [], []
+        self._due, self._slides, self._taken = {}, {}, []
+        self._contexts.fill(0)
 
     def _hand_back(self, stretch: _Stretch) -> None:
-        _, request, first_step, _, gained, accepted = stretch
+        _, request, first_step, _, gained = stretch
         config, width, steps = self._config, self._width, self._step - first_step
         cached, last_start = self._cached(stretch, self._step), request.num_computed_tokens + gained[steps - 1]
         request.num_tokens += gained[steps]
         request.num_computed_tokens += gained[steps]
         self.requests -= 1
-        self.context -= request.num_computed_tokens + width
         self._stats.output_tokens += gained[steps]
         if config.draft_tokens:
-            request.verifier.skip(steps)
-            self._stats.add_verified(accepted[:steps])
+            self._stats.add_verified(request.verifier.skip(steps))
         insort(self._scheduler.active, request, key=_admission_number)
         if self._scheduler.host:
             self._scheduler.host.hand_back(request)

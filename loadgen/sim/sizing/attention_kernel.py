@@ -9,7 +9,7 @@ from loadgen.sim.sizing.model import Model
 FLASH_ATTN, FLASHINFER, TRITON_ATTN = "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"
 BACKENDS = (FLASH_ATTN, FLASHINFER, TRITON_ATTN)
 
-_TRITON_FLASH_ATTN = "TRITON_FLASH_ATTN"
+_TRITON_FLASH_ATTN, _TRITON_FLASHINFER = "TRITON_FLASH_ATTN", "TRITON_FLASHINFER"
 _BLOCK_SIZES = {  # the smallest that each backend's kernels take
     "FLASH_ATTN": 16,
     "FLASHINFER": 16,
@@ -171,10 +171,10 @@ def _flashinfer(model: Model, needs: _Needs) -> AttentionKernel:
 
 def _beside_triton(model: Model, needs: _Needs) -> AttentionKernel | None:
     """Triton takes the steps that hold an image, and a quicker backend the others."""
-    if not needs.mixed_heads:
-        return None
-    backend = _TRITON_FLASH_ATTN if needs.generation == "hopper" else "TRITON_FLASHINFER"
-    return AttentionKernel(backend, full_graphs_with_drafts=False)
+    if needs.generation == "hopper":
+        return AttentionKernel(_TRITON_FLASH_ATTN, full_graphs_with_drafts=False) if needs.mixed_heads else None
+    suits = needs.head_sizes <= {256, 512}
+    return AttentionKernel(_TRITON_FLASHINFER, full_graphs_with_drafts=False) if suits else None
 
 
 def _latent(model: Model, needs: _Needs, named: str) -> AttentionKernel:

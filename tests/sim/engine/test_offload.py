@@ -3,11 +3,11 @@ import json
 import pytest
 
 from benchmarks import offload as recorded
+from benchmarks.scheduler_exact import CreditVerifier
 from loadgen.core.errors import InputError
 from loadgen.core.shape import Segment
 from loadgen.core.vllm import counters
 from loadgen.core.vllm.flags import Flags
-from loadgen.sim.engine.acceptance import CreditVerifier
 from loadgen.sim.engine.config import EngineConfig, HostTier
 from loadgen.sim.engine.engine import Engine
 from loadgen.sim.sizing.offload import host_tier

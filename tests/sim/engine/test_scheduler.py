@@ -7,10 +7,9 @@ import msgspec
 import pytest
 
 from benchmarks.scheduler_cases import KINDS, Case, random_case
-from benchmarks.scheduler_exact import EvenSteps, Outcome, simulate
+from benchmarks.scheduler_exact import CreditVerifier, EvenSteps, Outcome, simulate
 from loadgen.core.shape import Segment
 from loadgen.core.vllm.releases.release import NEWEST, OLDEST, RELEASES
-from loadgen.sim.engine.acceptance import CreditVerifier
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.engine import Engine
 from loadgen.sim.engine.groups import FullGroup, StateGroup
