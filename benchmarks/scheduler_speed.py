@@ -1,123 +1,91 @@
-"""The simulator's speed beside vLLM's own scheduler on the same work, and how its time and memory grow.
+"""The CPU time of simulating a request on several servers, against that on a dense model without offload.
 
-Usage: python -m benchmarks.scheduler_speed [--vllm-python PYTHON]
+Usage: python -m benchmarks.scheduler_speed [CASE...] [--vllm-version 0.32] [--rounds N]
 
-Times are CPU seconds of the loop alone. The simulator's include its cost model and its records.
+Each case is timed right after the dense one, several times, so that the ratios hold on a loaded machine. It fails if
+a case misses its target.
 """
 
 import argparse
-import json
-import resource
+import sys
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
-from multiprocessing import get_context
-from pathlib import Path
-from random import Random
-from statistics import fmean
+from collections.abc import Callable
+from statistics import median
 from typing import NamedTuple
 
-from benchmarks.scheduler_cases import OUTPUT, Case
-from benchmarks.scheduler_exact import start_oracle
-from loadgen.core.records import Record
-from loadgen.core.shape import Segment, StepShape, TaskShape
-from loadgen.core.vllm.releases.release import NEWEST
-from loadgen.sim.fleet.agents import run_agents
-from loadgen.sim.timing.cost import StepCost
-from loadgen.sim.timing.defaults import default_terms
+from loadgen.sim.engine import engine
+from loadgen.sim.fleet.routing import Deployment
+from loadgen.sim.resolve import resolve_setup
+from loadgen.sim.simulate import shapes_of
+from loadgen.sim.simulation import Simulation
+from loadgen.workload.load import Load
+from loadgen.workload.sources import make_workload
 
-TASKS = 192
-BATCH = ["--max-num-batched-tokens", "2048", "--max-model-len", "16384"]
-DENSE = [*BATCH, "--max-num-seqs", "256", "--block-size", "16"]
-HYBRID = [*BATCH, "--max-num-seqs", "16", "--mamba-ssm-cache-dtype", "bfloat16"]
-MTP = json.dumps(
-    {
-        "method": "mtp",
-        "num_speculative_tokens": 1,
-        "rejection_sample_method": "synthetic",
-        "synthetic_acceptance_rates": [0.8],
-    }
-)
+HYBRID, MTP = "qwen3.5-35b-a3b-fp8", "--max-num-seqs 128 --spec-method mtp --spec-tokens 3"
 
 
-class Setup(NamedTuple):
-    model: str
-    flags: list[str]
-    blocks: int
-    agents: int
-    new_tokens: int = 500  # a step, on average
+class Case(NamedTuple):
+    """Of `coding` on H100s."""
 
-    def tasks(self, count: int) -> Iterator[TaskShape]:
-        """Four families of tasks with six steps, like the suite's."""
-        rng = Random(0)
-        for number in range(count):
-            context, steps = (Segment(f"family:{number % 4}", 800 + 150 * (number % 4)),), []
-            for index in range(6):
-                prompt = (*context, Segment(f"{number}.{index}", rng.randint(1, 2 * self.new_tokens)))
-                reply = Segment(OUTPUT, rng.randint(30, 120))
-                steps.append(StepShape(prompt, reply))
-                context = (*prompt, reply)
-            yield TaskShape(number, number % 4, tuple(steps))
+    model: str = "llama-3.1-8b"
+    flags: str = ""
+    agents: int = 8
+    tasks: int = 24
+    replicas: int = 1
+    most: float | None = None  # times the dense model's
 
-    def case(self, count: int, release: str) -> Case:
-        flags = [*self.flags, "--num-gpu-blocks-override", str(self.blocks)]
-        return Case(release, self.model, flags, self.agents, list(self.tasks(count)))
-
-
-SETUPS = {
-    "hybrid, 1 agent": Setup("hybrid", HYBRID, 104, 1),
-    "hybrid, 4 agents": Setup("hybrid", HYBRID, 104, 4),
-    "hybrid, MTP, thrashing, 4 agents": Setup("hybrid", [*HYBRID, "--speculative-config", MTP], 59, 4),
-    "hybrid, 16 agents": Setup("hybrid", HYBRID, 600, 16),
-    "dense, 16 agents": Setup("dense", DENSE, 8000, 16),
-    "dense, thrashing, 16 agents": Setup("dense", DENSE, 2000, 16),
-    "dense, long, 8 agents": Setup("dense", [*DENSE, "--max-model-len", "131072"], 25000, 8, new_tokens=10_000),
-}
-
-
-class Discard:
-    def add(self, record: Record) -> None:
-        pass
-
-
-def time_simulator(setup: Setup, release: str) -> tuple[float, float, float, float]:
-    """Seconds and peak MB for `TASKS`, and for ten times as many. The short runs surround the long one."""
-    server = setup.case(0, release).server()
-
-    def timed(count: int) -> float:
-        cost, rates, start = (
-            StepCost(server, default_terms(server.card)),
-            server.drafter.synthetic_rates or (),
-            time.process_time(),
+    def timer(self, version: str | None) -> Callable[[], float]:
+        setup = resolve_setup(self.model, "h100-sxm", None, self.flags, None, version)
+        tasks = list(shapes_of(make_workload(Load(tasks="coding", limit=self.tasks))))
+        simulation = Simulation(
+            server=setup.start(),
+            hardware=setup.hardware,
+            agents=self.agents,
+            deployment=Deployment(self.replicas, "sticky"),
+            sampled=False,
         )
-        run_agents(setup.tasks(count), server.engine, cost, Discard(), agents=setup.agents, acceptance=rates)
-        return time.process_time() - start
 
-    short, short_mb = [timed(TASKS) for _ in range(3)], _peak_mb()
-    long, long_mb = timed(10 * TASKS), _peak_mb()
-    short += [timed(TASKS) for _ in range(3)]
-    return fmean(short), short_mb, long, long_mb
+        def seconds_a_request() -> float:
+            start_s = time.process_time()
+            requests = len(simulation.run(tasks).steps)
+            return (time.process_time() - start_s) / requests
+
+        return seconds_a_request
 
 
-def _peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+CASES = {
+    "offload-4": Case(flags="--kv-offloading-size 4", most=2),
+    "offload-200": Case(flags="--kv-offloading-size 200", agents=16, tasks=32, most=2),
+    "gemma-3": Case("gemma-3-12b", most=2),
+    "gpt-oss": Case("gpt-oss-20b"),
+    "thrashing": Case(agents=16, tasks=32),
+    "hybrid-mtp": Case(HYBRID, MTP, agents=32, tasks=48),
+    "hybrid-mtp-offload": Case(HYBRID, f"{MTP} --kv-offloading-size 200", agents=48, tasks=48),
+    "replicas": Case(agents=64, tasks=64, replicas=8),
+    "longer": Case(tasks=240, most=1.3),  # a request's time must not grow with those before it
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vllm-python", type=Path, help="without it, the simulator alone is timed")
+    parser.add_argument("cases", nargs="*", default=CASES, help=f"of {', '.join(CASES)}")
+    parser.add_argument("--vllm-version")
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    print(f"| {TASKS} tasks | Simulator, s | vLLM, s | Faster by | 10 times the tasks | Peak MB: once, 10 times |")
-    print("|---|---|---|---|---|---|")
-    fresh = ProcessPoolExecutor(1, mp_context=get_context("spawn"), max_tasks_per_child=1)
-    with fresh, start_oracle(options.vllm_python) if options.vllm_python else nullcontext() as oracle:
-        release = (oracle.release if oracle else NEWEST).version
-        for name, setup in SETUPS.items():
-            seconds, peak_mb, longer, later_mb = fresh.submit(time_simulator, setup, release).result()
-            theirs = oracle.run(setup.case(TASKS, release))["cpu_s"] if oracle else float("nan")
-            cells = f"{seconds:.2f} | {theirs:.1f} | {theirs / seconds:.0f}× | {longer / seconds:.1f}×"
-            print(f"| {name} | {cells} | {peak_mb:.0f}, {later_mb:.0f} |", flush=True)
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"There is no case {unknown.pop()}.")
+    dense, dense_s, missed = Case().timer(options.vllm_version), [], False
+    for name in options.cases:
+        case = CASES[name]
+        timer = case.timer(options.vllm_version)
+        pairs = [(dense(), timer()) for _ in range(options.rounds)]
+        dense_s += [first for first, _ in pairs]
+        ratio = median(second / first for first, second in pairs)
+        missed |= ratio > (case.most or ratio)
+        print(f"{name:20}{ratio:4.1f} times the dense model's" + f", against {case.most}" * bool(case.most), flush=True)
+    build = "plain Python" if engine.__file__.endswith(".py") else "compiled"
+    print(f"A request on the dense model takes {1000 * median(dense_s):.2f} ms, {build}.")
+    sys.exit(missed)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ class Engine:
         max_tokens = min(max_tokens or output.tokens, self.config.max_model_len - content.prompt_tokens)
         request = EngineRequest(content, max_tokens, self._acceptance(min(output.tokens, max_tokens)), self.now_s)
         self.scheduler.add(request)
-        if content.reads_anothers_output():
+        if content.reads_what_another_keeps_private():
             self._steady.hand_back_all()
         return request
 
@@ -112,9 +112,7 @@ class Engine:
         steady, host, planned_s = self._steady, self.scheduler.host, self.now_s
         decodes = context = 0
         if steady.requests:
-            steady.prepare_step()
-            decodes, context = steady.requests, steady.context
-            steady.advance(1)
+            decodes, context = steady.begin_step()
         plan = self.scheduler.schedule()
         batch = self._batch(plan, decodes, context)
         self._launch(batch, (batch.decode_context,))

@@ -5,8 +5,6 @@ from abc import ABC, abstractmethod
 from loadgen.sim.engine.acceptance import Verifier
 from loadgen.sim.engine.text_tree import Content
 
-NEVER = 2**40
-
 
 class EngineRequest:
     """Lengths and positions count from the start of the prompt."""

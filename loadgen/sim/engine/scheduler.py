@@ -7,6 +7,7 @@ hands out its token budget to let them catch up: first the running requests, old
 from collections import deque
 
 from loadgen.sim.engine.admission import Admission
+from loadgen.sim.engine.block_pool import NEVER
 from loadgen.sim.engine.cache.kv_cache import KVCacheManager
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.offload.connector import OffloadingConnector
@@ -43,6 +44,7 @@ class Scheduler:
         longest_chunk = self.longest_chunk()
         defers_prefills = self.config.prefill_interval > 1 and self._defers_prefills()
         plan = self._continue_running(longest_chunk, defers_prefills)
+        self.cache.pool.make_moves_before(NEVER)
         continued = len(plan)
         if self.waiting and self.preemptions == preemptions:
             decodes: int | None = continued + steady
@@ -131,6 +133,7 @@ class Scheduler:
 
     def _grow_or_preempt(self, request: EngineRequest, end: int) -> bool:
         """While blocks run short the newest request gives way, even if it is the one that asks."""
+        self.cache.pool.make_moves_before(request.admission_number)
         while not self.cache.allocate_slots(request, end):
             newest = self.running[-1]
             if self.cache.defers_frees and newest.num_in_flight_tokens:

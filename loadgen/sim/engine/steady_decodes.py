@@ -5,17 +5,18 @@ with the cache, or ends. Until then it is set aside, and what it adds to each st
 The results are those of scheduling it step by step.
 """
 
-from bisect import bisect_right, insort
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from loadgen.sim.engine.groups import ChunkedGroup, FullGroup
-from loadgen.sim.engine.request import NEVER, EngineRequest, Scheduled
+from loadgen.sim.engine.block_pool import NEVER, Move, moment
+from loadgen.sim.engine.cache.attention import SlidingWindowTable
+from loadgen.sim.engine.groups import WindowGroup
+from loadgen.sim.engine.request import EngineRequest, Scheduled
 from loadgen.sim.engine.scheduler import Scheduler
 from loadgen.sim.engine.stats import Stats
 
@@ -25,7 +26,6 @@ _admission_number = attrgetter("admission_number")
 
 
 class _Stretch(NamedTuple):
-    admission_number: int  # stretches sort in the scheduler's order
     request: EngineRequest
     first_step: int
     steps: int
@@ -43,10 +43,14 @@ class SteadyDecodes:
         self._due: dict[int, list[_Stretch]] = {}  # by the first step that the scheduler must plan for them again
         self._contexts = np.zeros(2 * HORIZON + 1, np.int64)  # of all of them in each step from `_origin` on
         self._context_in, self._origin = self._contexts.data, 0  # the same, quicker to read one by one
-        self._taken: list[int] = []  # the blocks that they take in each step from the next on
-        self._slides: dict[int, list[_Stretch]] = {}  # by the next step in which they free or take a block themselves
-        # Where decoding frees no blank block, it makes no difference which request takes a block first.
-        self._books_blocks = {type(group) for group in config.groups} <= {FullGroup, ChunkedGroup}
+        self._moves: defaultdict[int, list[Move]] = defaultdict(list)  # by step
+        # Unless a window frees blocks, it makes no difference which request takes a block first.
+        self._has_windows = any(isinstance(group, WindowGroup) for group in config.groups)
+        managers = self._cache.managers
+        self._takers = [  # for each size of block, the place of a table with it, and how many groups have it
+            (place, size, sum([len(manager.numbers) for manager in managers if manager.size == size]))
+            for size, place in {manager.size: place for place, manager in enumerate(managers)}.items()
+        ]
         self._most_for_a_decode = self._cache.attention_blocks(2 * self._width) + 2 * config.state_groups
 
     @property
@@ -81,7 +85,7 @@ class SteadyDecodes:
         config, end = self._config, request.num_computed_tokens + self._width
         late, room, free_at, cache_at = self._may_cache_late(request), request.room, request.free_at, request.cache_at
         if late:
-            room, free_at, cache_at = NEVER, free_at if self._books_blocks else NEVER, NEVER
+            room, free_at, cache_at = NEVER, _slides_until(request) if self._has_windows else free_at, NEVER
         if free_at < request.num_tokens or room < end:
             return False
         last = min(free_at, request.limit - 1 - config.steps_ahead)
@@ -100,12 +104,12 @@ class SteadyDecodes:
                 return False
         first = self._step - self._origin
         self._contexts[first : first + steps] += gains[:steps] + end
-        stretch = _Stretch(request.admission_number, request, self._step, steps, gained)
+        stretch = _Stretch(request, self._step, steps, gained)
         self._due.setdefault(self._step + steps, []).append(stretch)
-        if late and self._books_blocks:
+        if late:
             self._book_blocks(request, gained, steps)
-        elif late:
-            self._book_slide(stretch)
+            if self._has_windows:
+                self._book_slides(request, gained, steps)
         self.requests += 1
         return True
 
@@ -115,64 +119,63 @@ class SteadyDecodes:
         has_cached_prompt = cached - cached % config.alignment + config.block_size > request.prompt_tokens
         return not config.state_groups and has_cached_prompt and request.content.has_private_output()
 
-    def _book_slide(self, stretch: _Stretch) -> None:
-        _, request, first_step, steps, gained = stretch
-        quiet = min(request.room - request.num_computed_tokens - self._width, request.free_at - request.num_tokens)
-        step = bisect_right(gained, quiet) if self._width > 1 else max(quiet + 1, 0)
-        if step < steps:
-            self._slides.setdefault(first_step + step, []).append(stretch)
+    def _steps_of(self, gains: range, gained: Sequence[int]) -> Sequence[int]:
+        """The first step that starts with each of these gains behind it."""
+        if self._width > 1 or gains.start < 0:
+            return [bisect_left(gained, tokens) for tokens in gains]
+        return gains
+
+    def _book(self, move: Move, steps: Sequence[int]) -> None:
+        moves, now = self._moves, self._step
+        for step in steps:
+            moves[now + step].append(move)
 
     def _book_blocks(self, request: EngineRequest, gained: Sequence[int], steps: int) -> None:
-        config, taken, end = self._config, self._taken, request.num_computed_tokens + self._width
+        config, end = self._config, request.num_computed_tokens + self._width
         last = min(end + gained[steps - 1], config.max_model_len - config.lookahead_tokens)
-        boundaries: Sequence[int] = range(request.room - end + 1, last - end + 1, config.block_size)
-        if config.draft_tokens:
-            boundaries = [bisect_right(gained, tokens - 1) for tokens in boundaries]
-        taken += [0] * (steps - len(taken))
-        groups = len(config.groups)
-        for step in boundaries:
-            taken[step] += groups
+        for place, size, groups in self._takers:
+            gains = range(request.tables[place].room - end + 1, last - end + 1, size)
+            self._book((request.admission_number, 1, 0, -groups), self._steps_of(gains, gained))
+
+    def _book_slides(self, request: EngineRequest, gained: Sequence[int], steps: int) -> None:
+        number = request.admission_number
+        for manager, table in zip(self._cache.managers, request.tables, strict=True):
+            if isinstance(table, SlidingWindowTable):
+                gains = range(table.free_at - request.num_tokens + 1, gained[steps - 1] + 1, manager.size)
+                frees, groups, blank_from = self._steps_of(gains, gained), len(manager.numbers), 0
+                for cached in table.slide(request, moment(self._step, number), frees):
+                    self._book((number, 0, 0, groups), frees[blank_from : cached.start])
+                    self._book((number, 0, groups, 0), frees[cached.start : cached.stop])
+                    blank_from = cached.stop
+                self._book((number, 0, 0, groups), frees[blank_from:])
 
     # Stepping
 
-    def prepare_step(self) -> None:
-        """Hand back those that are due, or all if their order among the scheduler's own decodes could matter."""
+    def begin_step(self) -> tuple[int, int]:
+        """One that the scheduler plans too. Gives the requests that are still steady, and their context."""
         for stretch in self._due.pop(self._step, ()):
             self._hand_back(stretch)
-        slides, lookahead = self._slides.get(self._step, ()), self._config.lookahead_tokens
-        active, spare = self._scheduler.active, self._cache.pool.free - (self._taken[0] if self._taken else 0)
-        spare -= self._most_for_a_decode * len(slides)
-        if not self.requests or (not slides and spare >= self._most_for_a_decode * len(active)):
-            return
-        for request in active:
-            end = request.num_computed_tokens + self._width
-            if not request.is_prefill_chunk and (end > request.room or request.num_tokens > request.free_at):
-                spare -= self._cache.blocks_to_allocate(request.tables, request.num_computed_tokens, end, lookahead)
-                if slides and request.admission_number < max(slides).admission_number:
-                    spare = -1
-        if spare < 0:
+        if self.requests and self._may_run_short():
             self.hand_back_all()
-        elif slides:
-            self._slide(self._step)
+        decodes = self.requests, self.context
+        if self._has_windows and self._scheduler.active and self._step in self._moves:
+            self._cache.pool.expect_moves(self._moves.pop(self._step), self._step)
+            self._move_on(1)
+        else:
+            self.advance(1)
+        return decodes
 
-    def _slide(self, step: int) -> None:
-        for stretch in sorted(self._slides.pop(step)):
-            _, request, first_step, _, gained = stretch
-            grown = gained[step - first_step]
-            self._cache.slide(
-                request,
-                request.num_computed_tokens + grown + self._width,
-                request.num_tokens + grown - 1,
-                self._cached(stretch, step),
-            )
-            self._book_slide(stretch)
-
-    def _cached(self, stretch: _Stretch, step: int) -> int:
-        """The tokens that vLLM has cached by the start of a step."""
-        tokens, steps = stretch.request.num_tokens, step - stretch.first_step
-        if self._config.caches_on_output:
-            return tokens + stretch.gained[steps] - 1
-        return tokens + stretch.gained[steps - 1] if steps else 0
+    def _may_run_short(self) -> bool:
+        """Of blocks for this step's decodes. It would then matter which of them asks first."""
+        spare, active = self._cache.pool.free, self._scheduler.active
+        if spare >= self._most_for_a_decode * (self.requests + len(active)):
+            return False
+        spare += sum([blank for _, takes, _, blank in self._moves.get(self._step, ()) if takes])
+        for request in active:
+            start = request.num_computed_tokens
+            if not request.is_prefill_chunk and (end := start + self._width) > request.room:
+                spare -= self._cache.blocks_to_allocate(request.tables, start, end, self._config.lookahead_tokens)
+        return spare < 0
 
     def steps_alone(self) -> int:
         """For how many steps the scheduler has nothing to do, given that every running request is set aside."""
@@ -181,17 +184,38 @@ class SteadyDecodes:
             return 0
         if self._config.prefill_interval > 1 and scheduler.capacity_bound != scheduler.has_backlog():
             return 0
-        if (taken := sum(self._taken[:steps])) and (spare := self._spare_blocks(taken)) < taken:
-            return bisect_right(list(accumulate(self._taken[:steps])), spare)
-        return steps
+        if not self._moves:
+            return steps
+        pool, config = self._cache.pool, self._config
+        spare = most = (steps * self._width // config.block_size + 2) * self.requests * len(config.groups)
+        if scheduler.waiting or (scheduler.host and scheduler.host.has_retries):
+            spare = self._unnoticed_blocks(most)
+        most_free = pool.free if scheduler.waiting and self._has_windows else NEVER
+        if spare >= most and pool.free >= most and most_free == NEVER:
+            return steps
+        return self._steps_within(steps, spare, most_free)
 
-    def _spare_blocks(self, most: int) -> int:
+    def _unnoticed_blocks(self, most: int) -> int:
         """How many can be taken before that could change what the queue or the host's connector does."""
-        scheduler, pool = self._scheduler, self._cache.pool
+        scheduler = self._scheduler
         if scheduler.admission.sortable():
             return 0
         lines = scheduler.admission.lines_that_matter()
-        return pool.unnoticed(most, lines) if lines or (scheduler.host and scheduler.host.has_retries) else pool.free
+        is_noticed = lines or (scheduler.host and scheduler.host.has_retries)
+        return self._cache.pool.unnoticed(most, lines) if is_noticed else most
+
+    def _steps_within(self, steps: int, spare: int, most_free: int) -> int:
+        """Those before the blocks run short, more than `spare` are taken, or more than `most_free` are free."""
+        free = self._cache.pool.free
+        for step in range(self._step, self._step + steps):
+            if step in self._moves:
+                for _, _, cached, blank in sorted(self._moves[step]) if self._has_windows else self._moves[step]:
+                    free, spare = free + cached + blank, spare + blank
+                    if free < 0 or spare < 0:
+                        return step - self._step
+                if free > most_free:
+                    return step - self._step
+        return steps
 
     def _nobody_gets_in(self) -> bool:
         budget = self._scheduler.budget_beside(self.requests)
@@ -201,7 +225,7 @@ class SteadyDecodes:
     def steps_to_replies(self) -> Iterator[int]:
         """For each, the fewest steps before the one that ends it."""
         for due, stretches in self._due.items():
-            for _, request, _, steps, gained in stretches:
+            for request, _, steps, gained in stretches:
                 yield due - self._step + (request.stop - request.num_tokens - gained[steps] - 1) // self._width
 
     def longest_context(self) -> int:
@@ -209,36 +233,28 @@ class SteadyDecodes:
             [
                 request.num_computed_tokens + gained[self._step - first_step]
                 for stretches in self._due.values()
-                for _, request, first_step, _, gained in stretches
+                for request, first_step, _, gained in stretches
             ],
             default=0,
         )
 
-    def contexts(self, steps: int) -> Iterable[int]:
-        """Those of the next steps, or of fewer if the scheduler is needed sooner. Ask for each only as it starts."""
-        contexts = self._context_in[self._step - self._origin : self._step - self._origin + steps]
-        return self._with_slides(contexts) if self._slides else contexts
-
-    def _with_slides(self, contexts: Iterable[int]) -> Iterator[int]:
-        for step, context in enumerate(contexts, self._step):
-            if slides := self._slides.get(step):
-                if self._cache.pool.free < self._most_for_a_decode * len(slides):
-                    return
-                self._slide(step)
-                if self._scheduler.waiting and not self._nobody_gets_in():
-                    return
-                if (host := self._scheduler.host) and host.has_retries and not host.retries_in_vain():
-                    return
-            yield context
+    def contexts(self, steps: int) -> Sequence[int]:
+        return self._context_in[self._step - self._origin : self._step - self._origin + steps]
 
     def advance(self, steps: int) -> None:
+        booked, moves = self._moves, []
+        for step in range(self._step, self._step + steps) if booked else ():
+            if step in booked:
+                moves += sorted(booked.pop(step)) if self._has_windows else booked.pop(step)
+        if moves or self._has_windows:
+            self._cache.pool.make_moves(moves, self._step + steps - 1)
+        self._move_on(steps)
+
+    def _move_on(self, steps: int) -> None:
         self._step += steps
         if (past := self._step - self._origin) > HORIZON:
             self._contexts[:-past], self._origin = self._contexts[past:], self._step
             self._contexts[-past:] = 0
-        if self._taken:
-            self._cache.pool.get_new_blocks(sum(self._taken[:steps]))
-            del self._taken[:steps]
 
     # Handing back
 
@@ -246,13 +262,15 @@ class SteadyDecodes:
         for stretches in self._due.values():
             for stretch in stretches:
                 self._hand_back(stretch)
-        self._due, self._slides, self._taken = {}, {}, []
+        self._due.clear()
+        self._moves.clear()
         self._contexts.fill(0)
 
     def _hand_back(self, stretch: _Stretch) -> None:
-        _, request, first_step, _, gained = stretch
+        request, first_step, _, gained = stretch
         config, width, steps = self._config, self._width, self._step - first_step
-        cached, last_start = self._cached(stretch, self._step), request.num_computed_tokens + gained[steps - 1]
+        before_last = gained[steps - 1] if steps else -NEVER
+        last_start, last_tokens = request.num_computed_tokens + before_last, request.num_tokens + before_last
         request.num_tokens += gained[steps]
         request.num_computed_tokens += gained[steps]
         self.requests -= 1
@@ -264,8 +282,18 @@ class SteadyDecodes:
             self._scheduler.host.hand_back(request)
         for plan in self._in_flight:
             insort(plan, (request, width, width - 1, False), key=lambda work: work[0].admission_number)
+        for table in request.tables if self._has_windows else ():
+            if isinstance(table, SlidingWindowTable):
+                table.stop_sliding(last_tokens - 1)
         if steps and not config.state_groups:
             reach = min(last_start + width + config.lookahead_tokens, config.max_model_len)
             for table in request.tables:
                 table.allocate_new_blocks(last_start, last_start + width, reach)
-            self._cache.cache_blocks(request, cached)
+            self._cache.cache_blocks(request, request.num_tokens - 1 if config.caches_on_output else last_tokens)
+
+
+def _slides_until(request: EngineRequest) -> int:
+    until = NEVER
+    for table in request.tables:
+        until = min(until, table.slides_until(request) if isinstance(table, SlidingWindowTable) else table.free_at)
+    return until

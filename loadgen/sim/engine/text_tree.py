@@ -66,6 +66,17 @@ class Content:
             shared = end
         return shared
 
+    def shared(self) -> int:
+        """The most that another request in the engine does have in common with it."""
+        for line in reversed(self.lines):
+            if len(line.readers) > 1:
+                own = line.readers[self]
+                for other, end in line.readers.items():
+                    if end >= own and other is not self:
+                        return own
+                return max([end for other, end in line.readers.items() if other is not self])
+        return 0
+
     def has_private_output(self) -> bool:
         """Whether no other request in the engine holds any of its output."""
         line, start = self.lines[-1], self.prompt_tokens
@@ -73,13 +84,16 @@ class Content:
             return False
         return len(line.readers) == 1 or sum(end > start for end in line.readers.values()) == 1
 
-    def reads_anothers_output(self) -> bool:
-        return any(
-            other is not self and other.lines[-1] is line and other.prompt_tokens < line.readers[self]
-            for line in self.lines
-            if len(line.readers) > 1 and line.is_reply
-            for other in line.readers
-        )
+    def reads_what_another_keeps_private(self) -> bool:
+        """Its output, or the blocks that its window leaves behind."""
+        for line in self.lines:
+            end = line.readers[self]
+            if end >= line.slides_from:
+                return True
+            for other in line.readers if line.is_reply and len(line.readers) > 1 else ():
+                if other is not self and other.lines[-1] is line and other.prompt_tokens < end:
+                    return True
+        return False
 
     def close(self) -> None:
         for line in self.lines:

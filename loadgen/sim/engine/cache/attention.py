@@ -1,13 +1,14 @@
 """The kinds of attention. They differ in how far back a token reads, and so in what a hit needs."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
-from loadgen.sim.engine.block_pool import BlockPool, BlockRow, BlockRun, Unstored, idle_blocks
+from loadgen.sim.engine.block_pool import NEVER, BlockPool, BlockRow, BlockRun, CachedLine, Slide, Unstored, idle_blocks
 from loadgen.sim.engine.cache.manager import Found, SingleTypeManager, kept_windows, resume_points
 from loadgen.sim.engine.cache.prefix_index import WHOLE_LINE, PrefixIndex, longest_mark
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import ChunkedGroup, DraftWindowGroup, WindowGroup, ceil_div
-from loadgen.sim.engine.request import NEVER, BlockTable, EngineRequest
+from loadgen.sim.engine.request import BlockTable, EngineRequest
 from loadgen.sim.engine.text_tree import Content
 
 
@@ -104,9 +105,11 @@ class SlidingWindowManager(AttentionManager):
         return kept_windows(self._group, blocks, self.unit, interval, points, drops=self.drops)
 
     def keeps_none_from(self, request: EngineRequest, block: int) -> bool:
-        return self.config.retention_interval == 0 and block * self.size > max(
-            request.prompt_tokens, request.shared_prefix_boundary
-        )
+        last = max(request.prompt_tokens, request.shared_prefix_boundary) // self.size + self.drops
+        return self.config.retention_interval == 0 and block >= last
+
+    def table(self, request: EngineRequest, found: Found, hit: int, start: int) -> BlockTable:
+        return SlidingWindowTable(self, request, found, hit, start)
 
     def find_longest_cache_hit(self, content: Content, most: int, *, drop: bool) -> tuple[int, Found]:
         """The last whole window, whatever is missing before it."""
@@ -258,8 +261,17 @@ class AttentionTable(BlockTable):
             row.unstored = unstored
         return watches
 
+    def _is_watched(self, end: int) -> bool:
+        """Whether the host has yet to be offered a block before `end`."""
+        for row in self._rows:
+            if not row.unstored:
+                break
+            if row.unstored.first < row.unstored.end and row.unstored.first < end:
+                return True
+        return False
+
     def _before_freeing(self, end: int) -> None:
-        if any(row.unstored and row.unstored.first < min(row.unstored.end, end) for row in self._rows):
+        if self._is_watched(end):
             self._manager.pool.watch(self._rows, range(self.first, end))
 
     def remove_skipped_blocks(self, done: int) -> None:
@@ -267,15 +279,13 @@ class AttentionTable(BlockTable):
         first, pool = min(manager.first_needed(done), self.held), manager.pool
         if first <= self.first:
             return
-        if self._rows[0].unstored:
-            self._before_freeing(first)
+        self._before_freeing(first)
         pool.free_blank(self._count(first) * len(self._rows) - pool.free_before(first, self._rows))
         self.first, self.free_at = first, manager.passes_block_at(first)
 
     def free(self, *, last_group_first: bool) -> None:
         pool = self._manager.pool
-        if self._rows[0].unstored:
-            self._before_freeing(self.held)
+        self._before_freeing(self.held)
         for row in reversed(self._rows) if last_group_first else self._rows:
             joined = row.runs[:1]
             for run in row.runs[1:]:
@@ -283,6 +293,57 @@ class AttentionTable(BlockTable):
                     joined.append(run)
             pool.free_blank(self._count(self.held) - pool.free_blocks(reversed(joined), row))
         self.free_at = NEVER
+
+
+class SlidingWindowTable(AttentionTable):
+    """While its request decodes steadily, it frees ahead of time the blocks that nobody else could miss."""
+
+    def __init__(self, manager: AttentionManager, request: EngineRequest, found: Found, hit: int, start: int) -> None:
+        super().__init__(manager, request, found, hit, start)
+        self._slides: list[Slide] = []
+        self._slid_line: CachedLine | None = None
+
+    def slides_until(self, request: EngineRequest) -> int:
+        """The tokens at which it passes the first block that only the scheduler can free."""
+        manager = self._manager
+        frees_singly = manager.config.draft_tokens < manager.size and request.num_tokens <= self.free_at + manager.size
+        if not frees_singly or self._count(self.held) != self.held - self.first or self._is_watched(NEVER):
+            return self.free_at
+        end = NEVER if self.cache_at == NEVER or not manager.config.prefix_caching else self._offered
+        shared = request.content.shared() // manager.size
+        for row in self._rows:
+            for run in row.runs:
+                if run.first < end and (run.first < shared or len(run.holders) > 1):
+                    end = run.first
+        return NEVER if end == NEVER else manager.passes_block_at(end)
+
+    def slide(self, request: EngineRequest, start: int, steps: Sequence[int]) -> list[range]:
+        """It will free its next blocks so many steps after the moment `start`. Says which of them are cached."""
+        manager, first = self._manager, self.first
+        for number, row in zip(manager.numbers, self._rows, strict=True):
+            if not (runs := row.cut_before(first + len(steps))):
+                return []
+            self._slides.append(slide := Slide(runs, number, start, first, steps))
+            manager.pool.add_slide(slide)
+        tokens = (runs[0].first + 1) * manager.size
+        line = request.content.line_at(tokens)
+        line.slides_from, self._slid_line = tokens, line
+        return [range(run.first - first, run.end - first) for run in runs]
+
+    def stop_sliding(self, done: int) -> None:
+        """Takes back the blocks that it has not passed after all."""
+        manager = self._manager
+        self.first = first = max(manager.first_needed(done), self.first)
+        self.free_at = manager.passes_block_at(first)
+        for row, slide in zip(self._rows, self._slides, strict=False):
+            while slide.runs and (run := slide.runs[-1]).end > first:
+                run = run.split(first) if run.first < first else run
+                manager.pool.leave_slide(run, slide)
+                run.holders.append(row)
+                row.runs.insert(0, run)
+        if self._slid_line:
+            self._slid_line.slides_from = NEVER
+        self._slides, self._slid_line = [], None
 
 
 def _spoil_stores(hit: list[BlockRun]) -> None:
@@ -339,7 +400,7 @@ class DFlashSlidingWindowManager(SlidingWindowManager):
         return DFlashTable(self, request, found, hit, start)
 
 
-class DFlashTable(AttentionTable):
+class DFlashTable(SlidingWindowTable):
     """It has no blocks in its gaps."""
 
     def __init__(

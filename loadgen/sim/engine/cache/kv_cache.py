@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
-from loadgen.sim.engine.block_pool import BlockPool
+from loadgen.sim.engine.block_pool import NEVER, BlockPool
 from loadgen.sim.engine.cache.attention import (
     ChunkedLocalAttentionManager,
     DFlashSlidingWindowManager,
@@ -18,7 +18,7 @@ from loadgen.sim.engine.cache.mamba import MambaManager
 from loadgen.sim.engine.cache.manager import Found, Retained, SingleTypeManager
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import ChunkedGroup, DraftWindowGroup, FullGroup, StateGroup, WindowGroup, ceil_div
-from loadgen.sim.engine.request import NEVER, BlockTable, EngineRequest
+from loadgen.sim.engine.request import BlockTable, EngineRequest
 from loadgen.sim.engine.text_tree import TextTree
 
 _MANAGERS: dict[type, Callable[[EngineConfig, range, BlockPool], SingleTypeManager]] = {
@@ -194,25 +194,6 @@ class KVCacheManager:
             if table.free_at < free_at:
                 free_at = table.free_at
         request.room, request.free_at, request.cache_at = room, free_at, cache_at
-
-    def slide(self, request: EngineRequest, end: int, done: int, cached: int) -> None:
-        """`allocate_slots`, for a decode that is sure of its blocks and caches them only before it frees them."""
-        reach, needed = min(end + self.config.lookahead_tokens, self.config.max_model_len), 0
-        room = free_at = NEVER
-        for table in request.tables:
-            if done >= table.free_at:
-                if cached >= table.cache_at and self.config.prefix_caching:
-                    table.cache_blocks(request, cached, NEVER)
-                table.remove_skipped_blocks(done)
-            if end > table.room:
-                needed += table.blocks_to_allocate(done, end, reach, whole_prompt=False)
-                table.allocate_new_blocks(done, end, reach)
-            if table.room < room:
-                room = table.room
-            if table.free_at < free_at:
-                free_at = table.free_at
-        request.room, request.free_at = room if reach < self.config.max_model_len else NEVER, free_at
-        self.pool.get_new_blocks(needed)
 
     def remove_skipped_blocks(self, request: EngineRequest) -> None:
         done = request.num_computed_tokens - request.num_in_flight_tokens

@@ -2,12 +2,12 @@
 
 from itertools import chain
 
-from loadgen.sim.engine.block_pool import BlockPool, BlockRow, BlockRun, idle_blocks
+from loadgen.sim.engine.block_pool import NEVER, BlockPool, BlockRow, BlockRun, idle_blocks
 from loadgen.sim.engine.cache.manager import Found, Retained, SingleTypeManager, keeps_state, resume_points
 from loadgen.sim.engine.cache.prefix_index import PrefixIndex, longest_mark
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import StateGroup
-from loadgen.sim.engine.request import NEVER, BlockTable, EngineRequest
+from loadgen.sim.engine.request import BlockTable, EngineRequest
 from loadgen.sim.engine.state_checkpoints import export_point, is_exact_junction, is_prefill, last_checkpoint
 from loadgen.sim.engine.text_tree import Content, Prefix
 
