@@ -10,6 +10,8 @@ from heapq import heappop, heappush
 from itertools import count
 from operator import attrgetter
 
+from mypy_extensions import mypyc_attr
+
 from loadgen.sim.engine.bit_sets import span, stretches, without
 
 NEVER = 2**30
@@ -26,6 +28,7 @@ def moment(step: int, admission_number: int = NEVER) -> int:
     return step * (NEVER + 1) + admission_number
 
 
+@mypyc_attr(weakrefs=True)
 class CachedLine:
     """The cached blocks that end on one line of the text tree."""
 

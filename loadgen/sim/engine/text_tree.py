@@ -10,15 +10,12 @@ from itertools import accumulate, count
 from operator import itemgetter
 from weakref import WeakValueDictionary
 
-from mypy_extensions import mypyc_attr
-
 from loadgen.core.shape import Prompt, Segment, shared_tokens
 from loadgen.sim.engine.block_pool import CachedLine
 
 _tokens = itemgetter(1)
 
 
-@mypyc_attr(weakrefs=True)
 class TextLine(CachedLine):
     """The text from a fork to a tip. It lives for as long as a request, a cached block or a branch refers to it."""
 
