@@ -22,7 +22,7 @@ from loadgen.workload.sessions import Sessions
 from loadgen.workload.sources import sessions_of
 
 SEEDS = range(5)
-REPLAYED_STEPS = 20_000
+REPLAYED_STEPS = 50_000
 TRACES = {
     "weka": "weka_trace_0002.json",
     "mlperf": "mlperf_agentic_coding_5.jsonl",

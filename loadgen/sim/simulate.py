@@ -125,7 +125,10 @@ def simulate_setup(
 
 
 def _measured(window: SimulatedWindow, duration_s: float | None) -> Run:
-    window.advance(PRECISION, duration_s, None, whole_tasks=window.steps_to_time_tasks <= MOST_STEPS_FOR_TASK_TIMES)
+    """Its latencies need more requests than its rate."""
+    window.advance(None, duration_s, min(window.steps_to_time_tasks, MOST_STEPS_FOR_TASK_TIMES), whole_tasks=False)
+    if not duration_s:
+        window.advance(PRECISION, None, None, whole_tasks=False)
     return window.run
 
 

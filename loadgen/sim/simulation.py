@@ -16,6 +16,7 @@ from loadgen.analysis.run.steady_window import PRECISION, TASKS_TO_TIME, WindowS
 from loadgen.analysis.run.summarize import summarize
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.accuracy import Drafts, Spread
+from loadgen.core.errors import InputError
 from loadgen.core.records import RecordSink, Run, RunInfo
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm import counters
@@ -35,7 +36,9 @@ from loadgen.workload.sessions import Plays, Sessions
 
 CHAOTIC_SEEDS = 7
 ENOUGH_STEPS = 2000  # over all seeds, without a profile: a long run averages its own luck
-MOST_STEPS = 12_000  # of a window whose rate does not settle
+MOST_AGENTS = 20_000
+MOST_STEPS = 60_000  # of a window whose rate does not settle
+MOST_STEPS_TO_TIME_TASKS = 12_000
 LEAST_GROWTH, MOST_GROWTH = 1.3, 2.0  # of a window, between two looks at its interval
 
 
@@ -132,6 +135,8 @@ class SimulatedWindow:
     """A steady load, which goes on from where it stopped each time that more is asked of it."""
 
     def __init__(self, simulation: Simulation, sessions: Sessions, seed: int) -> None:
+        if simulation.agents > MOST_AGENTS:
+            raise InputError(f"A window takes at most {MOST_AGENTS:,} agents or people. Simulate a share of the fleet.")
         server, drafts = simulation.server, simulation.draft_rates
         self._simulation, self._sessions = simulation, sessions
         self._cost = cost = PrefillTimingCost(server, simulation.hardware.terms)
@@ -167,11 +172,11 @@ class SimulatedWindow:
         return summarize(self.run)
 
     def advance(self, precision: float | None, duration_s: float | None, steps: int | None, whole_tasks: bool) -> None:
-        least = self.steps_to_time_tasks if whole_tasks else 0
+        least = min(self.steps_to_time_tasks, MOST_STEPS_TO_TIME_TASKS) if whole_tasks else 0
         if duration_s:
             self._close_at(max(self._first.wall_s + duration_s, self._fleet.events.now_s))
         elif steps and not precision:
-            self._close_after(max(steps, min(least, MOST_STEPS)))
+            self._close_after(max(steps, least))
         else:
             self._until_known(precision or PRECISION, least, steps or max(MOST_STEPS, 4 * self._sink.least_steps))
 

@@ -68,6 +68,8 @@ def rewritten_fraction(steps: Iterable[StepRecord]) -> float | None:
     """The share of the steps' history that the workload itself cut or changed, so that no cache could serve it."""
     history = rewritten = 0
     for step, previous in with_previous(steps):
+        if previous.role == "compaction":  # the server's context is to blame for that
+            continue
         # What a shorter prompt no longer holds is not computed again, so it is no loss.
         tokens = min(previous.prompt_tokens or 0, step.prompt_tokens or 0)
         history += tokens
