@@ -21,6 +21,7 @@ from aiohttp import web
 
 from loadgen.core.vllm import counters
 from loadgen.live.preflight.negotiation import PROBE_TOKENS
+from loadgen.live.preflight.tool_calls import CALL_PROBE_TOKENS
 
 
 @dataclass
@@ -155,7 +156,7 @@ class MockVllm:
 
     async def _complete(self, request, body):
         self.bodies.append(body)
-        is_step = body.get("max_tokens") != PROBE_TOKENS
+        is_step = body.get("max_tokens") not in (PROBE_TOKENS, CALL_PROBE_TOKENS)
         self.steps += [body] * is_step
         prompt = tokens_of(body)
         if problem := self._fault(body, prompt):

@@ -29,7 +29,7 @@ _RULE = re.compile(rf"([\w.]+) *({'|'.join(_OPERATORS)}) *(?:({_NUMBER}) *([x×%
 _PLACE = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")  # in a list, as in by_replica.0.steps
 # A summary counts only the kinds that occurred, and a misspelt one must not pass for one that never did.
 COUNTED_KINDS = {
-    "endings": "answered step_limit output_limit",
+    "endings": "answered step_limit output_limit unparsed_call",
     "errors": "rate_limited refused connection timeout cut_stream stream_error bad_stream http_4xx http_5xx other",
 }
 

@@ -41,7 +41,7 @@ def inspect(
     html: options.Html = None,
     markdown: options.Markdown = None,
     as_json: options.Json = False,
-    reading: dict[str, Any] = keywords(Load, "Workload", only="limit tokenizer trace_format trace_model"),
+    reading: dict[str, Any] = keywords(Load, "Workload", only="limit tokenizer trace_format trace_model context"),
 ) -> None:
     """With --model and --card, it also simulates what each cure is worth."""
     from loadgen.cli.output import show
@@ -67,7 +67,7 @@ def inspect(
         **reading,
         out=out,
     )
-    if setup:
+    if setup and found.misses:
         add_cures(found, Load(trace=trace, **reading), setup)
     document = inspection_document(found, trace.name)
     save(document, paths)

@@ -40,6 +40,7 @@ def run(
     from loadgen.analysis.run.summarize import read_summary
     from loadgen.analysis.run.summary import Summary
     from loadgen.cli.output import show
+    from loadgen.core.warnings import Kind, of_kind
     from loadgen.live import run as live
     from loadgen.live.probe import run_probe
     from loadgen.live.telemetry.exporter import Exporter
@@ -88,4 +89,5 @@ def run(
                 show(summary, run_document(summary), as_json=as_json)
             raise
         show(summary, run_document(summary), as_json=as_json)
-        raise typer.Exit(summary.partial or not summary.tasks or not all(each.passed for each in summary.requirements))
+        failed = summary.partial or not summary.tasks or bool(of_kind(summary.warnings, Kind.WRONG_PARSER))
+        raise typer.Exit(failed or not all(each.passed for each in summary.requirements))

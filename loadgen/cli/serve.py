@@ -26,7 +26,7 @@ def serve(
         str, typer.Option(metavar="ADDRESS", help="Where to listen. The server asks for no key.")
     ] = "127.0.0.1",
     speed: Annotated[float, typer.Option(metavar="X", help="Run X times as fast as the real server would.")] = 1.0,
-    suite: dict[str, Any] = keywords(Load, "Workload", only="tasks seed"),
+    suite: dict[str, Any] = keywords(Load, "Workload", only="tasks seed context"),
 ) -> None:
     from loadgen.report.terminal import print_warnings
     from loadgen.sim.stand_in.serve import serve as run_server

@@ -27,6 +27,7 @@ Status = Literal["running", "finished", "interrupted", "failed"]
 Outcome = Literal["completed", "errored", "too_long", "unfinished"]
 
 TOO_LONG = "too_long"  # the one `error_kind` that is no fault of the server or the network
+UNPARSED_CALL = "unparsed_call"  # the `reason` of a task whose model wrote a tool call that the server did not parse
 
 
 class Work(Struct, frozen=True, array_like=True, gc=False):
@@ -116,7 +117,16 @@ class TaskRecord(Struct, kw_only=True, omit_defaults=True):
     end_s: Seconds
     outcome: Outcome
     solved: bool | None = None
-    reason: str | None = None  # answered, step_limit, output_limit, or an error's kind
+    reason: str | None = None  # answered, step_limit, output_limit, unparsed_call, or an error's kind
+    failure: str | None = None  # why an answer was graded wrong
+    call_form: str | None = None  # of an unparsed call
+
+
+class Transcript(Struct, frozen=True):
+    """A failed conversation of the built-in suite, to be read. No other text is ever stored."""
+
+    name: str
+    text: str
 
 
 class Sample(Struct, kw_only=True, omit_defaults=True):
@@ -232,7 +242,7 @@ class Run(Struct, kw_only=True):
                 self.workload.append(record)
 
 
-Record = StepRecord | TaskRecord | Sample | TaskShape
+Record = StepRecord | TaskRecord | Sample | TaskShape | Transcript
 
 
 class RecordSink(Protocol):

@@ -10,7 +10,15 @@ from typing import TypeVar
 import msgspec
 
 from loadgen.core.errors import InputError
-from loadgen.core.files import RecordFiles, decode_json, numbered_lines, pretty_json, read_stored, write_atomically
+from loadgen.core.files import (
+    RecordFiles,
+    decode_json,
+    numbered_lines,
+    pretty_json,
+    read_stored,
+    write_atomically,
+    writing,
+)
 from loadgen.core.records import (
     FORMAT,
     TOO_LONG,
@@ -20,6 +28,7 @@ from loadgen.core.records import (
     Sample,
     StepRecord,
     TaskRecord,
+    Transcript,
 )
 from loadgen.core.shape import TaskShape
 from loadgen.core.warnings import Caveat, Kind
@@ -28,6 +37,7 @@ from loadgen.core.workload_file import TaskLine, line_of, shapes_of
 T = TypeVar("T")
 
 OPEN_TASKS = "open_tasks.jsonl"  # of a capture that has not stopped: its conversations so far, as in workload.jsonl
+FAILED = "failed"  # the folder of transcripts
 _FILES: dict[type, str] = {
     StepRecord: "steps.jsonl",
     TaskRecord: "tasks.jsonl",
@@ -66,7 +76,12 @@ class RunWriter(RecordFiles):
         self.save_info(info)
 
     def add(self, record: object) -> None:
-        super().add(line_of(record) if isinstance(record, TaskShape) else record)
+        if isinstance(record, Transcript):
+            with writing(path := self.folder / FAILED / f"{record.name}.txt"):
+                path.parent.mkdir(exist_ok=True)
+                path.write_text(record.text, encoding="utf-8", errors="replace")
+        else:
+            super().add(line_of(record) if isinstance(record, TaskShape) else record)
 
     def save_info(self, info: RunInfo) -> None:
         stored = msgspec.structs.replace(info, warning_parts=[warning.parts for warning in info.warnings])

@@ -35,6 +35,7 @@ class Kind(StrEnum):
     UNUSED_SETTING = auto()
     MAY_NOT_START = auto()
     SERVER_FAULT = auto()
+    WRONG_PARSER = auto()
     OTHER_RELEASE = auto()
 
     # What a simulation rests on

@@ -126,6 +126,8 @@ class Agent:
         ending, shape = await self._converse(task, Subagent(0, conversation), assignment.replica, assignment.arrival_s)
         if shape:
             team.sink.add(shape)
+        if ending.transcript and (transcript := await self._off_loop(lambda write: write(), ending.transcript)):
+            team.sink.add(transcript)
         if task.first_request_s == inf:
             task.first_request_s = task.last_reply_s = team.clock.now()
         team.sink.add(
@@ -138,6 +140,8 @@ class Agent:
                 outcome=task.outcome,
                 solved=ending.solved,
                 reason=ending.reason,
+                failure=ending.failure,
+                call_form=ending.call_form,
             )
         )
 

@@ -19,7 +19,7 @@ from loadgen.live.task_queue import TaskQueue, TurnQueue
 from loadgen.live.telemetry.energy import Meter
 from loadgen.live.telemetry.lag import noticeable_wait, short_pauses, worst
 from loadgen.live.telemetry.monitor import Monitor
-from loadgen.live.watchdog import Watchdog
+from loadgen.live.watchdog import ParserWatch, Watchdog
 from loadgen.workload.conversation import Workload
 from loadgen.workload.sources import SteadyWorkload
 
@@ -41,7 +41,7 @@ class Measurement:
     async def take(self, info: RunInfo, writer: RunWriter) -> None:
         """Write the records, and complete `info` however the run ends."""
         watchdogs = _Watchdogs(self.servers, info.agents)
-        sinks = _Sinks(writer, watchdogs, self.observer)
+        sinks = _Sinks(writer, watchdogs, parser := ParserWatch(), self.observer)
         if isinstance(self.workload, SteadyWorkload):
             for shape in self.workload.sessions.shapes:
                 writer.add(shape)
@@ -50,7 +50,7 @@ class Measurement:
             info.settings["clock_error_s"] = round(await self.workers.set_clocks(), 6)
         clock = await monitor.begin()
         self.observer.describe(info)
-        workload, closed, companions = self.workload, asyncio.Event(), [monitor.watch, watchdogs.watch]
+        workload, closed, companions = self.workload, asyncio.Event(), [monitor.watch, watchdogs.watch, parser.watch]
         queue: TaskQueue | TurnQueue
         sink: RecordSink = sinks
         if isinstance(workload, SteadyWorkload):

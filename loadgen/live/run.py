@@ -37,6 +37,7 @@ from loadgen.live.watchdog import Watchdog
 from loadgen.workload.load import Load
 from loadgen.workload.replay import ReplayWorkload
 from loadgen.workload.sources import agent_count, as_served, make_workload
+from loadgen.workload.suite.workload import SuiteWorkload
 
 T = TypeVar("T")
 Job = Callable[[], Coroutine[Any, Any, T]]
@@ -161,6 +162,8 @@ class _LiveRun:
         if isinstance(self.workload, ReplayWorkload):
             self.workload.fit(context)
             info.waits_cut = self.workload.waits_cut
+        if isinstance(self.workload, SuiteWorkload):
+            self.workload.require_context(context)
         checks = [Preflight(*replica, self.workload, self.sampling) for replica in zip(clients, found, strict=True)]
         dialects = await self._on_each(clients, [preflight.check for preflight in checks])
         info.warnings += dict.fromkeys(warning for preflight in checks for warning in preflight.warnings)

@@ -121,7 +121,9 @@ class Endpoint(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Settings):
     api: ApiName | None = option(None, None, "The API to call.", shown_default="a log's own, or else chat")
-    temperature: float = option(0.0, "T", "0 is greedy.", within=(0, 100))
+    temperature: float | None = option(
+        None, "T", "0 is greedy.", shown_default="0; with --thinking, the model's own", within=(0, 100)
+    )
     thinking: bool = option(False, None, "Let the model reason before it acts.")
     max_tokens: int | None = option(
         None,
@@ -135,6 +137,8 @@ class Sampling(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.temperature is None and not self.thinking:  # reasoning models loop at 0, so theirs is left unsaid
+            object.__setattr__(self, "temperature", 0.0)
         if self.api not in (None, *get_args(ApiName)):
             raise InputError(f"--api {self.api!r} is not known. {suggest(str(self.api), get_args(ApiName))}")
         if taken := [name for name in _OWN_FIELDS if name in self.extra_body]:

@@ -1,16 +1,18 @@
-"""Ending a run whose server has died, stalled, or fails every request."""
+"""Ending a run whose server has died, stalled, fails every request, or parses no tool calls."""
 
 import asyncio
 from time import perf_counter
 
+from loadgen.analysis.run.unsolved import MOST_UNPARSED
 from loadgen.core.errors import ServerError
-from loadgen.core.records import TOO_LONG, Record, StepRecord
+from loadgen.core.records import TOO_LONG, UNPARSED_CALL, Record, StepRecord, TaskRecord
 from loadgen.live.http.client import Client
 from loadgen.live.http.failure import CONNECTION, CUT_STREAM, RATE_LIMITED, RequestFailure
 
 CHECK_INTERVAL_S = 0.2
 SILENCE_BEFORE_ASKING_S = 10.0
 MIN_FAILURES_IN_A_ROW = 10
+MIN_UNPARSED_CALLS = 10
 
 
 class Watchdog:
@@ -70,3 +72,22 @@ class Watchdog:
         except RequestFailure as failure:
             if failure.status is None and not self._client.pulse.beat:
                 raise ServerError(f"The server has died or stalled: {failure.message}") from failure
+
+
+class ParserWatch:
+    """A `RecordSink`. Tasks that end early are the first to end, so they are set against all that have begun."""
+
+    def __init__(self) -> None:
+        self._begun = self._unparsed = 0
+        self._too_many = asyncio.Event()
+
+    def add(self, record: Record) -> None:
+        self._begun += isinstance(record, StepRecord) and not record.step
+        self._unparsed += isinstance(record, TaskRecord) and record.reason == UNPARSED_CALL
+        if self._unparsed >= max(MIN_UNPARSED_CALLS, MOST_UNPARSED * self._begun):
+            self._too_many.set()
+
+    async def watch(self) -> None:
+        """Raises `ServerError`. The summary names the cure."""
+        await self._too_many.wait()
+        raise ServerError("It was stopped, since most tasks ended on a tool call that was not parsed.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.tool_parsers import tool_parser
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.sim.sizing.server import Server
 
@@ -15,26 +16,6 @@ CHECKPOINT = '"$MODEL"'
 UNKNOWN_PARSER = "PARSER"
 
 # By a pattern for the config's model_type, a space and the model's name. The first match counts.
-_TOOL_PARSERS = {
-    r"^qwen3_5|^qwen3.*coder": "qwen3_coder",
-    r"^qwen": "hermes",
-    r"^llama .*llama-?3": "llama3_json",
-    r"^mi[sx]tral": "mistral",
-    r"^glm4_moe.*4\.7": "glm47",
-    r"^glm4_moe": "glm45",
-    r"^gpt_oss": "openai",
-    r"^llama4": "llama4_pythonic",
-    r"^gemma4": "gemma4",
-    r"^glm_moe_dsa": "glm47",
-    r"^nemotron_h .*nemotron-3": "qwen3_coder",
-    r"^kimi_k2|kimi-k2": "kimi_k2",
-    r"kimi-k3": "kimi_k3",
-    r"^deepseek_v4": "deepseek_v4",
-    r"^deepseek_v32": "deepseek_v32",
-    r"^deepseek_v3 .*v3\.1": "deepseek_v31",
-    r"^deepseek_v3": "deepseek_v3",
-    r"^minimax_m2": "minimax_m2",
-}
 _REASONING_PARSERS = {
     r"^qwen3(?!.*(instruct|coder))": "qwen3",
     r"^glm4_moe|^glm_moe_dsa": "glm45",
@@ -72,7 +53,7 @@ def agent_flags(server: Server) -> Flags:
     model = server.model
     identity = f"{model.keys.model_type} {server.flags.model or model.name}".lower()
     words = ["--enable-prefix-caching", "--enable-prompt-tokens-details", "--enable-auto-tool-choice"]
-    words += ["--tool-call-parser", _first_match(_TOOL_PARSERS, identity) or UNKNOWN_PARSER]
+    words += ["--tool-call-parser", tool_parser(identity) or UNKNOWN_PARSER]
     if reasoning := _first_match(_REASONING_PARSERS, identity):
         words += ["--reasoning-parser", reasoning]
     if model.name in MODELS and _WITH_VISION.match(model.name) and "vision_config" not in MODELS[model.name]:

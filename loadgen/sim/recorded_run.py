@@ -10,6 +10,7 @@ import msgspec
 
 from loadgen.analysis.run.captured import is_captured
 from loadgen.analysis.run.server_counters import acceptance_by_position
+from loadgen.analysis.run.unsolved import wrong_parser
 from loadgen.core.errors import InputError
 from loadgen.core.records import Run, ServerInfo, SolveRate
 from loadgen.core.run_folder import read_run
@@ -286,6 +287,8 @@ def open_recorded_run(folder: Path, *, several_engines: bool = False) -> Recorde
     recording = RecordedRun(folder, read_run(folder))
     if (engines := recording.run.info.server.engines) > 1 and not several_engines:
         raise InputError(f"{folder} ran on {engines} engines, and this needs a run on one.")
+    if reason := wrong_parser(recording.run):
+        raise InputError(f"{folder} does not show what its tasks take. {reason}")
     if not recording.tasks:
         raise InputError(f"{folder} holds no completed task in its workload.jsonl, so there is nothing to replay.")
     return recording

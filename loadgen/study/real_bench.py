@@ -168,6 +168,8 @@ class RealBench:
             other_flags=scenario.other_flags,
             observer=self._watch(name, self._observer),
         )
+        if wrong_parser := of_kind(summary.warnings, Kind.WRONG_PARSER):
+            raise ServerError(wrong_parser[0])
         if summary.partial or not summary.tasks:
             causes = of_kind(summary.warnings, Kind.PARTIAL, Kind.FAILED_TASKS, Kind.TOO_LONG)
             raise ServerError(causes[0] if causes else "No task was completed.")

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loadgen.core.records import Transcript
 from loadgen.core.shape import Role, StepShape, StepSize, TaskShape
 from loadgen.core.warnings import Caveat
 from loadgen.workload.logged_text import TextSample
@@ -60,6 +61,9 @@ class Reply(Struct, kw_only=True):
 class Ending(Struct):
     reason: str | None = None
     solved: bool | None = None
+    failure: str | None = None
+    call_form: str | None = None
+    transcript: Callable[[], Transcript | None] | None = None  # slow; gives None once enough are kept
 
 
 class Conversation(Protocol):

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadgen.core.errors import MAX_SECONDS, InputError, listed
+from loadgen.core.errors import MAX_SECONDS, InputError, listed, require_range
 from loadgen.core.settings import Settings, option
 from loadgen.workload.arrivals import HOUR_S, arrivals_before, poisson_arrival_s
-from loadgen.workload.suite.families import DEFAULT_SUITE
+from loadgen.workload.suite.families import DEFAULT_SUITE, GROWING, GROWING_CONTEXTS
 
 DEFAULT_AGENTS = 4
 MAX_AGENTS = 100_000
@@ -74,7 +74,11 @@ class Load(Settings):
     )
     trace_model: str | None = option(None, "NAME", "Replay only the log's calls to this model.")
     context: int | None = option(
-        None, "TOKENS", "How long a `coding` task may grow.", shown_default="100,000", within=(2000, 2_000_000)
+        None,
+        "TOKENS",
+        "How long a `coding` task may grow, or a graded `codebase` task is made.",
+        shown_default="100,000 for coding; about 4,000 for codebase",
+        within=(2000, 2_000_000),
     )
     mend: str | None = option(
         None, "CAUSE", "Replay a trace as if these causes from `inspect` were mended, or `all` of them."
@@ -97,7 +101,7 @@ class Load(Settings):
         if self.rate and not self.limit and self.rate * (self.duration or 0) / HOUR_S > MAX_TASKS:
             raise InputError(f"--rate and --duration give more than {MAX_TASKS:,} tasks. Lower one of them.")
         if self.context and self.tasks != "coding":
-            raise InputError("--context says how long a `coding` task grows. Add --tasks coding, or leave it out.")
+            self._check_growing(self.context)
         if self.plain + (self.trace is not None) + (self.tasks != DEFAULT_SUITE) > 1:
             raise InputError("--tasks, --trace and --plain each name a workload. Give one of them.")
         if self.trace is None and (self.natural or self.trace_format or self.trace_model):
@@ -110,6 +114,13 @@ class Load(Settings):
             raise InputError("--plain has no conversation to script. Leave out --scripted or --plain.")
         if not self.plain and (self.prompt_tokens, self.output_tokens) != (Load.prompt_tokens, Load.output_tokens):
             raise InputError("--prompt-tokens and --output-tokens size plain requests. Add --plain, or leave them out.")
+
+    def _check_growing(self, context: int) -> None:
+        if self.plain or self.trace or {DEFAULT_SUITE, GROWING}.isdisjoint(map(str.strip, self.tasks.split(","))):
+            raise InputError(
+                f"--context says how long a task grows. Add --tasks coding or --tasks {GROWING}, or leave it out."
+            )
+        require_range(f"--context, for {GROWING},", context, *GROWING_CONTEXTS)
 
     def task_count(self, default: int) -> int | None:
         """`limit`, or as many as the duration allows (without a rate, None), or else enough for the agents.

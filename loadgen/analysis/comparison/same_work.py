@@ -13,11 +13,12 @@ from loadgen.analysis.comparison.results import Difference
 from loadgen.analysis.run.captured import is_captured
 from loadgen.core.records import Run, TaskRecord
 from loadgen.core.shape import TaskShape
+from loadgen.core.vllm.flags import Flags
 from loadgen.core.warnings import Caveat, Kind
 
 WORK_SETTINGS = (
     *("rate", "duration", "tool_delay", "users", "think_time", "time_scale", "max_wait", "max_steps", "natural"),
-    *("warm_up", "max_tokens", "temperature", "thinking", "strict_tools", "extra_body"),
+    *("warm_up", "max_tokens", "temperature", "thinking", "strict_tools", "extra_body", "context"),
 )
 PROMPT_TOLERANCE = 0.02
 MAX_UNLIKE_SHARE = 0.02
@@ -88,6 +89,11 @@ def _load(run: Run) -> dict[str, str]:
         load["tasks"] = len(run.tasks)
     names = (name for name in WORK_SETTINGS if name in info.settings and not (info.window and name == "duration"))
     load |= {f"--{name.replace('_', '-')}": info.settings[name] for name in names}
+    if load.get("--temperature", 0) is None:  # the server's flags then decide how the model samples
+        load["--temperature"] = "the model's own"
+        if info.server.args is not None:
+            flags = Flags.parse(info.server.args).values
+            load["sampling defaults"] = {name: flags[name] for name in flags if "generation-config" in name}
     return {name: _setting_text(value) for name, value in load.items()}
 
 

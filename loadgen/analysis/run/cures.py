@@ -1,8 +1,10 @@
 """What to tell a user to change, in the flags of the server that they run."""
 
+import re
 from typing import NamedTuple
 
 from loadgen.core.records import ServerInfo
+from loadgen.core.vllm.tool_parsers import tool_parser
 from loadgen.core.warnings import Caveat, Kind
 
 
@@ -49,3 +51,18 @@ def no_cached_count(server: ServerInfo) -> Caveat:
         "The server does not report cached tokens, so reuse is unknown.",
         f"{cures_for(server).cached_count}.",
     )
+
+
+def tool_parser_cure(server: ServerInfo, form: str | None) -> str:
+    """For a server that does not parse calls of this form."""
+    parser, scripted = tool_parser(server.model or "", form), "or use --scripted, which needs no parser."
+    if cures_for(server) is not _VLLM:
+        return f"{cures_for(server).tool_calling}, {scripted}"
+    if not parser:
+        return f"Start vLLM with the --tool-call-parser that the model's card names, {scripted}"
+    if re.search(rf"tool.call.parser[ =]{parser}( |$)", " ".join(server.args or ())):
+        return (
+            f"--tool-call-parser {parser} should suit these calls, so check the --chat-template and the "
+            f"--reasoning-parser, {scripted}"
+        )
+    return f"Start vLLM with --enable-auto-tool-choice --tool-call-parser {parser}, {scripted}"

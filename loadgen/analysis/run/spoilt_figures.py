@@ -7,6 +7,7 @@ from typing import NamedTuple
 from loadgen.analysis.run.captured import SET_BY_THE_AGENTS, WHY_NO_RATES
 from loadgen.analysis.run.server_counters import moved
 from loadgen.analysis.run.summary import Summary
+from loadgen.analysis.run.unsolved import wrong_parser
 from loadgen.core.records import Run, known_sum
 from loadgen.core.vllm import counters
 from loadgen.core.warnings import Caveat, Kind
@@ -36,7 +37,15 @@ class Spoilt(NamedTuple):
 
 def spoilt_figures(run: Run, summary: Summary) -> list[Spoilt]:
     """The checks read no figure that one of them withholds, so a finished summary gives the same answer."""
-    checks = (_own_pace, _unforced_lengths, _busy_client, _late_client, _other_traffic, _partial_counters)
+    checks = (
+        _own_pace,
+        _wrong_parser,
+        _unforced_lengths,
+        _busy_client,
+        _late_client,
+        _other_traffic,
+        _partial_counters,
+    )
     return [spoilt for check in checks for spoilt in check(run, summary)]
 
 
@@ -58,6 +67,11 @@ def others_requests(run: Run, summary: Summary) -> float:
 def _own_pace(run: Run, summary: Summary) -> Iterator[Spoilt]:
     if summary.captured:
         yield Spoilt(WHY_NO_RATES, SET_BY_THE_AGENTS, distorts_speed=False)
+
+
+def _wrong_parser(run: Run, summary: Summary) -> Iterator[Spoilt]:
+    if reason := wrong_parser(run):
+        yield Spoilt(reason, (*_TASK_RATES, *_TASK_ENERGY, "output_tokens_per_s"), distorts_speed=True)
 
 
 def _unforced_lengths(run: Run, summary: Summary) -> Iterator[Spoilt]:

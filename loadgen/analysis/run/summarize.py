@@ -24,6 +24,7 @@ from loadgen.analysis.run.server_counters import acceptance_by_position, counter
 from loadgen.analysis.run.spoilt_figures import has_other_traffic, spoilt_figures
 from loadgen.analysis.run.steady_window import busy_window, steady_rate, tasks_done_by, whole_tasks, within_window
 from loadgen.analysis.run.summary import Gauge, Percentiles, ReplicaLoad, Status, Summary
+from loadgen.analysis.run.unsolved import by_family
 from loadgen.analysis.run.warnings import warnings_for
 from loadgen.core.records import TOO_LONG, Run, StepRecord, known_sum
 from loadgen.core.run_folder import read_run
@@ -88,6 +89,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         unfinished=outcomes["unfinished"],
         endings=dict(Counter(task.reason for task in completed if task.reason)),
         errors=dict(Counter(s.error_kind or "other" for s in run.steps if s.failed and s.error_kind != TOO_LONG)),
+        by_family=by_family(run),
         steps=len(steps),
         subagents=len({(step.task, step.subagent) for step in run.steps if step.subagent}),
         compactions=sum(step.role == "compaction" for step in steps),

@@ -37,6 +37,15 @@ class ReplicaLoad(Struct, frozen=True, kw_only=True):
     reuse: Reuse | None
 
 
+class FamilyResult(Struct, frozen=True, kw_only=True):
+    """One family's graded tasks."""
+
+    family: str
+    tasks: int  # that ended, in whatever way
+    solved: int
+    failures: dict[str, int]  # the others by cause, commonest first
+
+
 class Requirement(Struct, kw_only=True):
     """The outcome of one --require."""
 
@@ -74,6 +83,7 @@ class Summary(Result, kw_only=True):
     unfinished: int
     endings: dict[str, int]
     errors: dict[str, int]
+    by_family: list[FamilyResult] = []
 
     steps: int
     subagents: int = 0

@@ -9,6 +9,7 @@ from loadgen.analysis.run.server_counters import moved
 from loadgen.analysis.run.server_limits import prefix_under_a_block, queueing
 from loadgen.analysis.run.spoilt_figures import MOST_CLIENT_WAIT, TOLERANCE, others_requests, spoilt_figures
 from loadgen.analysis.run.summary import Summary
+from loadgen.analysis.run.unsolved import early_endings
 from loadgen.core.records import Run
 from loadgen.core.vllm import counters
 from loadgen.core.warnings import Caveat, Kind
@@ -68,6 +69,7 @@ def _lost_tasks(run: Run, summary: Summary) -> Iterator[Caveat]:
                 f"{cures_for(run.info.server).longer_context}.",
             )
         )
+    yield from early_endings(run)
     if at_limit := summary.endings.get("step_limit"):
         yield Caveat(Kind.STEP_LIMIT, f"{_tasks(at_limit)} reached the step limit unsolved.", "--max-steps raises it.")
     if cut := summary.endings.get("output_limit"):

@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any, Self, TypeVar
 
 from loadgen.core.errors import InputError, LoadgenError
-from loadgen.core.records import Record, RecordSink, StepRecord, TaskRecord
+from loadgen.core.records import Record, RecordSink, StepRecord, TaskRecord, Transcript
 from loadgen.core.shape import StepSize, TaskShape, growing_task
 from loadgen.live.agent import Team
 from loadgen.live.concurrency import accompanied, together
@@ -215,7 +215,7 @@ class _Worker:
 
     def _hear(self, message: object) -> None:
         match message:
-            case StepRecord() | TaskShape():
+            case StepRecord() | TaskShape() | Transcript():
                 self._sink.add(message)
             case TaskRecord():
                 del self._under_way[message.task]

@@ -59,10 +59,11 @@ class Dialect:
             "model": self.model,
             "stream": True,
             "stream_options": {"include_usage": True},
-            "temperature": self.sampling.temperature,
             "max_tokens": self._max_tokens(request.limit),
             "cache_salt": self._salt_of(request),
         }
+        if self.sampling.temperature is not None:
+            body["temperature"] = self.sampling.temperature
         if request.token_ids:
             body |= {"prompt": self._salted_ids(request), "return_token_ids": True, **self.sampling.extra_body}
         else:

@@ -17,6 +17,7 @@ from loadgen.live.http.discovery import Discovery, explain, require_listed_model
 from loadgen.live.http.failure import RequestFailure
 from loadgen.live.preflight.negotiation import TOOL_CALLING_OFF, Negotiator
 from loadgen.live.preflight.template_check import TASKS_SEARCHED, step_pairs, template_warnings
+from loadgen.live.preflight.tool_calls import require_parsed_calls
 from loadgen.live.preflight.warm_up import warm_up
 from loadgen.live.settings import Sampling
 from loadgen.workload.apis import APIS, CHAT, COMPLETIONS, MESSAGES
@@ -54,6 +55,8 @@ class Preflight:
         await self._choose_api(request)
         first = await self._check_first_request(request)
         self._check_context(first)
+        if self._workload.kind == "graded" and not self._found.stand_in:
+            await require_parsed_calls(self._client, self._talk.dialect, self._workload, self._found.server)
         if request.forced_tokens:
             self._require_min_tokens()
         if request.forced_tokens and self._workload.kind != "plain":

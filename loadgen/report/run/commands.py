@@ -65,6 +65,8 @@ def _assumptions(info: RunInfo) -> Iterator[str]:
 def _changed(kind: type[Load | Sampling | Fleet], settings: Mapping[str, Any]) -> Iterator[str]:
     """Each field of `kind` is the flag of the same name."""
     defaults = {field.name: field.default for field in fields(kind)}
+    if kind is Sampling:
+        defaults["temperature"] = Sampling(thinking=bool(settings.get("thinking"))).temperature
     return _options({name: settings.get(name) for name, default in defaults.items() if settings.get(name) != default})
 
 

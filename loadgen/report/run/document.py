@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from loadgen.analysis.run.summary import Probe, Summary
-from loadgen.core.run_folder import read_info, read_run
+from loadgen.core.run_folder import FAILED, read_info, read_run
 from loadgen.report.document import (
     FILES,
     PAGE,
@@ -27,6 +27,22 @@ from loadgen.report.run.text import headline, reuse_chart, rows, subtitle
 from loadgen.report.run.verdicts import simulation_notes, verdicts
 from loadgen.report.units import counted, number, percent, seconds, whole
 
+_CAUSES = {
+    "wrong_answer": "gave a wrong answer",
+    "no_answer": "gave no answer",
+    "no_tool_call": "called no tool",
+    "unparsed_call": "ended on an unparsed call",
+    "step_limit": "reached --max-steps",
+    "output_limit": "reached --max-tokens",
+    "not_fixed": "left the code unfixed",
+    "needless_change": "changed other files",
+    "files_not_named": "did not name the changed files",
+    "wrong_actions": "took the wrong actions",
+    "codes_not_quoted": "did not quote the codes",
+    "errored": "ended in an error",
+    "too_long": "outgrew the context",
+}
+
 
 def run_document(summary: Summary, more: Sequence[Block] = ()) -> Document:
     meaning, notes = "\n".join(verdicts(summary)), "\n".join(simulation_notes(summary))
@@ -36,6 +52,7 @@ def run_document(summary: Summary, more: Sequence[Block] = ()) -> Document:
         *([] if summary.workload == "plain" else [reuse_chart([("", summary, False)])]),
         Deferred(lambda: _over_time(summary), shown_in=PAGE),
         Facts(list(rows(summary)), "All figures"),
+        _failures(summary),
         Paragraph(meaning, shown_in=TERMINAL),
         Paragraph(notes, shown_in=TERMINAL),
         *more,
@@ -89,6 +106,19 @@ def _tiles(summary: Summary) -> Iterator[Tile]:
         yield Tile("Joules a solved task", number(summary.joules_per_solved_task), "on the GPU")
     elif not summary.captured:
         yield Tile("Joules a task", number(summary.joules_per_task), "on the GPU")
+
+
+def _failures(summary: Summary) -> Table:
+    families = summary.by_family if any(each.failures for each in summary.by_family) else []
+    why = (", ".join(f"{n:,} {_CAUSES.get(cause, cause)}" for cause, n in each.failures.items()) for each in families)
+    kept = Path(summary.folder, FAILED) if summary.folder else None
+    return Table(
+        "Why tasks failed",
+        ("Family", "Solved", "Why the others failed"),
+        [(each.family, f"{each.solved:,} of {each.tasks:,}", text) for each, text in zip(families, why, strict=True)],
+        note=f"A few failed conversations are in the run folder, under {FAILED}/." if kept and kept.is_dir() else "",
+        words=(0, 2),
+    )
 
 
 def _over_time(summary: Summary) -> Iterator[Block]:

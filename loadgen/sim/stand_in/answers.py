@@ -55,7 +55,10 @@ class AnswerBook:
         reply = reply or await asyncio.wrap_future(self._thread.submit(self._search, messages, keys, salt))
         if reply is None and not self._has_warned:
             self._has_warned = True
-            self._warn("A task is not among this server's, and gets filler. Give serve the run's --tasks and --seed.")
+            self._warn(
+                "A task is not among this server's, and gets filler. "
+                "Give serve the run's --tasks and --seed, and any --context."
+            )
         return reply
 
     def _solve_up_to(self, count: int) -> None:

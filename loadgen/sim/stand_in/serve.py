@@ -19,6 +19,7 @@ from loadgen.sim.stand_in.api import StandIn
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload
 from loadgen.workload.suite.families import DEFAULT_SUITE, Suite
+from loadgen.workload.suite.workload import SuiteWorkload
 
 TRIAL_TASKS = 4
 BACKLOG = 4096
@@ -39,6 +40,7 @@ def serve(
     speed: float = 1.0,
     tasks: str = DEFAULT_SUITE,
     seed: int = 0,
+    context: int | None = None,
     on_ready: Callable[[str, RunInfo], None] = lambda url, info: None,
     on_warning: Callable[[str], None] = lambda warning: None,
 ) -> None:
@@ -47,12 +49,14 @@ def serve(
     require_range("--speed", speed, 0.001, 10_000)
     setup = resolve_setup(model, card, profile, vllm_flags, vllm_version=vllm_version)
     server = setup.start(allow_doubt=True)
-    workload = make_workload(Load(tasks=tasks, seed=seed, limit=TRIAL_TASKS))
+    workload = make_workload(Load(tasks=tasks, seed=seed, context=context, limit=TRIAL_TASKS))
+    if isinstance(workload, SuiteWorkload):
+        workload.require_context(server.engine.max_model_len)
     drafts = given_rates(read_acceptance(acceptance, acceptance_length), server)
     drafts = drafts or rates_from_text(server, workload.text_sample)
     simulation = Simulation(server=server, hardware=setup.hardware, agents=TRIAL_TASKS, acceptance=drafts)
     trial = simulation.run(shapes_of(workload)).info  # says how far the profile covers such work
-    stand_in = StandIn(simulation, trial.calibration, Suite(tasks, seed), speed, on_warning)
+    stand_in = StandIn(simulation, trial.calibration, Suite(tasks, seed, context), speed, on_warning)
     run_to_end(_listen(stand_in.application(), host, port, lambda url: on_ready(url, trial)))
 
 

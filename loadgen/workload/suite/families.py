@@ -17,10 +17,13 @@ from loadgen.core.errors import InputError, suggest
 from loadgen.core.event_loop import awaited
 from loadgen.workload.messages import Message, ToolCall, assistant_message, call_id, tool_message
 from loadgen.workload.suite.family import Family, Task
+from loadgen.workload.suite.final_answer import final_answer
 from loadgen.workload.suite.toolbox import Toolbox, as_builtins
 
 BUILT_IN = ("database", "codebase", "support_desk", "incident")
 DEFAULT_SUITE = "default"
+GROWING = "codebase"  # the family that --context makes longer
+GROWING_CONTEXTS = (16_000, 262_144)
 TASKS_PER_FAMILY = 48
 MAX_REFERENCE_STEPS = 1000
 
@@ -28,10 +31,11 @@ _MEMBERS = ("system_prompt", "tools", "generate", "reference", "grade")
 
 
 class LoadedFamily:
-    def __init__(self, name: str, module: object) -> None:
+    def __init__(self, name: str, module: object, *, is_built_in: bool = False) -> None:
         if missing := [member for member in _MEMBERS if not hasattr(module, member)]:
             raise InputError(f"The task family {name} lacks {', '.join(missing)}. A family has {', '.join(_MEMBERS)}.")
         self.name = name
+        self.is_built_in = is_built_in
         self.code = cast(Family, module)
         if not isinstance(self.code.system_prompt, str):
             raise InputError(f"The task family {name} has a system_prompt that is not a string. Make it one.")
@@ -63,6 +67,11 @@ class SuiteTask:
         with _blaming(self.family.name):
             return bool(awaited(self.family.code.grade(self.task, answer)))
 
+    def why_failed(self, answer: str) -> str:
+        """For an answer that was graded wrong. A built-in family that changes its state can say more."""
+        explain = getattr(self.family.code, "why_failed", None) if self.family.is_built_in else None
+        return str(explain(self.task, answer)) if explain else "wrong_answer" if final_answer(answer) else "no_answer"
+
     def reference_conversation(self) -> list[Message]:
         """Play the reference solution against the real tools. The last message is its answer."""
         messages = list(self.opening)
@@ -92,8 +101,8 @@ class SuiteTask:
 class Suite:
     """Families take turns, so that any stretch of tasks holds them in equal parts."""
 
-    def __init__(self, names: str = DEFAULT_SUITE, seed: int = 0) -> None:
-        self.families = [family for name in names.split(",") for family in _load(name.strip())]
+    def __init__(self, names: str = DEFAULT_SUITE, seed: int = 0, context: int | None = None) -> None:
+        self.families = [family for name in names.split(",") for family in _load(name.strip(), context)]
         self.seed = seed
         self.size = TASKS_PER_FAMILY * len(self.families)
         if len({family.name for family in self.families}) < len(self.families):
@@ -109,11 +118,14 @@ def _as_json(arguments: dict[str, object]) -> str:
     return json.dumps(arguments, ensure_ascii=False, default=as_builtins)
 
 
-def _load(name: str) -> list[LoadedFamily]:
+def _load(name: str, context: int | None) -> list[LoadedFamily]:
     if name == DEFAULT_SUITE:
-        return [family for built_in in BUILT_IN for family in _load(built_in)]
+        return [family for built_in in BUILT_IN for family in _load(built_in, context)]
+    if name == GROWING and context:
+        grown = import_module("loadgen.tasks.long_codebase").LongCodebase(context)
+        return [LoadedFamily(name, grown, is_built_in=True)]
     if name in BUILT_IN:
-        return [LoadedFamily(name, import_module(f"loadgen.tasks.{name}"))]
+        return [LoadedFamily(name, import_module(f"loadgen.tasks.{name}"), is_built_in=True)]
     if not (files := _family_files(name)):
         raise InputError(
             f"--tasks: {name!r} is not a built-in family, a readable .py file or a folder of them. "

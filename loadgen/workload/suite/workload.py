@@ -1,16 +1,25 @@
 """The task suite as a workload: graded, or scripted from each task's reference solution."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import count
 
+from loadgen.core.errors import InputError
+from loadgen.core.records import Transcript
 from loadgen.core.shape import StepSize, TaskShape, growing_task
 from loadgen.workload.conversation import Conversation, Request, Script
 from loadgen.workload.load import Load
 from loadgen.workload.logged_text import TextSample, TextStep
-from loadgen.workload.suite.families import Suite, SuiteTask
+from loadgen.workload.messages import Message
+from loadgen.workload.suite.families import GROWING, Suite, SuiteTask
 from loadgen.workload.suite.graded import GradedConversation
 from loadgen.workload.tokens import REPLY_HEADER_TOKENS, token_counter
+
+KEPT = 2  # failed conversations, of each family and cause
+CONTEXT_MARGIN = 1.3  # for a tokenizer that counts more than we do, and a model that reads more than the reference
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey
 
 
 class SuiteWorkload:
@@ -19,7 +28,7 @@ class SuiteWorkload:
 
     def __init__(self, load: Load) -> None:
         self._load = load
-        self._suite = Suite(load.tasks, load.seed)
+        self._suite = Suite(load.tasks, load.seed, load.context)
         self._counter = token_counter(load.tokenizer)
         self._estimated_prefixes = {
             family.name: self._counter.tools(family.toolbox.schemas)
@@ -27,6 +36,7 @@ class SuiteWorkload:
             for family in self._suite.families
         }
         self._measured_prefixes: dict[str, int] = {}
+        self._failures: dict[tuple[str, str], Iterator[int]] = {}  # a counter that the tools' threads can share
         self.kind = "scripted" if load.scripted else "graded"
         self.count = load.task_count(default=self._suite.size)
 
@@ -38,7 +48,7 @@ class SuiteWorkload:
         shape_of = partial(self._measured_shape, number, task)
         if self._load.scripted:
             return Script(self._script(task), shape_of, task.family.name)
-        return GradedConversation(task, self._load, shape_of)
+        return GradedConversation(task, self._load, shape_of, partial(self._transcript, number, task))
 
     def shape(self, number: int) -> TaskShape:
         task = self._suite.task(number)
@@ -60,6 +70,23 @@ class SuiteWorkload:
             conversations.append([TextStep(parts[:place], parts[place]) for place in replies])
         return TextSample(conversations, self._counter.split, is_scripted=True)
 
+    def require_context(self, max_model_len: int | None) -> None:
+        if (context := self._load.context) and max_model_len and max_model_len < context:
+            raise InputError(
+                f"--context asks for tasks of {context:,} tokens, and the server's context holds {max_model_len:,}. "
+                f"Lower --context, or raise vLLM's --max-model-len to about {round(context * CONTEXT_MARGIN, -3):,.0f}."
+            )
+
+    def _transcript(self, number: int, task: SuiteTask, cause: str, messages: Sequence[Message]) -> Transcript | None:
+        """A user's own family may hold private text, so none of it is kept."""
+        family = task.family.name
+        if not task.family.is_built_in or (nth := next(self._failures.setdefault((family, cause), count(1)))) > KEPT:
+            return None
+        right = self._suite.task(number).reference_conversation()[-1]["content"]
+        title = f"Task {number} of {family} failed: {cause}"
+        parts = [title, *map(_readable, messages), f"=== a right reply\n{right}\n"]
+        return Transcript(f"{family}-{cause}-{nth}", _CONTROL.sub("\ufffd", "\n\n".join(parts)))
+
     def _script(self, task: SuiteTask) -> list[Request]:
         """Reply lengths come from our own estimate, not the server's tokenizer, so that every server gets the same."""
         messages = task.reference_conversation()
@@ -76,11 +103,20 @@ class SuiteWorkload:
 
     def _measured_shape(self, number: int, task: SuiteTask, measured: Sequence[StepSize]) -> TaskShape:
         """No server says where the shared prefix ends: it is the first prompt less our estimate of the question."""
-        question_tokens = self._counter.message(task.opening[-1]) + REPLY_HEADER_TOKENS
         family = task.family.name
+        if self._load.context and family == GROWING:  # the error in so long a question would outweigh the prefix
+            return self._sized(number, family, self._estimated_prefixes[family], measured)
+        question_tokens = self._counter.message(task.opening[-1]) + REPLY_HEADER_TOKENS
         prefix_tokens = self._measured_prefixes.setdefault(family, max(0, measured[0].prompt_tokens - question_tokens))
         return self._sized(number, family, prefix_tokens, measured)
 
     def _sized(self, number: int, family: str, prefix_tokens: int, sizes: Sequence[StepSize]) -> TaskShape:
         arrival_s = self.arrival_s(number)
         return growing_task(number, family, prefix_tokens, sizes, scripted=self._load.scripted, arrival_s=arrival_s)
+
+
+def _readable(message: Message) -> str:
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    calls = (f"-> {call['function']['name']} {call['function']['arguments']}" for call in message.get("tool_calls", ()))
+    lines = [f"=== {message['role']}", reasoning and f"(reasoning: {reasoning})", message["content"], *calls]
+    return "\n".join(filter(None, lines))

@@ -82,6 +82,7 @@ def inspect_trace(
     tokenizer: Path | str | None = None,
     trace_format: str | None = None,
     trace_model: str | None = None,
+    context: int | None = None,
     out: Path | str | None = None,
 ) -> Inspection:
     """Size a trace, a run folder or task families, and save the result as a workload.jsonl at `out`, if given."""
@@ -96,12 +97,18 @@ def inspect_trace(
     if release and not block_size:
         ran_on_it = server.vllm_version == release.asked_for
         block_size = (ran_on_it and server.block_size) or release.table.default_block_size
-    if _names_families(path):
-        notes, shapes = _families(
-            Load(tasks=str(path), limit=limit, tokenizer=tokenizer, trace_format=trace_format, trace_model=trace_model)
-        )
+    load = Load(
+        tasks=str(path) if _names_families(path) else DEFAULT_SUITE,
+        trace=None if _names_families(path) else path,
+        limit=limit,
+        tokenizer=tokenizer,
+        trace_format=trace_format,
+        trace_model=trace_model,
+        context=context,
+    )
+    if load.trace is None:
+        notes, shapes = _families(load)
     else:
-        load = Load(trace=path, limit=limit, tokenizer=tokenizer, trace_format=trace_format, trace_model=trace_model)
         source = Trace(path, load, block_size=block_size)
         notes, shapes = source.notes, (shape for shape, _ in source.tasks())
     block_size = source.tally.block_size if source else block_size or USUAL_BLOCK_SIZE
