@@ -212,15 +212,16 @@ class ReplyReader(ABC, Generic[E]):
 
     def _read_events(self, events: list[bytes]) -> None:
         decode, read_event = self._decode, self.read_event
+        self.events += len(events)
         for data in events:
             try:
                 event = decode(data)
             except (ValueError, RecursionError):
                 self.done |= data.strip() == DONE
                 if data.strip() in (DONE, b""):
+                    self.events -= 1
                     continue
                 event = self._decode_broken_text(data)
-            self.events += 1
             read_event(event)
 
     def _decode_broken_text(self, data: bytes) -> E:
