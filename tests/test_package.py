@@ -19,6 +19,7 @@ from tests.places import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 SHIPPED = ("loadgen", "tasks", "scenarios")
+IMPORTED_BY_NAME = {"backports-zstd"}  # in core/files.py, where Python has no zstd of its own
 
 
 def names(requirements):
@@ -36,8 +37,9 @@ def imported_modules():
 
 def test_what_is_imported_is_declared_and_the_other_way_round():
     modules, providers = set(imported_modules()) - sys.stdlib_module_names - {"loadgen"}, packages_distributions()
-    imported = {canonicalize_name(providers[module][0]) for module in modules}
-    assert imported == names([*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["ray"]])
+    imported = {canonicalize_name(providers[module][0]) for module in modules} | IMPORTED_BY_NAME
+    optional = [each for extra, needs in PROJECT["optional-dependencies"].items() if extra != "dev" for each in needs]
+    assert imported == names([*PROJECT["dependencies"], *optional])
 
 
 def installed_wheel(folder, **environment):

@@ -11,13 +11,13 @@ from loadgen.sim.engine.groups import ChunkedGroup, DraftWindowGroup, WindowGrou
 from loadgen.sim.engine.request import BlockTable, EngineRequest
 from loadgen.sim.engine.text_tree import Content
 
+WINDOW_SPAN = 256  # blocks: each turn leaves a window behind, which would make a whole line's list long
+
 
 class AttentionManager(SingleTypeManager):
-    span = WHOLE_LINE
-
-    def __init__(self, config: EngineConfig, numbers: range, pool: BlockPool) -> None:
+    def __init__(self, config: EngineConfig, numbers: range, pool: BlockPool, span: int = WHOLE_LINE) -> None:
         super().__init__(config, numbers, pool)
-        self.indexes = [PrefixIndex(number, self.size, self.span) for number in numbers]
+        self.indexes = [PrefixIndex(number, self.size, span) for number in numbers]
         self.proof = min(self.size, self.unit)
         self.most_blocks = config.groups[numbers[0]].most_blocks(config.max_model_len, config.in_flight_tokens)
         self.marks_tail = False
@@ -84,10 +84,8 @@ class FullAttentionManager(AttentionManager):
 
 
 class SlidingWindowManager(AttentionManager):
-    span = 32  # a window is given back block by block, which would make a whole line's list long
-
     def __init__(self, config: EngineConfig, numbers: range, pool: BlockPool) -> None:
-        super().__init__(config, numbers, pool)
+        super().__init__(config, numbers, pool, WINDOW_SPAN)
         group = config.groups[numbers[0]]
         assert isinstance(group, WindowGroup)
         self._group, self._behind = group, group.window - 1

@@ -46,6 +46,11 @@ class _Account:
     declines: int = 0  # since it ended, or last stored something
     refused_at: int = -1  # the connector's `changes` when an offer last changed nothing
 
+    def stop_watching(self) -> None:
+        for row in self.rows.values():
+            row.end = 0
+        self.rows = {}
+
 
 @dataclass(slots=True)
 class _Copy:
@@ -123,7 +128,8 @@ class OffloadingConnector:
     def lookup(self, request: EngineRequest, hit: int) -> int | None:
         """Where its hit would end, given the tokens that the GPU has. None while a copy could change that."""
         account = self._accounts[request]
-        account.rows, account.refused_at = {}, -1
+        account.stop_watching()
+        account.refused_at = -1
         if self._config.rules.host_offers_again_after_preemption:
             account.offered, account.owes = [0] * len(self._groups), True
         account.hit = None if account.copies else self._lookup.longest_hit(request, account.access, hit)
@@ -177,7 +183,9 @@ class OffloadingConnector:
             if not drains and self._accounts[request].owes and request.num_tokens == request.stop:
                 self._store_prompt(request)
         for request in ended:
-            self._host.finish(self._accounts.pop(request).access)
+            account = self._accounts.pop(request)
+            account.stop_watching()
+            self._host.finish(account.access)
 
     def _drain(self, ended: list[EngineRequest]) -> list[EngineRequest]:
         """Requests that have ended go first, and keep trying while the GPU has their blocks. Gives those now done."""
