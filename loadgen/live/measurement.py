@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from loadgen.analysis.run.steady_window import PRECISION, WindowSink
+from loadgen.analysis.run.steady_window import LONGEST_WINDOW_S, PRECISION, WindowSink
 from loadgen.core.errors import LoadgenError, ServerError
 from loadgen.core.observer import Observer
 from loadgen.core.records import Record, RecordSink, RunInfo, StepRecord
@@ -23,7 +23,6 @@ from loadgen.live.watchdog import ParserWatch, Watchdog
 from loadgen.workload.conversation import Workload
 from loadgen.workload.sources import SteadyWorkload
 
-LONGEST_WINDOW_S = 600
 LOOK_INTERVAL_S = 0.05
 LOOK_AGAIN = 1.2  # at the interval, with so many times the steps
 

@@ -27,7 +27,7 @@ from loadgen.workload.replay import ReplayWorkload
 from loadgen.workload.sources import agent_count, is_steady, make_workload, sessions_of
 
 MAX_SEEDS = 100
-MOST_STEPS_FOR_TASK_TIMES = 4000
+STEPS_FOR_LATENCIES = (500, 4000)
 
 
 def simulate(
@@ -126,7 +126,8 @@ def simulate_setup(
 
 def _measured(window: SimulatedWindow, duration_s: float | None) -> Run:
     """Its latencies need more requests than its rate."""
-    window.advance(None, duration_s, min(window.steps_to_time_tasks, MOST_STEPS_FOR_TASK_TIMES), whole_tasks=False)
+    least, most = STEPS_FOR_LATENCIES
+    window.advance(None, duration_s, min(max(least, window.steps_to_time_tasks), most), whole_tasks=False)
     if not duration_s:
         window.advance(PRECISION, None, None, whole_tasks=False)
     return window.run

@@ -239,8 +239,8 @@ class Plays:
         first, since_s = turn.start or (0, 0.0)
         steps = self._renewed(shape.steps, turn.tag, first)
         if turn.start:
-            # Those who have waited longest go first, and so are the first to be evicted.
-            output, delay_s = Segment(steps[0].output.id, 1), 1 / (1 + since_s)
+            # People who have paused longest go first, and so are the first to be evicted.
+            output, delay_s = Segment(steps[0].output.id, 1), 1 / (1 + since_s) if self._pool.people else 0.0
             steps[0] = replace(steps[0], output=output, delay_s=delay_s, subagents=(), role="warm_up")
             steps[1:2] = (replace(step, delay_s=max(0.0, step.delay_s - since_s)) for step in steps[1:2])
         return TaskShape(number, shape.family, tuple(steps))

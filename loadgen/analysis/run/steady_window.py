@@ -22,6 +22,7 @@ Floats = NDArray[np.float64]
 
 HOUR_S = 3600
 PRECISION = 0.03
+LONGEST_WINDOW_S = 600  # on a real server, without --duration
 LEAST_STEPS = 200  # before an interval may end a window
 LEAST_STEPS_AN_AGENT = 12
 SETTLED_BY = 3  # times the warm-up's length, however few requests have followed it
@@ -58,6 +59,8 @@ class WindowSink:
             else:
                 self._settling -= 1
                 self.is_open(record.end_s)
+        elif isinstance(record, TaskRecord) and record.outcome == "unfinished":
+            self._cold = 0  # a worker was lost, and its warm-ups may never come
         if not isinstance(record, TaskShape):
             self._sink.add(record)
 

@@ -78,6 +78,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         model=info.server.model,
         card=info.card,
         agents=info.agents,
+        people=bool(info.settings.get("users")) or info.settings.get("think_time") is not None,
         replicas=len(info.replicas) or 1,
         routing=str(routing) if (routing := info.settings.get("routing")) else None,
         calibration=info.calibration,

@@ -71,6 +71,7 @@ class Summary(Result, kw_only=True):
     model: str | None
     card: str | None
     agents: int
+    people: bool = False  # the agents work for people, whose pauses are real
     replicas: int = 1
     routing: str | None = None
     calibration: Calibration | None

@@ -120,7 +120,7 @@ def _load(summary: Summary) -> str | None:
         return None
     if summary.offered_per_hour is not None:
         return f"{number(summary.offered_per_hour)} arrivals an hour"
-    return counted(summary.agents, "stream" if summary.workload == "plain" else "agent")
+    return counted(summary.agents, "stream" if summary.workload == "plain" else "user" if summary.people else "agent")
 
 
 def _tasks(summary: Summary) -> str:
