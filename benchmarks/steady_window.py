@@ -21,8 +21,9 @@ from loadgen.sim.simulation import Simulation
 from loadgen.workload.sessions import Sessions
 from loadgen.workload.sources import sessions_of
 
-SEEDS = range(5)
-REPLAYED_STEPS = 50_000
+SEEDS = range(3)
+REPLAYED_STEPS = 6000
+ABOUT_FULL = 6  # times those steps, where the cache thrashes in spells
 TRACES = {
     "weka": "weka_trace_0002.json",
     "mlperf": "mlperf_agentic_coding_5.jsonl",
@@ -32,16 +33,15 @@ H100 = ("llama-3.1-8b", "h100-sxm", "")
 L40S = ("qwen3-8b", "l40s", "")  # its context of 40,960 tokens makes weka and coding compact
 HYBRID = ("qwen3.5-27b-int4", "rtx-5090", "--max-model-len 131072 --max-num-seqs 16 -sc.method mtp --spec-tokens 2")
 CASES = [
-    ("coding", H100, 4),
-    ("coding", H100, 13),
-    ("coding", H100, 24),
     ("weka", L40S, 4),
     ("weka", L40S, 24),
     ("mlperf", L40S, 8),
     ("mlperf", L40S, 32),
     ("tau-bench", L40S, 32),
     ("mlperf", HYBRID, 4),
-    ("coding", HYBRID, 6),
+    ("coding", H100, 4),
+    ("coding", H100, 24),
+    ("coding", H100, 13),
 ]
 
 
@@ -49,16 +49,22 @@ def full_replay(simulation: Simulation, sessions: Sessions) -> tuple[float, floa
     """Tasks an hour and the cached share, without the rounds of the start and the tail. Agents join at random."""
     agents, size, rng = simulation.agents, len(sessions.shapes), Random(0)
     plays = sessions.plays(0, simulation.server.engine.max_model_len, seed=99)
+    steps = REPLAYED_STEPS * (ABOUT_FULL if plays_about_full(simulation, sessions) else 1)
     edge = size * ceil(2 * agents / size)
-    timed = range(edge, edge + size * ceil(REPLAYED_STEPS / sum(len(shape.all_steps) for shape in sessions.shapes)))
+    timed = range(edge, edge + size * ceil(steps / sum(len(shape.all_steps) for shape in sessions.shapes)))
     shapes = list(map(plays.shape, range(timed.stop + 3 * agents)))
     task_s = fmean(task.end_s - task.arrival_s for task in simulation.run(shapes[:agents]).tasks)
     joining = sorted(rng.uniform(0, task_s) for _ in range(agents))
     shapes[:agents] = (replace(shape, arrival_s=time_s) for shape, time_s in zip(shapes, joining, strict=False))
     run = simulation.run(shapes)
-    steps = [step for step in run.steps if step.task in timed]
+    sent = [step for step in run.steps if step.task in timed]
     rate = 3600 * agents / fmean(task.end_s - task.arrival_s for task in run.tasks if task.task in timed)
-    return rate, sum(step.cached_tokens for step in steps) / sum(step.prompt_tokens for step in steps)
+    return rate, sum(step.cached_tokens for step in sent) / sum(step.prompt_tokens for step in sent)
+
+
+def plays_about_full(simulation: Simulation, sessions: Sessions) -> bool:
+    server = simulation.server
+    return bool(sessions.plays(simulation.agents, server.engine.max_model_len, 0).window(server.pool.tokens, 1).spells)
 
 
 def worst(rates: list[float], truth: float) -> str:

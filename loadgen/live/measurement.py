@@ -112,7 +112,7 @@ class Measurement:
                 looked_at = len(sink.steps)
                 answered_s = now_s - max(step.latency_s for step in sink.steps[-sink.least_steps :])
                 if await asyncio.to_thread(sink.shortfall, answered_s, PRECISION) <= 1:
-                    end_s = clock.now()
+                    end_s = answered_s
         sink.window.end_s = end_s
 
     @property

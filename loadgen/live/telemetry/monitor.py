@@ -71,11 +71,13 @@ class Monitor:
         await together([self._keep_sampling(), self.lag.keep_measuring(), *energy])
 
     async def count_during(self, window: Window, period: Awaitable[None]) -> None:
-        """Enter how far the counters moved meanwhile."""
+        """Enter how far the counters moved in the window, which the period holds with a little to spare."""
+        began_s = self._clock.now()
         first, _ = await asyncio.gather(self._scrape(), period)
         if first and (last := await self._scrape()):
             (counted := CounterWindow(first)).add(last)
-            window.counters = None if counted.was_reset else counted.moved()
+            share = ((window.end_s or 0) - (window.start_s or 0)) / (self._clock.now() - began_s)
+            window.counters = None if counted.was_reset else {name: n * share for name, n in counted.moved().items()}
 
     async def end(self, info: RunInfo, window: tuple[float, float] | None) -> None:
         """Take the closing readings, and enter all that was measured in `info`."""
