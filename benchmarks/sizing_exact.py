@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.scheduler_cases import DRAFTER_FOLDERS, DRAFTERS
 from loadgen.core.errors import InputError
-from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.release_checks import foreign_flags
+from loadgen.core.vllm.flags import Flags, foreign_flags
 from loadgen.core.vllm.releases.release import RELEASES, Release
 from loadgen.core.vllm.releases.versions import release_name
 from loadgen.sim.sizing.cards import CARDS

@@ -32,9 +32,9 @@ def record(
 ) -> None:
     """Save one server's greedy answers, alone and under load, to a folder."""
     from loadgen.cli.output import show
-    from loadgen.lossless.overview import overview
     from loadgen.lossless.record.record import record_lossless
     from loadgen.lossless.recording import read_recording
+    from loadgen.lossless.results import overview
     from loadgen.report.lossless import recording_document
     from loadgen.report.progress import ProgressDisplay
     from loadgen.report.saving import destinations, save

@@ -22,9 +22,8 @@ from loadgen.core.vllm.releases.flag_table import long_name
 from loadgen.live.agent import Target
 from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.replicas import as_one_server, name_of, naming, require_alike, require_distinct
-from loadgen.live.fleet.worker_links import Link, worker_links
 from loadgen.live.fleet.worker_protocol import Fit
-from loadgen.live.fleet.workers import Workers
+from loadgen.live.fleet.workers import Link, Workers, worker_links
 from loadgen.live.http.client import Client, allow_open_files
 from loadgen.live.http.discovery import Discovery, discover, require_own_flags
 from loadgen.live.measurement import Measurement

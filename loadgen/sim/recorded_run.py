@@ -16,8 +16,7 @@ from loadgen.core.records import Run, ServerInfo, SolveRate
 from loadgen.core.run_folder import read_run
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm.draft_methods import method_named
-from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.release_checks import foreign_flags
+from loadgen.core.vllm.flags import Flags, foreign_flags
 from loadgen.core.vllm.releases.release import Release, choose_release, nearest_release, version_by_labels
 from loadgen.core.vllm.server_settings import speculative_config
 from loadgen.core.warnings import Caveat, Kind

@@ -3,8 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from loadgen.analysis.comparison.compare import check_max_loss, compare_runs, gate
-from loadgen.analysis.comparison.folders import read_launches
+from loadgen.analysis.comparison.compare import check_max_loss, compare_runs, gate, read_launches
 from loadgen.analysis.comparison.launches import median_summary
 from loadgen.analysis.requirements import Rules, read_rules
 from loadgen.core.vllm.flags import Flags

@@ -22,7 +22,7 @@ from loadgen.live.launcher import launched
 from loadgen.live.run import run
 from loadgen.live.settings import Endpoint
 from loadgen.lossless.record.record import record_lossless
-from loadgen.lossless.record.script import make_script
+from loadgen.lossless.script import make_script
 from loadgen.sim.resolve import resolve_hardware
 from loadgen.study.arm import Arm, Job
 from loadgen.study.controls import resized

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from loadgen.lossless.check.pairs import ReplyPair, first_divergence, sign_test
-from loadgen.lossless.overview import is_garbage, is_right, loops
+from loadgen.lossless.findings import ReplyPair, first_divergence, sign_test
 from loadgen.lossless.recording import Part, RecordedReply, Token
+from loadgen.lossless.results import is_garbage, is_right, loops
 
 PART = Part(name="prompts_alone", material="prompts", probes=1, concurrency=1)
 

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from loadgen import Endpoint, InputError, ServerError, compare_lossless, record_lossless
 from loadgen.cli.main import app
-from loadgen.lossless.record.script import Question, make_script, own_prompts
 from loadgen.lossless.recording import Token, read_recording
+from loadgen.lossless.script import Question, make_script, own_prompts
 from tests.lossless.planted import PlantedServer, over_http, record_directly
 
 

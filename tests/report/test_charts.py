@@ -10,8 +10,7 @@ from matplotlib.image import imread
 from loadgen.core.records import Sample
 from loadgen.report.html import palette
 from loadgen.report.html.canvas import Axis, time_axis
-from loadgen.report.html.histories import gauge
-from loadgen.report.html.timeline import COLOURS, lanes_of, timeline
+from loadgen.report.html.histories import COLOURS, gauge, lanes_of, timeline
 from tests.report.studies import steady_run
 
 

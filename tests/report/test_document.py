@@ -22,7 +22,7 @@ from loadgen.report.document import (
     Tiles,
 )
 from loadgen.report.html.page import as_page
-from loadgen.report.markdown import as_markdown
+from loadgen.report.saving import as_markdown
 from loadgen.report.terminal import print_document
 from loadgen.report.units import seconds
 from tests.report.browser import chromium, open_page  # noqa: F401

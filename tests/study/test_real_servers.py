@@ -15,8 +15,8 @@ import loadgen
 from loadgen.core.run_folder import read_run
 from loadgen.live import launcher
 from loadgen.live.launcher import ServerLog
-from loadgen.lossless.overview import overview
 from loadgen.lossless.recording import read_recording
+from loadgen.lossless.results import overview
 from loadgen.study.judging import host_drift
 from loadgen.study.results import ArmReport
 from tests.lossless.planted import PlantedServer, record_directly

@@ -1,6 +1,7 @@
 """From the runs of a baseline and a candidate to a verdict, and what controls say about the cause of a loss."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from loadgen.analysis.comparison import comparability
 from loadgen.analysis.comparison.differences import (
@@ -12,11 +13,12 @@ from loadgen.analysis.comparison.differences import (
 from loadgen.analysis.comparison.interval import Change, estimate_change
 from loadgen.analysis.comparison.launches import ComparedArm
 from loadgen.analysis.comparison.results import Comparison, Difference, Gate, Metric
-from loadgen.analysis.comparison.same_work import load_differences
+from loadgen.analysis.comparison.same_work import asked_differently, load_differences
 from loadgen.analysis.estimate import Estimate, Verdict, simulated_ratio
 from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError
 from loadgen.core.records import Run
+from loadgen.core.run_folder import read_run
 from loadgen.core.warnings import Caveat, Kind
 
 
@@ -204,3 +206,30 @@ def _is_sizing(difference: Difference, control: ComparedArm) -> bool:
         info = control.typical.run.info
         return int(sequences) >= min(info.agents, info.server.blocks or info.agents)
     return difference.name in (*SIZING_FLAGS, "--max-model-len")
+
+
+def read_launches(folder: Path) -> dict[Path, Run]:
+    """Their KV sizes may differ, since vLLM measures free memory anew each time, and so may their seeds."""
+    runs = {path: read_run(path) for path in _launch_folders(folder)}
+    (first, model), *others = runs.items()
+    for path, run in others:
+        if unlike := [*server_differences(model.info, run.info), *asked_differently(model, run)]:
+            raise InputError(
+                f"{first} and {path} differ in {', '.join(each.name for each in unlike)}, so {folder} does not hold "
+                "launches of one configuration. Name one run folder, or move the others out."
+            )
+    return runs
+
+
+def _launch_folders(folder: Path) -> list[Path]:
+    """`folder` is a run folder, a folder of run folders, or a study's arm, which holds launch-N/agents."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give a run folder, or a folder that holds one for each launch.")
+    for pattern in ("run.json", "agents/run.json", "*/agents/run.json", "*/run.json"):
+        if found := [path.parent for path in folder.glob(pattern)]:
+            return sorted(found, key=lambda path: (len(str(path)), path))  # launch-10 after launch-9
+    if any(folder.glob("launch-*/launch.json")):
+        raise InputError(f"{folder} is a study's arm without a result. `loadgen report {folder.parent}` says why.")
+    arms = sorted(path.parents[2] for path in folder.glob("*/*/agents/run.json"))
+    advice = f"Name one arm, such as {arms[0]}." if arms else "Give the --out folder of `loadgen run` or `simulate`."
+    raise InputError(f"{folder} is not a run folder, and holds none: there is no run.json. {advice}")

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.lossless.check.evidence import Evidence
-from loadgen.lossless.check.findings import reply_findings, score_differences, score_findings, score_rows
-from loadgen.lossless.check.pairs import (
+from loadgen.lossless.findings import (
     FAULT_NATS,
     FLOOR_MARGIN,
     ReplyPair,
@@ -17,10 +16,20 @@ from loadgen.lossless.check.pairs import (
     judged,
     largest_swing,
     pair_up,
+    reply_findings,
+    score_differences,
+    score_findings,
+    score_rows,
 )
-from loadgen.lossless.overview import part_figures, recording_warnings
 from loadgen.lossless.recording import Part, Recording, read_recording
-from loadgen.lossless.results import Finding, LosslessComparison, PartComparison, Verdict
+from loadgen.lossless.results import (
+    Finding,
+    LosslessComparison,
+    PartComparison,
+    Verdict,
+    part_figures,
+    recording_warnings,
+)
 
 NOISIEST_FLOOR_NATS = 3.0  # above this, noise would hide the faults that are looked for
 NOISIEST_FLOOR_SCORE = 0.25

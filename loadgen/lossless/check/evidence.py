@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from loadgen.core.records import TOO_LONG
-from loadgen.lossless.check.findings import answers_lost, degenerate, is_nan, score_differences
-from loadgen.lossless.check.pairs import ReplyPair, judged
+from loadgen.lossless.findings import ReplyPair, answers_lost, degenerate, is_nan, judged, score_differences
 from loadgen.lossless.recording import NAN, Material, Part, Recording
 
 LEAST_PROMPTS = 40  # some 70 replies then run beside others: a fault in one of 20 shows 97 times in 100

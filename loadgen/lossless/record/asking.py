@@ -14,8 +14,8 @@ from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import new_salt
 from loadgen.live.http.discovery import Discovery, explain, require_listed_model
 from loadgen.live.http.failure import BAD_STREAM, RATE_LIMITED, RequestFailure
-from loadgen.lossless.record.script import Question, ask
 from loadgen.lossless.recording import NAN, RecordedReply, Token
+from loadgen.lossless.script import Question, ask
 from loadgen.workload.apis.replies import Usage
 
 T = TypeVar("T")

@@ -23,9 +23,7 @@ from loadgen.live.http.failure import RequestFailure
 from loadgen.live.settings import Endpoint
 from loadgen.live.telemetry.metrics import CounterWindow
 from loadgen.live.telemetry.monitor import scrape
-from loadgen.lossless.overview import overview
 from loadgen.lossless.record.asking import Asker
-from loadgen.lossless.record.script import Chain, Question, RecordingScript, ask, make_script, scored_text, shrunk
 from loadgen.lossless.recording import (
     NAN,
     Failure,
@@ -36,7 +34,8 @@ from loadgen.lossless.recording import (
     Score,
     read_recording,
 )
-from loadgen.lossless.results import LosslessRecording
+from loadgen.lossless.results import LosslessRecording, overview
+from loadgen.lossless.script import Chain, Question, RecordingScript, ask, make_script, scored_text, shrunk
 from loadgen.workload.plain import filler
 
 GAUGE_INTERVAL_S = 0.5

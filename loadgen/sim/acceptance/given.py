@@ -7,10 +7,10 @@ from pathlib import Path
 
 from loadgen.core.errors import InputError, listed
 from loadgen.core.files import numbered_lines
-from loadgen.core.vllm.acceptance_log import LoggedAcceptance, logs_acceptance, read_acceptance_log
 from loadgen.core.vllm.draft_rates import check_rates, length_of, rates_for
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.core.vllm.start_up_log import LoggedAcceptance, logs_acceptance, read_acceptance_log
 from loadgen.sim.acceptance.rates import DraftRates
 from loadgen.sim.sizing.server import Server
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from loadgen.core.errors import InputError, suggest
-from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.release_checks import foreign_flags
+from loadgen.core.vllm.flags import Flags, foreign_flags
 from loadgen.core.vllm.releases.release import Release
 from loadgen.core.vllm.server_settings import speculative_config
 from loadgen.core.warnings import Caveat, Kind

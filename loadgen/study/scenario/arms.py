@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeVar
 
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.secrets import mask_arguments
-from loadgen.core.vllm.acceptance_log import logs_acceptance
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.pasted import named_version
 from loadgen.core.vllm.releases.release import UNSTATED, Release, choose_release
-from loadgen.core.vllm.server_command import named_version
 from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.core.vllm.start_up_log import logs_acceptance
 from loadgen.live.settings import with_scheme
 from loadgen.sim.acceptance.given import GivenAcceptance, read_acceptance
 from loadgen.sim.fleet.routing import Deployment

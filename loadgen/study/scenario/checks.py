@@ -7,10 +7,9 @@ from shutil import which
 from sysconfig import get_path
 
 from loadgen.core.errors import InputError
-from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.release_checks import foreign_flags
+from loadgen.core.vllm.flags import Flags, foreign_flags
+from loadgen.core.vllm.pasted import named_version
 from loadgen.core.vllm.releases.release import Release, installed_version, nearest_release
-from loadgen.core.vllm.server_command import named_version
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.study.arm import Arm

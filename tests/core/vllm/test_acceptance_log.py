@@ -1,8 +1,8 @@
 import pytest
 
 from loadgen import InputError
-from loadgen.core.vllm.acceptance_log import read_acceptance_log
 from loadgen.core.vllm.flags import Flags
+from loadgen.core.vllm.start_up_log import read_acceptance_log
 
 
 def line(rates, steps, verified=True):

@@ -1,7 +1,6 @@
 import pytest
 
-from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.release_checks import foreign_flags
+from loadgen.core.vllm.flags import Flags, foreign_flags
 from loadgen.core.vllm.releases.release import RELEASES
 
 

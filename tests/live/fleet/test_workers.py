@@ -13,7 +13,7 @@ import pytest
 
 import loadgen
 from loadgen.core.run_folder import read_run
-from loadgen.live.fleet import worker_links, workers
+from loadgen.live.fleet import workers
 from loadgen.live.fleet.worker_protocol import Decoder, Want, encode
 from tests import warehouse
 from tests.local_ray import local_ray
@@ -146,7 +146,7 @@ def test_no_worker_outlives_the_run(server, telling, fleet, stop):
 
 def on_another_machine(monkeypatch, change):
     code = f"import runpy, socket, time; {change}; runpy.run_module('loadgen.live.fleet.worker', run_name='__main__')"
-    monkeypatch.setattr(worker_links, "COMMAND", (sys.executable, "-c", code))
+    monkeypatch.setattr(workers, "COMMAND", (sys.executable, "-c", code))
 
 
 def test_a_worker_whose_clock_is_hours_off_records_on_the_runs_clock(server, command, telling, monkeypatch):

@@ -7,7 +7,7 @@ from matplotlib.image import imread
 
 from loadgen.core.records import Run, RunInfo, ServerInfo, StepRecord
 from loadgen.report.html.canvas import Axis
-from loadgen.report.html.timeline import COLOURS, lanes_of, timeline
+from loadgen.report.html.histories import COLOURS, lanes_of, timeline
 
 
 def test_steps_that_run_at_once_share_their_agents_lane_and_none_hides_another():
