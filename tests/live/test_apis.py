@@ -13,6 +13,7 @@ from loadgen.core.warnings import Kind, of_kind
 from loadgen.workload.apis import APIS
 from loadgen.workload.conversation import Reply
 from tests.live.api_logs import AGENTS, write_log
+from tests.mock_vllm import refusal
 from tests.sim.stand_in.test_stand_in import serving
 
 OTHERS = ("messages", "responses")
@@ -158,6 +159,16 @@ def test_on_vllm_a_forced_reply_without_text_has_its_first_token_where_the_messa
     answer_through(server, "messages", pause_s=PAUSE_S, blank=True)
     run(server.url, tmp_path / "run", trace=write_log(tmp_path, "messages"), limit=1)
     assert all(step.ttft_s <= step.latency_s - PAUSE_S / 2 for step in read_run(tmp_path / "run").steps)
+
+
+def test_a_gateway_that_rejects_min_tokens_leaves_messages_no_way_to_force_a_length(server, tmp_path):
+    answer_through(server, "messages")
+    answer = server.gate
+    server.gate = lambda request, body: (
+        refusal(400, "min_tokens: no such field") if "min_tokens" in body else answer(request, body)
+    )
+    with pytest.raises(ServerError, match="forced output length"):
+        run(server.url, tmp_path / "run", trace=write_log(tmp_path, "messages"), limit=1)
 
 
 @pytest.mark.parametrize("moves", [False, True])

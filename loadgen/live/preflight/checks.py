@@ -57,9 +57,9 @@ class Preflight:
         self._check_context(first)
         if self._workload.kind == "graded" and not self._found.stand_in:
             await require_parsed_calls(self._client, self._talk.dialect, self._workload, self._found.server)
-        if request.forced_tokens:
+        if request.forced_tokens and self._workload.kind != "natural":
             self._require_min_tokens()
-        if request.forced_tokens and self._workload.kind != "plain":
+        if request.forced_tokens and self._workload.kind not in ("plain", "natural"):
             await self._require_forced_lengths(request)
         lost_reuse = await self._check_cache(as_token_ids=bool(request.token_ids))
         if lost_reuse and self._workload.kind != "plain":
@@ -178,7 +178,8 @@ class Preflight:
 
     async def _require_forced_lengths(self, request: Request) -> None:
         """A server that is sent token ids may have no chat template with which to be asked."""
-        refused = {"ignore_eos", "min_tokens"} <= self._talk.dialect.refused
+        dialect = self._talk.dialect
+        refused = "min_tokens" in dialect.refused and ("ignore_eos" in dialect.refused or dialect.api == MESSAGES.name)
         if refused or not (request.token_ids or await self._talk.forces_lengths()):
             raise ServerError(
                 "The server does not keep to a forced output length, so it would do other work than this workload. "
