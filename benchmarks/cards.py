@@ -1,8 +1,13 @@
-"""The presets' memory and power beside published figures. It rewrites the tables of docs/evidence/cards.md.
+"""The presets' memory and power beside published figures. It rewrites the table of docs/evidence/cards.md, and prints
+the errors that the rest of that page sums up.
 
 Usage: python -m benchmarks.cards [FOLDER]
 
 FOLDER, ../shared by default, holds others' model configs. A source is the name of a link at the end of that page.
+
+The A10G's MiB are published for an A10, and its 300 W are as `nvidia-smi` lists them. A DGX Spark's 80 W are the
+highest reading in its runs below, and its 0.09 J a gigabyte were set with them in view. Its servers ran vLLM 0.26 to
+0.31 and are sized as 0.32, the three larger ones with a sibling's config. The idle RTX 3090 drove a display.
 """
 
 import re
@@ -131,10 +136,10 @@ def serving_watts(serving: Serving, shared: Path) -> float:
 
 def presets_table() -> str:
     rows = (
-        (f"`{name}`", _link(nvml), _link(cuda), f"{CARDS[name].memory_gib:g}", _link(limit), f"{CARDS[name].watts:,g}")
+        (f"`{name}`", _link(nvml), _link(cuda), f"{CARDS[name].memory_gib:g}", _link(limit, f"{CARDS[name].watts:,g}"))
         for name, (nvml, cuda, limit) in PUBLISHED.items()
     )
-    return _table(("Preset", "NVML's MiB", "CUDA's GiB", "Preset's GiB", "Power limit, W", "Preset's W"), rows)
+    return _table(("Preset", "NVML's MiB", "CUDA's GiB", "Preset's GiB", "Watts"), rows)
 
 
 def _estimate_tables(shared: Path) -> Iterator[str]:
@@ -166,8 +171,8 @@ def _beside(real: Figure, ours: float) -> tuple[str, str, str]:
     return _link(real), f"{ours:,.0f}", f"{ours / real.value - 1:+.0%}".replace("-", "−")
 
 
-def _link(figure: Figure | None) -> str:
-    return f"[{figure.value:,}][{figure.source}]" if figure else "no source"
+def _link(figure: Figure | None, without_source: str = "–") -> str:
+    return f"[{figure.value:,}][{figure.source}]" if figure else without_source
 
 
 def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
@@ -176,12 +181,9 @@ def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
 
 
 def main(shared: Path) -> None:
-    page = PAGE.read_text(encoding="utf-8")
-    for table in (presets_table(), *_estimate_tables(shared)):
-        print(table)
-        first_cell = table[: table.index("|", 1) + 1]
-        page = re.sub(rf"(?m)^{re.escape(first_cell)}.*\n(\|.*\n)*", table, page)
+    page = re.sub(r"(?m)^\| Preset \|.*\n(\|.*\n)*", presets_table(), PAGE.read_text(encoding="utf-8"))
     PAGE.write_text(page, encoding="utf-8")
+    print(presets_table(), *_estimate_tables(shared), sep="\n")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ class Score:
         token_s = Timing.of(simulated.steps, wall_s, None).token_s
         return cls(
             run,
-            rate=tasks_per_hour(simulated) / (3600 * len(case.tasks) / wall_s) - 1,
+            rate=tasks_per_hour(simulated) / _rate(run) - 1,
             ttft=float(np.median([step.ttft_s for step in simulated.steps])) / run.median_ttft_s - 1,
             token=token_s.mean() / run.mean_token_s - 1 if len(token_s) else np.nan,
             joules=simulated.info.joules / (wall_s * watts) - 1,
@@ -52,6 +52,11 @@ class Score:
     @property
     def width(self) -> float:
         return default_widths(self.run.case.simulation.server, self.step_time)[0]
+
+
+def _rate(run: Evidence) -> float:
+    """As measured, in tasks an hour."""
+    return float(3600 * len(run.case.tasks) / run.case.measured[0])
 
 
 def measure_errors(scores: Sequence[Score], on_new_cards: Sequence[float], hosts: Sequence[float]) -> Errors:
@@ -111,6 +116,7 @@ def print_scores(title: str, scores: Sequence[Score], more: Mapping[str, Sequenc
         "  TTFT at p50": [score.ttft for score in agents],
         "  joules a task": [score.joules for score in agents],
         "ratio of two settings": [(1 + first.rate) / (1 + second.rate) - 1 for first, second in pairs(counted)],
+        "  if settings changed nothing": [_rate(second.run) / _rate(first.run) - 1 for first, second in pairs(counted)],
         **more,
     }
     for group in dict.fromkeys(score.run.group for score in counted):

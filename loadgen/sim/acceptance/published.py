@@ -1,4 +1,16 @@
-"""Published acceptance lengths, by the method's family. docs/reference/acceptance.md credits each."""
+"""Published acceptance lengths, by the method's family. They were measured by others, and come from github.com:
+
+Qwen3.8-27B, Gemma-4-31B   cadamcat/dual-radeon-vllm, benchmarks/cuda-a100/campaign-2026-08-29 at 321cdec
+Qwen3.8-27B                lichen9240-creator/qwen27b-spec-decode-2x5090
+Qwen3.5-4B                 Yuchi017/qwen35-spec-decode
+Qwen3.5-397B, GLM-5.2, DeepSeek-V4-Pro, Kimi
+                           SemiAnalysisAI/InferenceX, golden_al_distribution at 843c625
+Llama-3.1-8B               vllm-project/vllm/issues/20780
+Qwen3-8B                   vllm-project/speculators/pull/684
+GLM-5.3-Flash              MiaAI-Lab/GLM-5.3-Flash-EXL3-2x-DGX-Sparks/issues/73, by klement
+Qwen3.5-35B-A3B            z-lab/dflash/issues/118, by luolun
+the bounds of lookups      vllm-project/vllm/pull/24852, by zixi-qi, and pull/24344, by ekagra-ranjan
+"""
 
 from functools import cache
 from statistics import median
@@ -28,7 +40,7 @@ _DFLASH: tuple[Series, ...] = (
 )
 _DSPARK: tuple[Series, ...] = ({4: 3.5}, {4: 4.0}, {4: 4.9}, {3: 2.87, 7: 3.78})  # Qwen3.8-27B as above; Kimi-K3
 _LOOKUP_BOUNDS: tuple[Series, ...] = ({1: 1.08}, {5: 2.96})  # suffix on MT-Bench; n-gram on edits of code
-_NGRAM: tuple[Series, ...] = ({3: 1.33},)  # worked out from the text of tau-bench's airline conversations
+_NGRAM: tuple[Series, ...] = ({3: 1.33},)  # worked out from the text of Sierra's tau-bench airline conversations
 _SUFFIX: tuple[Series, ...] = ({4: 1.8},)  # Qwen3.8-27B on mixed prompts
 
 

@@ -10,26 +10,26 @@ from loadgen.sim.sizing.memory import GIB, Stage
 from loadgen.sim.sizing.model import Model
 from loadgen.sim.sizing.state_cache import export_buffer_bytes
 
-# docs/reference/simulator.md says where each of these comes from.
+# A term is fitted to start-up logs unless it says otherwise. docs/reference/simulator.md has the errors.
 RUNTIME_BYTES = 0.42 * GIB  # kernels, library workspaces and the allocator's slack
 COLLECTIVE_BYTES = 1.8 * GIB  # NCCL's and the all-reduce's buffers over NVLink
-PCIE_COLLECTIVE_BYTES = 0.3 * GIB
+PCIE_COLLECTIVE_BYTES = 0.3 * GIB  # assumed
 COMPILER_SHARE = 0.85  # of the embedding, which torch.compile copies to tune its kernels on a first start
 
 # With unified memory, vLLM measures what the whole machine has free.
-HOST_BYTES = 5.7 * GIB  # taken before vLLM first looks, on a machine that runs nothing else
+HOST_BYTES = 5.7 * GIB  # assumed: taken before vLLM first looks, where idle machines showed 5.1 and 6.8
 HOST_PROCESS_BYTES = 2.2 * GIB  # by which its own processes then grow
 
-# For releases without an extensible cache.
+# For releases without an extensible cache. The logs are public ones, most of them from vLLM 0.19.
 LOGIT_BYTES = 14  # the logits, and the copies that the sampler makes of them
 GRAPH_POOL_BYTES = 0.1 * GIB  # which later releases still take without torch.compile
 GRAPH_LAYER_BYTES = 2**16  # each layer in each captured size
 DRAFT_TOKEN_BYTES = 0.06 * GIB  # buffers to verify each drafted position
 DRAFT_MODEL_BYTES = 0.06 * GIB  # a draft layer's own buffers and graphs
 
-# For releases with one, whose logs give each part.
-CONTEXT_BYTES = 0.5 * GIB  # CUDA's own, which is gone before vLLM first looks
-H100_CONTEXT_BYTES, H100_RUNTIME_BYTES = 0.77 * GIB, 1.13 * GIB  # both grow with the card
+# For releases with one, whose logs give each part. Ours are of vLLM 0.36 on an H100, with Triton's recurrent prefill.
+CONTEXT_BYTES = 0.5 * GIB  # assumed: CUDA's own, which is gone before vLLM first looks
+H100_CONTEXT_BYTES, H100_RUNTIME_BYTES = 0.77 * GIB, 1.13 * GIB  # measured, and fitted. Both grow with the card
 WARM_LOGIT_BYTES = 6.6
 CHUNKED_PREFILL_SHARE = 15 / 8  # a recurrence's prefill holds 15 copies of its values at its peak, not 8
 WARM_GRAPH_LAYER_BYTES = 384 * 2**10
