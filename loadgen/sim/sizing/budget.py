@@ -10,7 +10,7 @@ from loadgen.sim.sizing.memory import GIB, Stage
 from loadgen.sim.sizing.model import Model
 from loadgen.sim.sizing.state_cache import export_buffer_bytes
 
-# A term is fitted to start-up logs unless it says otherwise. docs/reference/simulator.md has the errors.
+# The sizes are fitted to start-up logs unless marked otherwise. docs/reference/simulator.md has the errors.
 RUNTIME_BYTES = 0.42 * GIB  # kernels, library workspaces and the allocator's slack
 COLLECTIVE_BYTES = 1.8 * GIB  # NCCL's and the all-reduce's buffers over NVLink
 PCIE_COLLECTIVE_BYTES = 0.3 * GIB  # assumed
@@ -35,6 +35,7 @@ CHUNKED_PREFILL_SHARE = 15 / 8  # a recurrence's prefill holds 15 copies of its 
 WARM_GRAPH_LAYER_BYTES = 384 * 2**10
 WARM_GRAPH_PART_BYTES = 80 * 2**10  # more for a recurrence, and for experts
 
+# vLLM's own.
 _USUAL_UTILIZATION = 0.92
 _LEAST_MARGIN_BYTES, _MARGIN_SHARE = GIB, 0.75  # the latter of the peak
 _PROMPT_LOGPROBS_CHUNK = 1024  # tokens
