@@ -149,11 +149,8 @@ def _read_lines(path: Path, kind: type[T], warnings: list[Caveat]) -> Iterator[t
         except InputError as error:
             if line.endswith("\n") or isinstance(error.__cause__, msgspec.ValidationError):
                 raise
-            warnings.append(
-                Caveat(
-                    Kind.LEFT_OUT, f"The last line of {path.name} was cut short while it was written, and is left out."
-                )
-            )
+            cause = f"The last line of {path.name} was cut short while it was written, and is left out."
+            warnings.append(Caveat(Kind.LEFT_OUT, cause))
 
 
 def _step_name(step: StepRecord) -> str:

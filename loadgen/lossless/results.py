@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from statistics import fmean
 from typing import Literal
 
@@ -125,7 +126,7 @@ def overview(recording: Recording) -> LosslessRecording:
         version=info.server.version,
         parts=[part_figures(recording, part) for part in info.parts],
         scores=list(recording.scores.values()),
-        warnings=recording_warnings(recording),
+        warnings=list(recording_warnings(recording)),
     )
 
 
@@ -150,39 +151,27 @@ def part_figures(recording: Recording, part: Part) -> PartFigures:
     )
 
 
-def recording_warnings(recording: Recording) -> list[Caveat]:
+def recording_warnings(recording: Recording) -> Iterator[Caveat]:
     info = recording.info
-    warnings = list(info.warnings)
+    yield from info.warnings
     if info.status != "finished":
-        warnings.append(
-            Caveat(Kind.PARTIAL, f"The recording is partial. {info.stop_reason or 'It was stopped before its end.'}")
-        )
+        yield Caveat(Kind.PARTIAL, f"The recording is partial. {info.stop_reason or 'It was stopped before its end.'}")
     failures = [reply.failure for reply in recording.replies.values() if reply.failure]
     for kind, count in Counter(failure.kind for failure in failures).items():
-        first = next(failure for failure in failures if failure.kind == kind)
-        warnings.append(
-            Caveat(
-                Kind.FAILED_TASKS, f"{count:,} of {len(recording.replies):,} requests failed like this: {first.message}"
-            )
-        )
+        first = next(failure.message for failure in failures if failure.kind == kind)
+        yield Caveat(Kind.FAILED_TASKS, f"{count:,} of {len(recording.replies):,} requests failed like this: {first}")
     unscored = {length: score.failure for length, score in recording.scores.items() if score.failure}
     if nans := [str(length) for length, failure in unscored.items() if failure.kind == NAN]:
-        warnings.append(Caveat(Kind.SERVER_FAULT, f"prompt_logprobs held NaN at {', '.join(nans)} tokens."))
-    if others := [failure for failure in unscored.values() if failure.kind != NAN]:
-        warnings.append(
-            Caveat(
-                Kind.UNKNOWN_FIGURE,
-                f"{len(others)} of {len(recording.scores)} prompt scores are missing: {others[0].message}",
-            )
+        yield Caveat(Kind.SERVER_FAULT, f"prompt_logprobs held NaN at {', '.join(nans)} tokens.")
+    if others := [failure.message for failure in unscored.values() if failure.kind != NAN]:
+        yield Caveat(
+            Kind.UNKNOWN_FIGURE, f"{len(others)} of {len(recording.scores)} prompt scores are missing: {others[0]}"
         )
     if any(part.alone and (part.most_running or 0) > 1 for part in info.parts):
-        warnings.append(
-            Caveat(
-                Kind.OTHER_TRAFFIC,
-                "Other clients were using the server, so the requests that were sent alone did not run alone.",
-            )
+        yield Caveat(
+            Kind.OTHER_TRAFFIC,
+            "Other clients were using the server, so the requests that were sent alone did not run alone.",
         )
-    return warnings
 
 
 def is_right(reply: RecordedReply) -> bool:

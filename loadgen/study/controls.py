@@ -28,6 +28,9 @@ class Controls:
     names: dict[tuple[str, Role], str] = field(default_factory=dict)  # by candidate and role
     warnings: list[Caveat] = field(default_factory=list)
 
+    def forgo(self, cause: str, cure: str = "") -> None:
+        self.warnings.append(Caveat(Kind.NO_CONTROL, cause, cure))
+
     def add(self, candidate: Arm, control: Arm, existing: Sequence[Arm]) -> None:
         twins = (arm for arm in (*existing, *self.arms) if arm.work == control.work)
         if (twin := next(twins, None)) is None:
@@ -46,22 +49,15 @@ def plan_controls(arms: Sequence[Arm], servers: Mapping[str, ServerInfo], *, cut
             continue
         ours, theirs = KvPool.reported_by(servers[baseline.name]), KvPool.reported_by(servers[candidate.name])
         if ours is None or theirs is None:
-            controls.warnings.append(
-                Caveat(
-                    Kind.NO_CONTROL, f"{candidate.name} has no control: a server's metrics did not give its KV size."
-                )
-            )
+            controls.forgo(f"{candidate.name} has no control: a server's metrics did not give its KV size.")
             continue
         if ours.has_several_groups and candidate.release != baseline.release:
             continue  # two releases count the tokens of such a cache in different ways
         if ours.has_several_groups and not ours.has_states and _in_flight(baseline) != _in_flight(candidate):
-            controls.warnings.append(
-                Caveat(
-                    Kind.NO_CONTROL,
-                    f"{candidate.name} has no control: vLLM's KV size for a sliding-window model depends on the "
-                    f"tokens in flight, and {baseline.name} has other ones.",
-                    "Give both the same --max-num-batched-tokens and --no-async-scheduling.",
-                )
+            controls.forgo(
+                f"{candidate.name} has no control: vLLM's KV size for a sliding-window model depends on the tokens in "
+                f"flight, and {baseline.name} has other ones.",
+                "Give both the same --max-num-batched-tokens and --no-async-scheduling.",
             )
             continue
         large, small = ours.at_context(theirs.context).tokens, theirs.tokens
@@ -73,13 +69,10 @@ def plan_controls(arms: Sequence[Arm], servers: Mapping[str, ServerInfo], *, cut
         ]
         for role, model, pool, tokens in compress(kinds, (cut, reverse)):
             if model.url:
-                controls.warnings.append(
-                    Caveat(
-                        Kind.NO_CONTROL,
-                        f"{candidate.name} has no {role.replace('_', ' ')}: {model.name} was already up, so it cannot "
-                        "be started again with another KV size.",
-                        "Give it flags in place of its url.",
-                    )
+                controls.forgo(
+                    f"{candidate.name} has no {role.replace('_', ' ')}: {model.name} was already up, so it cannot be "
+                    "started again with another KV size.",
+                    "Give it flags in place of its url.",
                 )
             else:
                 controls.add(candidate, _control(candidate, role, model, pool, theirs.context, tokens), arms)

@@ -1,5 +1,6 @@
 import shlex
 import subprocess
+import textwrap
 
 import pytest
 
@@ -152,6 +153,32 @@ def test_a_copy_of_a_shipped_scenario_is_the_same_scenario(name, command, load):
     original, copy = load_scenario(name, True), load(command("study", name, "--show").out, simulated=True)
     assert (copy.arms, copy.keys.server) == (original.arms, original.keys.server)
     assert copy.simulated_server.profile == original.simulated_server.profile
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        "environment: [LICENCE=open-sesame-0042]",
+        "environment:\n  LICENCE: 'open-sesame-0042'",
+        "env:\n- name: LICENCE\n  value: open-sesame-0042",
+        'env: [{"name": "LICENCE", "value": "open-sesame-0042"}]',
+        "---\nkind: Secret\nstringData:\n  hub: sesame\n  pem: |\n    sesame",
+        "---\ndata: {hub: sesame}\nkind: Secret",
+    ],
+)
+def test_show_masks_a_key_in_a_pasted_manifest_whatever_it_is_called(holder, command, tmp_path):
+    kept = "command: MODEL=Qwen/Qwen3-8B VLLM_ATTENTION_BACKEND=FLASHINFER_MLA vllm serve --max-num-seqs ${SEQS:-3}"
+    manifest = textwrap.indent(f"{kept}\n{holder}", "  ")
+    (path := tmp_path / "s.yaml").write_text(f"flags: |\n{manifest}\n{ARMS}")
+    printed = command("study", str(path), "--show").out
+    assert "sesame" not in printed
+    assert kept in printed
+    assert printed.endswith(ARMS)
+
+
+@pytest.mark.parametrize("name", shipped_scenarios())
+def test_show_masks_nothing_in_a_shipped_scenario(name, command):
+    assert "***" not in command("study", name, "--show").out
 
 
 def test_help_names_every_shipped_scenario(command):

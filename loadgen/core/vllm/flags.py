@@ -9,7 +9,7 @@ from os.path import isdir
 from typing import Any, Self
 
 from loadgen.core.errors import InputError
-from loadgen.core.secrets import mask_arguments, mask_text
+from loadgen.core.secrets import MASK, mask_arguments, mask_text
 from loadgen.core.vllm.manifests import flags_in
 from loadgen.core.vllm.pasted import read_pasted
 from loadgen.core.vllm.releases.flag_table import (
@@ -33,6 +33,12 @@ _PERHAPS_SECRET = re.compile(  # by a word of the variable's name, or by how its
     r"^(\w*_)?(KEYS?|PAT|PASS|PASSPHRASE|PWD|AUTH|CREDS?|HEADERS|COOKIE|DSN)(_\w*)?=|=(hf_|sk-|gh[ps]_|\*\*\*)", re.I
 )
 _SHORTEST_KEY = 12
+_VARIABLE = re.compile(  # as a shell, compose and Kubernetes set one
+    r"""((?<![\w$.{-])([A-Z][A-Z_\d]+)["']?(?:=|: +|[,\s]+"?value"?: +)["']?)([^\s"',$*\]}-][^\s"',\]}]*)"""
+)
+_SECRETS_DATA = re.compile(
+    r"""^(?P<indent> *)(?P<key>"?(?:stringData|data)"?:).*(?:\n(?P=indent) +\S.*)*""", re.MULTILINE
+)
 _REPEATABLE = "middleware"  # the one flag that adds up instead of being replaced
 
 _JSON_FLAGS = ("speculative-config", "attention-config")
@@ -165,6 +171,22 @@ def expand_size(text: str) -> str:
     if small:
         return str(int(float(decimal) * 1000 ** ("kmgt".index(small) + 1)))
     return str(int(whole) * 1024 ** ("KMGT".index(capital) + 1))
+
+
+def mask_pasted(text: str) -> str:
+    """Also what nothing but its place marks as a key: a long variable, and the data of a Kubernetes Secret."""
+
+    def masked(variable: re.Match[str]) -> str:
+        lead, name, value = variable.groups()
+        return (
+            lead + MASK
+            if _is_secret(name, value) and not re.fullmatch(r"MODEL(_NAME|_ID|_PATH)?", name)
+            else variable[0]
+        )
+
+    if re.search(r'kind"?: *"?Secret', text):
+        text = _SECRETS_DATA.sub(rf"\g<indent>\g<key> '{MASK}'", text)
+    return _VARIABLE.sub(masked, mask_text(text))
 
 
 def _is_secret(name: str, value: str) -> bool:

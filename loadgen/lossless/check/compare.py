@@ -47,7 +47,12 @@ def compare_lossless(
     noise = [pair for pair in pair_up(ours, again) if not pair.prompts_differ] if again else []
     every_pair = pair_up(ours, theirs)
     pairs, swing_limit = against_floor([pair for pair in every_pair if not pair.prompts_differ], noise)
-    doubts = list(_doubts_on_retokenized(len(every_pair) - len(pairs)))
+    doubts = []
+    if retokenized := len(every_pair) - len(pairs):
+        doubts.append(
+            f"The servers turned {retokenized:,} prompts into different tokens, so their replies cannot be compared. "
+            "Give both the same chat template and tokenizer. Some templates hold today's date."
+        )
     if not again and (own_noise := _noise_that_explains(pairs, ours)):
         swing_limit = FLOOR_MARGIN * own_noise
         pairs = [replace(pair, swing_limit=swing_limit) for pair in pairs]
@@ -94,14 +99,6 @@ def _mismatch(baseline: Recording, other: Recording) -> str | None:
         f"{baseline.folder} and {other.folder} were recorded with different {cause}, so they cannot be compared: "
         "record both with the same flags and the same version of loadgen."
     )
-
-
-def _doubts_on_retokenized(count: int) -> Iterator[str]:
-    if count:
-        yield (
-            f"The servers turned {count:,} prompts into different tokens, so their replies cannot be compared. "
-            "Give both the same chat template and tokenizer. Some templates hold today's date."
-        )
 
 
 def _noise_that_explains(pairs: Sequence[ReplyPair], baseline: Recording) -> float | None:

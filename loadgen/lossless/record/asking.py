@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Iterator
 from statistics import fmean
 from typing import Annotated, Any, TypeVar
 from zlib import crc32
@@ -84,7 +85,7 @@ class Asker:
             try:
                 reply = RecordedReply(part="", probe=0, prompt="")
                 await self.answer(ask("Say hello.", 4), new_salt(), reply)
-                return _lacking(reply)
+                return list(_lacking(reply))
             except RequestFailure as failure:
                 if failure.kind == NAN:
                     return []
@@ -200,16 +201,13 @@ def _finite(entry: _Logprob) -> float:
     return round(entry.logprob, 4)
 
 
-def _lacking(reply: RecordedReply) -> list[Caveat]:
+def _lacking(reply: RecordedReply) -> Iterator[Caveat]:
     if not any(token.top for token in reply.tokens):
-        return [
-            Caveat(
-                Kind.UNKNOWN_FIGURE,
-                "The server gives no top logprobs, so a near-tie cannot be told from a fault: any changed reply will "
-                "leave a comparison inconclusive.",
-                "Start vLLM with --max-logprobs 10 or more.",
-            )
-        ]
-    if reply.tokens[0].id is None:
-        return [Caveat(Kind.UNKNOWN_FIGURE, "The server gives no token ids, so tokens are compared by their text.")]
-    return []
+        yield Caveat(
+            Kind.UNKNOWN_FIGURE,
+            "The server gives no top logprobs, so a near-tie cannot be told from a fault: any changed reply will "
+            "leave a comparison inconclusive.",
+            "Start vLLM with --max-logprobs 10 or more.",
+        )
+    elif reply.tokens[0].id is None:
+        yield Caveat(Kind.UNKNOWN_FIGURE, "The server gives no token ids, so tokens are compared by their text.")

@@ -179,11 +179,8 @@ class Recorder:
         try:
             token_ids = await self._asker.tokenize(scored_text())
         except RequestFailure as failure:
-            self._info.warnings.append(
-                Caveat(
-                    Kind.UNKNOWN_FIGURE, f"Prompt scores were not recorded: they need /tokenize ({failure.message})."
-                )
-            )
+            cause = f"Prompt scores were not recorded: they need /tokenize ({failure.message})."
+            self._info.warnings.append(Caveat(Kind.UNKNOWN_FIGURE, cause))
             return
         room = min(len(token_ids) + 1, self._info.server.max_model_len or len(token_ids) + 1)
         for length in (length for length in self._script.score_lengths if length < room):

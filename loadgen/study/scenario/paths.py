@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.files import read_text
-from loadgen.core.secrets import mask_text
+from loadgen.core.vllm.flags import mask_pasted
 from loadgen.sim.sizing.cards import find_card
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.workload.long_shapes import LONG_SHAPES
@@ -31,7 +31,7 @@ def find_scenario(name: Path | str) -> Path:
 def scenario_text(name: Path | str) -> str:
     """A shipped scenario's own files are named in full, so that a copy finds them from anywhere."""
     path = find_scenario(name)
-    text = mask_text(read_text(path))
+    text = mask_pasted(read_text(path))
     for file in SHIPPED.glob("*/*") if path.parent == SHIPPED else ():
         text = text.replace(f": {file.relative_to(SHIPPED)}\n", f": {file}\n")
     return text
