@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from math import log
 
+from loadgen.analysis.comparison.comparability import apart
 from loadgen.analysis.comparison.compare import compare_runs, gate
 from loadgen.analysis.comparison.differences import SIZING_FLAGS, flag_settings
 from loadgen.analysis.comparison.interval import UNSEEN_LAUNCHES
 from loadgen.analysis.comparison.results import Comparison, Difference
-from loadgen.analysis.comparison.same_work import apart
 from loadgen.core.records import Run
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.lossless.results import LosslessComparison

@@ -27,7 +27,7 @@ from loadgen.sim.resolve import resolve_hardware
 from loadgen.study.arm import Arm, Job
 from loadgen.study.controls import resized
 from loadgen.study.folder import AGENTS, LOSSLESS, LOSSLESS_FLOOR, SERVER_LOG, LaunchRecord, make_room, plain_folder
-from loadgen.study.input_files import read_by_command
+from loadgen.study.resume import read_by_command
 from loadgen.study.scenario.checks import flag_warnings, version_started, why_not_on_server, why_unservable
 from loadgen.study.scenario.scenario import Scenario
 from loadgen.workload.load import Load

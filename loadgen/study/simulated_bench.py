@@ -17,7 +17,7 @@ from loadgen.sim.acceptance.given import given_rates
 from loadgen.sim.simulate import simulate_setup
 from loadgen.study.arm import Arm, Job
 from loadgen.study.folder import AGENTS, LaunchRecord, make_room, plain_folder
-from loadgen.study.input_files import OWN_CODE, digest, named_in
+from loadgen.study.resume import OWN_CODE, digest, named_in
 from loadgen.study.scenario.checks import why_misspelt, why_not_on
 from loadgen.study.scenario.scenario import Scenario
 

@@ -14,7 +14,7 @@ from loadgen.core.errors import InputError
 from loadgen.core.files import pretty_json
 from loadgen.core.records import RunInfo, ServerInfo
 from loadgen.core.run_folder import read_run
-from loadgen.report.run.commands import run_commands
+from loadgen.report.run.document import run_commands
 from loadgen.report.saving import as_markdown, escaped
 from loadgen.report.spreadsheet import csv_text, study_csv
 from loadgen.report.study.document import study_document

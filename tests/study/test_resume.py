@@ -6,7 +6,7 @@ import pytest
 
 import loadgen
 from loadgen.study import simulated_bench
-from loadgen.study.input_files import digest, read_by_command, read_by_load
+from loadgen.study.resume import digest, read_by_command, read_by_load
 from tests.mock_vllm import MockVllm
 
 STEP = {"new_tokens": 70, "output_tokens": 6}

@@ -160,6 +160,7 @@ def test_a_copy_of_a_shipped_scenario_is_the_same_scenario(name, command, load):
     [
         "environment: [LICENCE=open-sesame-0042]",
         "environment:\n  LICENCE: 'open-sesame-0042'",
+        "environment: {LICENCE: open-sesame-0042, N: 3}",
         "env:\n- name: LICENCE\n  value: open-sesame-0042",
         'env: [{"name": "LICENCE", "value": "open-sesame-0042"}]',
         "---\nkind: Secret\nstringData:\n  hub: sesame\n  pem: |\n    sesame",

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from loadgen.analysis.comparison import comparability
+from loadgen.analysis.comparison.comparability import asked_differently, load_differences
 from loadgen.analysis.comparison.differences import (
     SIZING_FLAGS,
     recorded_flags,
@@ -13,7 +14,6 @@ from loadgen.analysis.comparison.differences import (
 from loadgen.analysis.comparison.interval import Change, estimate_change
 from loadgen.analysis.comparison.launches import ComparedArm
 from loadgen.analysis.comparison.results import Comparison, Difference, Gate, Metric
-from loadgen.analysis.comparison.same_work import asked_differently, load_differences
 from loadgen.analysis.estimate import Estimate, Verdict, simulated_ratio
 from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError

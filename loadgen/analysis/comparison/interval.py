@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadgen.analysis.comparison import comparability
+from loadgen.analysis.comparison.comparability import Tasks, paired_tasks
 from loadgen.analysis.comparison.launches import ComparedArm, Launch
 from loadgen.analysis.comparison.results import Metric
-from loadgen.analysis.comparison.same_work import Tasks, paired_tasks
 from loadgen.analysis.estimate import BATCHES, Basis, Estimate, rate_margins, ratio_margins, seed_margin, student
 from loadgen.analysis.run.summary import Summary
 

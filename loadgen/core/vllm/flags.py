@@ -21,7 +21,7 @@ from loadgen.core.vllm.releases.flag_table import (
     long_name,
 )
 from loadgen.core.vllm.releases.release import RELEASES, Release
-from loadgen.core.vllm.releases.versions import is_version, release_name
+from loadgen.core.vllm.releases.rules import is_version, release_name
 from loadgen.core.vllm.shell import ASSIGNMENT, ENGINE_VARIABLE, FLAG
 from loadgen.core.vllm.start_up_log import StartUpLog
 
@@ -33,12 +33,11 @@ _PERHAPS_SECRET = re.compile(  # by a word of the variable's name, or by how its
     r"^(\w*_)?(KEYS?|PAT|PASS|PASSPHRASE|PWD|AUTH|CREDS?|HEADERS|COOKIE|DSN)(_\w*)?=|=(hf_|sk-|gh[ps]_|\*\*\*)", re.I
 )
 _SHORTEST_KEY = 12
-_VARIABLE = re.compile(  # as a shell, compose and Kubernetes set one
-    r"""((?<![\w$.{-])([A-Z][A-Z_\d]+)["']?(?:=|: +|[,\s]+"?value"?: +)["']?)([^\s"',$*\]}-][^\s"',\]}]*)"""
+_VARIABLE = re.compile(  # as a shell, compose and Kubernetes set one, and not as in "on an H100: ..."
+    r"""((?<![\w$.-])(?!(?<=\w )\w+:)([A-Z][A-Z_\d]+)["']?(?:=|: +|[,\s]+"?value"?: +)["']?)"""
+    r"""([^\s"',$*\]}-][^\s"',\]}]*)"""
 )
-_SECRETS_DATA = re.compile(
-    r"""^(?P<indent> *)(?P<key>"?(?:stringData|data)"?:).*(?:\n(?P=indent) +\S.*)*""", re.MULTILINE
-)
+_SECRETS_DATA = re.compile(r'^( *)("?(?:stringData|data)"?:).*(?:\n\1 +\S.*)*', re.MULTILINE)
 _REPEATABLE = "middleware"  # the one flag that adds up instead of being replaced
 
 _JSON_FLAGS = ("speculative-config", "attention-config")
@@ -178,14 +177,11 @@ def mask_pasted(text: str) -> str:
 
     def masked(variable: re.Match[str]) -> str:
         lead, name, value = variable.groups()
-        return (
-            lead + MASK
-            if _is_secret(name, value) and not re.fullmatch(r"MODEL(_NAME|_ID|_PATH)?", name)
-            else variable[0]
-        )
+        is_model = re.fullmatch("MODEL(_NAME|_ID|_PATH)?", name)
+        return lead + MASK if _is_secret(name, value) and not is_model else variable[0]
 
     if re.search(r'kind"?: *"?Secret', text):
-        text = _SECRETS_DATA.sub(rf"\g<indent>\g<key> '{MASK}'", text)
+        text = _SECRETS_DATA.sub(rf"\1\2 '{MASK}'", text)
     return _VARIABLE.sub(masked, mask_text(text))
 
 

@@ -12,7 +12,7 @@ from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.core.vllm.releases.flag_table import KNOWN
 from loadgen.core.vllm.releases.release import RELEASES
 from loadgen.core.vllm.server_settings import ServerSettings
-from loadgen.report.run.verdicts import memory_sentence
+from loadgen.report.run.text import memory_sentence
 from loadgen.sim.sizing import unmodelled
 from loadgen.sim.sizing.cards import CARDS, load_card
 from loadgen.sim.sizing.memory import GIB
