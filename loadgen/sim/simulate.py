@@ -25,6 +25,7 @@ from loadgen.workload.conversation import Workload
 from loadgen.workload.load import Load
 from loadgen.workload.replay import ReplayWorkload
 from loadgen.workload.sources import agent_count, is_steady, make_workload, sessions_of
+from loadgen.workload.suite.workload import SuiteWorkload
 
 MAX_SEEDS = 100
 STEPS_FOR_LATENCIES = (500, 4000)
@@ -92,6 +93,8 @@ def simulate_setup(
     server = setup.start(allow_doubt=allow_doubt)
     load = like.filled_in(load) if like else load
     workload = like.workload(load) if like else make_workload(load)
+    if isinstance(workload, SuiteWorkload):
+        workload.require_context(server.engine.max_model_len)
     simulation = Simulation(
         server=server,
         hardware=setup.hardware,

@@ -14,11 +14,11 @@ _REASONING_BEGINS = re.compile(rf"<{_THINK}>|\[THINK\]|<\|channel>|<\|channel\|>
 _ECHOED_RESULT = re.compile(r"<(tool_response|tool_result)>.*?(</\1>|\Z)", re.DOTALL)
 _END_TOKEN = re.compile(r"<\|(?:return|end|im_end|eot_id|endoftext)\|>|</s>")
 
-_NOT_SAID = re.compile(r"~~.{1,200}?~~|answer: <value>|^> ", re.IGNORECASE | re.MULTILINE)
+_NOT_SAID = re.compile(r"~~.{1,200}?~~|answer: <value>|</?(?:b|i|em|strong|code|p)>|^> ", re.IGNORECASE | re.MULTILINE)
 _FENCED = re.compile(r"^[ \t]*```(?P<language>.*)\n(?P<code>(?s:.*?))^[ \t]*```", re.MULTILINE)
 _ANSWER_KEY = re.compile(r"""["'](?:final.?)?answer["']\s*:\s*("[^"]*"|'[^']*'|\[[^]]*\]|[^\s,}]*)""", re.IGNORECASE)
 _CONCLUSION = re.compile(
-    r"^[#* ]{0,8}(?:conclusion|verdict|final result)[*: ]{0,4}(?:$|:)", re.IGNORECASE | re.MULTILINE
+    r"^[#* ]{0,8}(?:conclusion|verdict|(?:final )?result)[*: ]{0,4}(?:$|:)", re.IGNORECASE | re.MULTILINE
 )
 _SENTENCE_ENDS = re.compile(r"(?<=[.!?])\s+(?=\D)|(?<=。)|\n+")
 _ANSWER = r"(?:answer|antwort|réponse|respuesta|resposta|risposta|ответ|答案|回答|答え|정답)"
@@ -31,16 +31,19 @@ _LABEL = re.compile(
 )
 _LATEX = re.compile(r"\\(?:boxed|text\w*|math\w+)\{((?:[^{}]|\{,\})*)\}")
 
+_NOT_FINAL = re.compile(r"(?i)\b(?:alternat\w+|backup|other|rejected|wrong|incorrect|previous|earlier|initial) \Z")
 _WITHDRAWN = re.compile(
-    r"\b(?:that|this)(?: answer)?(?: is|'s) (?:wrong|incorrect|not (?:right|correct))|\b(?:scratch|ignore) that\b"
-    r"|\b(?:correction|edit|update)\**:|\bI (?:was wrong|meant|take that back)\b|\bon (?:reflection|second thought)"
-    r"|(?:^|(?<=[.!?] ))[*_(]*(?:wait|actually|hmm+|no|oops|sorry|hold on)[,.:!—\u2013 ]"
-    r".{0,120}?\b(?:wrong|incorrect|mistake|misread|miscounted|no(?=[,.])|(?:should|must) be|it(?: is|'s)"
-    r"(?! (?:right|correct|worth))|(?:answer|result) is(?! (?:right|correct)))\b",
+    r"\b(?:that|this)(?: answer)?(?:(?: is|'s) (?:wrong|incorrect)|(?: is|'s| does| can)(?: not|n?'t) (?:\w+ )?"
+    r"(?:right|correct))|\b(?:scratch|ignore) that\b|\b(?:correction|edit|update)\**:"
+    r"|\bon (?:reflection|second thought)"
+    r"|\bI (?:was wrong|meant|take that back)\b|\bthe correct(?:ed)? (?:answer|value|result|count|total|number|one) is"
+    r"|(?:^|(?<=[.!?] ))[*_(]*(?:but )?(?:wait|actually|hmm+|no(?=[,.!])|oops|sorry|hold on)\b.{0,120}?\b(?:wrong"
+    r"|incorrect|mistake|misread|miscounted|forgot|missed|no(?=[,.])|(?:should|must) be"
+    r"|(?:it|answer|result)(?: is|'s)(?! (?:right|correct|worth)))\b",
     re.IGNORECASE | re.MULTILINE,
 )
 _SECOND_GUESS = re.compile(
-    r"^\W*(?:or|alternatively)\b|\b(?:could|might|may) (?:also |well |equally |instead )?be\b|\bor (?:maybe|perhaps)\b",
+    r"^\W*(?:or|alternat\w+)\b|\b(?:could|might|may) (?:also |well |equally |instead )?be\b|\bor (?:maybe|perhaps)\b",
     re.IGNORECASE,
 )
 _GOES_ON = re.compile(
@@ -48,10 +51,11 @@ _GOES_ON = re.compile(
     r"|look|query|search|confirm|read|start|begin|call|inspect|examine|find|list|count|try|see|investigate|re-?check)\b",
     re.IGNORECASE,
 )
-_OFFER = re.compile(r"\b(?:anything|if you|happy to|glad to|your)\b", re.IGNORECASE)
+_OFFER = re.compile(r"\b(?:anything|if (?:you|needed|necessary)|happy to|glad to|your)\b", re.IGNORECASE)
 _GIVES_UP = re.compile(
     r"(?:\bcannot|n't|\bnot|\bunable to)(?: able to| be| really)? (?:determine|tell|confirm|say|decide|know|sure)"
     r"|\bnot enough\b|\binconclusive\b|(?:\bno|\bnot have|n't have) access\b"
+    r"|\A\W*(?:none|unknown|unclear|n/a|error:)|\A(?:which|did you|could you|can you) .*\?"
     r"|\b(?:the|an|to|of|whether|because|and|that|if|but)\Z",  # or breaks off
     re.IGNORECASE,
 )
@@ -91,7 +95,8 @@ def _from_json(text: str) -> str | None:
 
 
 def _labelled(text: str) -> str | None:
-    if not (labels := list(_LABEL.finditer(text))):
+    labels = [each for each in _LABEL.finditer(text) if not _NOT_FINAL.search(text[: each.start()][-20:])]
+    if not labels:
         return None
     label = labels[-1]
     line, _, later = text[label.end() :].partition("\n")
@@ -119,7 +124,8 @@ def _prose(text: str) -> str:
     if withdrawals := list(_WITHDRAWN.finditer(text)):
         text = text[withdrawals[-1].start() :]
     text = _FENCED.sub(lambda block: block["code"] if _is_a_closing_value(block) else "", text)
-    gives_up = any(map(_GIVES_UP.search, _sentences(text)[-2:]))
+    *earlier, last = _sentences(text)[-2:] or [""]
+    gives_up = _GIVES_UP.search(last) or any(_GIVES_UP.search(each) and ", but " not in each for each in earlier)
     return "" if gives_up or announces_a_call(text) else _CONCLUSION.split(text)[-1]
 
 

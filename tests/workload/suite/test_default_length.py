@@ -12,8 +12,11 @@ from tests.warehouse import FAMILY
 def test_the_default_for_four_agents_and_for_a_rate_is_the_releases(tasks, count):
     for given in ({}, {"agents": 1}, {"agents": 4}, {"agents": 128, "rate": 100}):
         assert make_workload(Load(tasks=tasks, **given)).count == count
-    assert make_workload(Load(tasks=tasks, agents=128)).count >= 24 * 128
     assert make_workload(Load(tasks=tasks, agents=128, limit=5)).count == 5
+
+
+def test_more_agents_get_more_of_the_suites_tasks():
+    assert make_workload(Load(agents=128)).count >= 24 * 128
 
 
 def test_agents_that_mostly_wait_read_within_2_percent_of_the_rate_while_all_work(tmp_path):
