@@ -11,6 +11,21 @@ _VERSION = re.compile(r"[vV]?(\d{1,3})\.(\d{1,3})(?:[.+a-z-][\w.+-]*)?", re.ASCI
 _UNTAGGED_BUILD = "0.1.dev"  # what vLLM calls itself when it is built from a clone without tags
 
 
+def is_version(text: str | None) -> TypeGuard[str]:
+    return bool(text and _VERSION.fullmatch(text) and not text.startswith(_UNTAGGED_BUILD))
+
+
+def number_of(version: str) -> Number:
+    """0.36, v0.36.0 and 0.36.1rc1.dev5+g1a2b are all release (0, 36)."""
+    if not (match := _VERSION.fullmatch(version)):
+        raise ValueError(version)
+    return int(match[1]), int(match[2])
+
+
+def release_name(version: str) -> str:
+    return "{}.{}".format(*number_of(version))
+
+
 def since(first: str, until: str | None = None) -> Any:
     """A field that is true from the release `first` on. `until` is the first release that has it no more."""
     return field(default=False, metadata={"span": (number_of(first), number_of(until or "999.0"))})
@@ -149,21 +164,6 @@ class ApiRules:
     messages_min_tokens: bool = since("0.34")
     responses_min_tokens: bool = since("0.36")
     responses_end_incomplete: bool = since("0.33")  # before, the last event was `completed` at the length limit too
-
-
-def is_version(text: str | None) -> TypeGuard[str]:
-    return bool(text and _VERSION.fullmatch(text) and not text.startswith(_UNTAGGED_BUILD))
-
-
-def number_of(version: str) -> Number:
-    """0.36, v0.36.0 and 0.36.1rc1.dev5+g1a2b are all release (0, 36)."""
-    if not (match := _VERSION.fullmatch(version)):
-        raise ValueError(version)
-    return int(match[1]), int(match[2])
-
-
-def release_name(version: str) -> str:
-    return "{}.{}".format(*number_of(version))
 
 
 def rules_of(kind: type[Rules], release: Number) -> Rules:
