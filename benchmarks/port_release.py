@@ -17,7 +17,7 @@ import msgspec
 
 from loadgen.core.vllm.releases import flag_table
 from loadgen.core.vllm.releases.flag_table import TABLES, FlagTable
-from loadgen.core.vllm.releases.rules import is_version, number_of, release_name
+from loadgen.core.vllm.releases.versions import is_version, number_of, release_name
 
 ROOT = Path(__file__).resolve().parents[1]
 SIZING_CASES = 10  # for each one of the scheduler's, which has many kinds

@@ -21,7 +21,7 @@ from benchmarks.scheduler_cases import DRAFTER_FOLDERS, DRAFTERS
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.flags import Flags, foreign_flags
 from loadgen.core.vllm.releases.release import RELEASES, Release
-from loadgen.core.vllm.releases.rules import release_name
+from loadgen.core.vllm.releases.versions import release_name
 from loadgen.sim.sizing.cards import CARDS
 from loadgen.sim.sizing.model_config import load_model
 from loadgen.sim.sizing.presets import MODELS

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 
 from loadgen.core.accuracy import Calibration
 from loadgen.core.shape import Role, TaskShape
-from loadgen.core.vllm.releases.rules import is_version, release_name
+from loadgen.core.vllm.releases.versions import is_version, release_name
 from loadgen.core.warnings import Caveat, Parts
 
 FORMAT = 1

@@ -21,7 +21,7 @@ from loadgen.core.vllm.releases.flag_table import (
     long_name,
 )
 from loadgen.core.vllm.releases.release import RELEASES, Release
-from loadgen.core.vllm.releases.rules import is_version, release_name
+from loadgen.core.vllm.releases.versions import is_version, release_name
 from loadgen.core.vllm.shell import ASSIGNMENT, ENGINE_VARIABLE, FLAG
 from loadgen.core.vllm.start_up_log import StartUpLog
 

@@ -9,7 +9,7 @@ from loadgen.core.errors import InputError, ServerError
 from loadgen.core.records import TOO_LONG
 from loadgen.core.shape import Segment
 from loadgen.core.vllm.releases.release import nearest_release
-from loadgen.core.vllm.releases.rules import is_version
+from loadgen.core.vllm.releases.versions import is_version
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import Dialect, new_salt

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from loadgen.core.vllm.releases.rules import number_of
+from loadgen.core.vllm.releases.versions import number_of
 
 
 class Flag(Struct, frozen=True):

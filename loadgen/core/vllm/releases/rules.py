@@ -1,38 +1,8 @@
-"""vLLM's version numbers, and the rules that only some releases have. Each names the one that began or ended it."""
+"""The rules of vLLM that only some releases have. Each names the release that began or ended it."""
 
-import re
-from dataclasses import dataclass, field, fields
-from typing import Any, TypeGuard, TypeVar
+from dataclasses import dataclass
 
-Number = tuple[int, int]
-Rules = TypeVar("Rules")
-
-_VERSION = re.compile(r"[vV]?(\d{1,3})\.(\d{1,3})(?:[.+a-z-][\w.+-]*)?", re.ASCII)
-_UNTAGGED_BUILD = "0.1.dev"  # what vLLM calls itself when it is built from a clone without tags
-
-
-def is_version(text: str | None) -> TypeGuard[str]:
-    return bool(text and _VERSION.fullmatch(text) and not text.startswith(_UNTAGGED_BUILD))
-
-
-def number_of(version: str) -> Number:
-    """0.36, v0.36.0 and 0.36.1rc1.dev5+g1a2b are all release (0, 36)."""
-    if not (match := _VERSION.fullmatch(version)):
-        raise ValueError(version)
-    return int(match[1]), int(match[2])
-
-
-def release_name(version: str) -> str:
-    return "{}.{}".format(*number_of(version))
-
-
-def since(first: str, until: str | None = None) -> Any:
-    """A field that is true from the release `first` on. `until` is the first release that has it no more."""
-    return field(default=False, metadata={"span": (number_of(first), number_of(until or "999.0"))})
-
-
-def until(first_without: str) -> Any:
-    return since("0.0", first_without)
+from loadgen.core.vllm.releases.versions import since, until
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,8 +134,3 @@ class ApiRules:
     messages_min_tokens: bool = since("0.34")
     responses_min_tokens: bool = since("0.36")
     responses_end_incomplete: bool = since("0.33")  # before, the last event was `completed` at the length limit too
-
-
-def rules_of(kind: type[Rules], release: Number) -> Rules:
-    spans = {each.name: each.metadata["span"] for each in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: first <= release < end for name, (first, end) in spans.items()})
