@@ -249,32 +249,26 @@ class RecordedRun:
             )
         if reported.args is None:
             method = as_it_ran.drafter.method
-            yield (
-                Caveat(
-                    Kind.ASSUMED,
-                    f"{self.folder} did not record its vLLM flags. Its cache settings come from its metrics, and these "
-                    f"are assumed: {f'drafts by {method}, ' if method else ''}{server.engine.token_budget:,} tokens "
-                    f"and {server.max_num_seqs} sequences a step, default CUDA graphs.",
-                    "Give the real flags after `--`.",
-                )
+            yield Caveat(
+                Kind.ASSUMED,
+                f"{self.folder} did not record its vLLM flags. Its cache settings come from its metrics, and these "
+                f"are assumed: {f'drafts by {method}, ' if method else ''}{server.engine.token_budget:,} tokens "
+                f"and {server.max_num_seqs} sequences a step, default CUDA graphs.",
+                "Give the real flags after `--`.",
             )
         if reported.block_size not in (engine.block_size, None):
-            yield (
-                Caveat(
-                    Kind.ASSUMED,
-                    f"{self.folder} had blocks of {reported.block_size} tokens, and this model with its flags has "
-                    f"{engine.block_size}.",
-                    "Check --model, and give the flags that are missing after `--`.",
-                )
+            yield Caveat(
+                Kind.ASSUMED,
+                f"{self.folder} had blocks of {reported.block_size} tokens, and this model with its flags has "
+                f"{engine.block_size}.",
+                "Check --model, and give the flags that are missing after `--`.",
             )
         if uncounted := sum(step.prompt_tokens is None and not step.error for step in self.run.steps):
-            yield (
-                Caveat(
-                    Kind.ASSUMED,
-                    f"{uncounted} steps in {self.folder} came without usage, so their tokens are estimated from their "
-                    "text.",
-                    "Start vLLM with --enable-force-include-usage, and record again.",
-                )
+            yield Caveat(
+                Kind.ASSUMED,
+                f"{uncounted} steps in {self.folder} came without usage, so their tokens are estimated from their "
+                "text.",
+                "Start vLLM with --enable-force-include-usage, and record again.",
             )
         if left_out := self.tasks_left_out:
             yield Caveat(

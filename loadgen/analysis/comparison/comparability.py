@@ -212,13 +212,11 @@ def _losses(launch: Launch) -> str:
 def _unsteady_cache(arm: ComparedArm) -> Iterator[Caveat]:
     sizes = sorted(filter(None, (launch.summary.kv_cache_tokens for launch in arm.launches)))
     if sizes and apart(sizes[0], sizes[-1], KV_TOLERANCE):
-        yield (
-            Caveat(
-                Kind.NOT_COMPARABLE,
-                f"The {arm.name}'s launches had KV sizes from {sizes[0]:,} to {sizes[-1]:,} tokens, which adds to the "
-                "noise.",
-                "--kv-cache-memory-bytes gives every launch the same size.",
-            )
+        yield Caveat(
+            Kind.NOT_COMPARABLE,
+            f"The {arm.name}'s launches had KV sizes from {sizes[0]:,} to {sizes[-1]:,} tokens, which adds to the "
+            "noise.",
+            "--kv-cache-memory-bytes gives every launch the same size.",
         )
 
 
@@ -329,14 +327,12 @@ def _solved_differently(baseline: ComparedArm, candidate: ComparedArm) -> Iterat
     if (chance := _paired_chance(baseline, candidate)) is None:
         chance = _unpaired_chance(solved, tasks)
     if chance < SIGNIFICANCE:
-        yield (
-            Caveat(
-                Kind.OTHER_ANSWERS,
-                f"The baseline solved {solved[0]:,} of {tasks[0]:,} tasks and the candidate {solved[1]:,} of "
-                f"{tasks[1]:,}, a larger gap than luck explains "
-                f"({'p < 0.001' if chance < 0.001 else f'p = {chance:.3f}'}). So the change is not only in speed.",
-                "`loadgen lossless` checks whether the answers changed.",
-            )
+        yield Caveat(
+            Kind.OTHER_ANSWERS,
+            f"The baseline solved {solved[0]:,} of {tasks[0]:,} tasks and the candidate {solved[1]:,} of "
+            f"{tasks[1]:,}, a larger gap than luck explains "
+            f"({'p < 0.001' if chance < 0.001 else f'p = {chance:.3f}'}). So the change is not only in speed.",
+            "`loadgen lossless` checks whether the answers changed.",
         )
 
 

@@ -62,13 +62,11 @@ def prefix_under_a_block(run: Run, summary: Summary) -> Iterator[Caveat]:
     cure = "A larger cache will not help, but a shared prefix of more than a block would be found."
     if summary.rewritten_fraction is not None and unit > SHORTEST_NOTABLE_PREFIX:
         cure = "A larger cache will not help. On a hybrid model, vLLM's --prefix-match-unit matches in smaller units."
-    yield (
-        Caveat(
-            Kind.LOST_REUSE,
-            f"{'Little' if summary.cached_tokens else 'Nothing'} was cached, because requests share a prefix of only "
-            f"about {median(short):,.0f} tokens, and this server matches whole blocks of {unit:,}{dropped}.",
-            cure,
-        )
+    yield Caveat(
+        Kind.LOST_REUSE,
+        f"{'Little' if summary.cached_tokens else 'Nothing'} was cached, because requests share a prefix of only "
+        f"about {median(short):,.0f} tokens, and this server matches whole blocks of {unit:,}{dropped}.",
+        cure,
     )
 
 

@@ -62,12 +62,10 @@ def _lost_tasks(run: Run, summary: Summary) -> Iterator[Caveat]:
         cause = f'{_tasks(count)} ended in an error of kind {kind}, such as "{example}".'
         yield Caveat(Kind.FAILED_TASKS, cause, cure.get(kind, ""))
     if summary.too_long:
-        yield (
-            Caveat(
-                Kind.TOO_LONG,
-                f"{_tasks(summary.too_long)} grew too long for the server's context, and did not complete.",
-                f"{cures_for(run.info.server).longer_context}.",
-            )
+        yield Caveat(
+            Kind.TOO_LONG,
+            f"{_tasks(summary.too_long)} grew too long for the server's context, and did not complete.",
+            f"{cures_for(run.info.server).longer_context}.",
         )
     yield from early_endings(run)
     if at_limit := summary.endings.get("step_limit"):
@@ -85,14 +83,12 @@ def _few_tasks(run: Run, summary: Summary) -> Iterator[Caveat]:
         cure = f"Use --limit {MIN_TASKS_PER_AGENT * summary.agents} or more, or --duration."
         if run.info.settings.get("trace"):
             cure = "Replay more tasks, or lower --agents."
-        yield (
-            Caveat(
-                Kind.FEW_TASKS,
-                f"{_tasks(len(run.tasks))} for {summary.agents:,} agent{'s' * (summary.agents != 1)} is under five "
-                "tasks an agent, so the rates are those of this batch, with its start and its tail. A steady load "
-                "may reach more.",
-                cure,
-            )
+        yield Caveat(
+            Kind.FEW_TASKS,
+            f"{_tasks(len(run.tasks))} for {summary.agents:,} agent{'s' * (summary.agents != 1)} is under five "
+            "tasks an agent, so the rates are those of this batch, with its start and its tail. A steady load "
+            "may reach more.",
+            cure,
         )
 
 
@@ -115,35 +111,29 @@ def _compactions(run: Run, summary: Summary) -> Iterator[Caveat]:
 def _overload(run: Run, summary: Summary) -> Iterator[Caveat]:
     if summary.overloaded:
         slower = "Lower --rate" if run.info.settings.get("rate") else "Raise --time-scale"
-        yield (
-            Caveat(
-                Kind.OVERLOADED,
-                "Overloaded: tasks arrived faster than they ended, and the backlog kept growing. Task times and their "
-                "percentiles then depend on the run's length, and a longer run gives worse ones.",
-                f"{slower}.",
-            )
+        yield Caveat(
+            Kind.OVERLOADED,
+            "Overloaded: tasks arrived faster than they ended, and the backlog kept growing. Task times and their "
+            "percentiles then depend on the run's length, and a longer run gives worse ones.",
+            f"{slower}.",
         )
     elif summary.overloaded is None and summary.tasks and not summary.partial:
-        yield (
-            Caveat(
-                Kind.NOT_STEADY,
-                f"{_tasks(len(run.tasks))} cannot show whether the server keeps up with these arrivals, so task times "
-                "may still be growing.",
-                "Run for longer, with --limit or --duration.",
-            )
+        yield Caveat(
+            Kind.NOT_STEADY,
+            f"{_tasks(len(run.tasks))} cannot show whether the server keeps up with these arrivals, so task times "
+            "may still be growing.",
+            "Run for longer, with --limit or --duration.",
         )
 
 
 def _capped(run: Run, summary: Summary) -> Iterator[Caveat]:
     if summary.tasks_under_way and summary.tasks_under_way.peak > summary.agents:
-        yield (
-            Caveat(
-                Kind.CLIENT_LIMITS,
-                f"Up to {summary.tasks_under_way.peak:,.0f} tasks were under way and --agents allows "
-                f"{summary.agents:,}, so some waited in the client, not at the server. That wait is part of their "
-                "task time.",
-                "Raise --agents, unless your own service has such a cap.",
-            )
+        yield Caveat(
+            Kind.CLIENT_LIMITS,
+            f"Up to {summary.tasks_under_way.peak:,.0f} tasks were under way and --agents allows "
+            f"{summary.agents:,}, so some waited in the client, not at the server. That wait is part of their "
+            "task time.",
+            "Raise --agents, unless your own service has such a cap.",
         )
 
 
@@ -165,24 +155,20 @@ def _cut_replies(run: Run, summary: Summary) -> Iterator[Caveat]:
     cut = [step for step in run.steps if step.finish_reason == "length" and not step.failed]
     if cut and summary.workload == "natural":
         whose = "--max-tokens" if run.info.settings.get("max_tokens") else "their limit"
-        yield (
-            Caveat(
-                Kind.CUT_REPLIES,
-                f"{len(cut):,} of {len(run.steps):,} replies were cut at {whose}, after at most "
-                f"{max(step.output_tokens or 0 for step in cut):,} tokens.",
-                "A higher --max-tokens lets them end.",
-            )
+        yield Caveat(
+            Kind.CUT_REPLIES,
+            f"{len(cut):,} of {len(run.steps):,} replies were cut at {whose}, after at most "
+            f"{max(step.output_tokens or 0 for step in cut):,} tokens.",
+            "A higher --max-tokens lets them end.",
         )
 
 
 def _slight_traffic(run: Run, summary: Summary) -> Iterator[Caveat]:
     if not summary.other_traffic and (requests := others_requests(run, summary)):
-        yield (
-            Caveat(
-                Kind.OTHER_TRAFFIC,
-                f"The server also had traffic that was not ours ({requests:,.0f} of its requests), but that was under "
-                f"{TOLERANCE:.0%} of its work.",
-            )
+        yield Caveat(
+            Kind.OTHER_TRAFFIC,
+            f"The server also had traffic that was not ours ({requests:,.0f} of its requests), but that was under "
+            f"{TOLERANCE:.0%} of its work.",
         )
 
 
@@ -194,13 +180,11 @@ def _hit_rate_gap(run: Run, summary: Summary) -> Iterator[Caveat]:
         return
     elsewhere = (moved(run.info, counters.EXTERNAL_HITS) or 0) / (summary.prompt_tokens or 1)
     if abs(hit_rate + elsewhere - cached_fraction) > TOLERANCE:
-        yield (
-            Caveat(
-                Kind.UNKNOWN_FIGURE,
-                f"The server's prefix-cache hit rate ({hit_rate:.0%}) differs from the cached fraction in its replies "
-                f"({cached_fraction:.0%}), because it counts some lookups again.",
-                "Trust the cached fraction.",
-            )
+        yield Caveat(
+            Kind.UNKNOWN_FIGURE,
+            f"The server's prefix-cache hit rate ({hit_rate:.0%}) differs from the cached fraction in its replies "
+            f"({cached_fraction:.0%}), because it counts some lookups again.",
+            "Trust the cached fraction.",
         )
 
 

@@ -135,13 +135,11 @@ def _run_fits(recordings: Sequence[RecordedRun], frozen: Sequence[FrozenCase], t
 
 def _warnings(recordings: Sequence[RecordedRun], cases: Sequence[Case], fits: Sequence[RunFit]) -> Iterator[Caveat]:
     if poor := [fit.run for fit in fits if abs(fit.error) > POOR_FIT]:
-        yield (
-            Caveat(
-                Kind.POOR_FIT,
-                f"The fit misses {', '.join(poor)} by more than {POOR_FIT:.0%}, and results with this profile get a "
-                "range at least that wide.",
-                "Check that the runs were all on one host, with nothing else on the GPU.",
-            )
+        yield Caveat(
+            Kind.POOR_FIT,
+            f"The fit misses {', '.join(poor)} by more than {POOR_FIT:.0%}, and results with this profile get a "
+            "range at least that wide.",
+            "Check that the runs were all on one host, with nothing else on the GPU.",
         )
     if not any(recording.run.info.joules for recording in recordings):
         yield Caveat(
@@ -150,12 +148,10 @@ def _warnings(recordings: Sequence[RecordedRun], cases: Sequence[Case], fits: Se
             "To measure it, run on the server's host.",
         )
     if unflagged := sum(recording.run.info.server.args is None for recording in recordings):
-        yield (
-            Caveat(
-                Kind.ASSUMED,
-                f"{unflagged} of the runs did not record their vLLM flags. Where none follow `--`, the fit takes "
-                "vLLM's defaults for batch limits and CUDA graphs, and MTP for drafts if the model has it.",
-            )
+        yield Caveat(
+            Kind.ASSUMED,
+            f"{unflagged} of the runs did not record their vLLM flags. Where none follow `--`, the fit takes "
+            "vLLM's defaults for batch limits and CUDA graphs, and MTP for drafts if the model has it.",
         )
     yield from cases[0].simulation.server.release.caveats
     yield from flag_warnings(cases[0].simulation.server.flags)
