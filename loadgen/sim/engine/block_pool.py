@@ -184,6 +184,7 @@ class BlockPool:
         self._slides: OrderedDict[Slide, int] = OrderedDict()  # with the moment when each was foreseen
         self._aged_slides: list[tuple[int, int, int, Slide]] = []  # a heap of those that eviction has come near
         self._numbers = count()
+        self.expects_moves = False
         self._moves: list[Move] = []  # that this step has yet to make, the first one last
         self._step = 0
         # Blank blocks are a stack. These have so many others under them, and are those blocks of a row.
@@ -266,15 +267,14 @@ class BlockPool:
     def expect_moves(self, moves: list[Move], step: int) -> None:
         """In a step in which the scheduler has other requests to serve among them."""
         self._moves, self._step = sorted(moves, reverse=True), step
-        self.now = moment(step, 0)
+        self.expects_moves = True
 
     def make_moves_before(self, admission_number: int) -> None:
-        if self.now < moment(self._step):
-            moves = []
-            while self._moves and self._moves[-1][0] < admission_number:
-                moves.append(self._moves.pop())
-            self.make_moves(moves, self._step)
-            self.now = moment(self._step, admission_number)
+        moves = []
+        while self._moves and self._moves[-1][0] < admission_number:
+            moves.append(self._moves.pop())
+        self.make_moves(moves, self._step)
+        self.now, self.expects_moves = moment(self._step, admission_number), admission_number < NEVER
 
     def unnoticed(self, most: int, lines: Container[CachedLine]) -> int:
         """How many blocks, up to `most`, can be taken before one that is unstored or lies on one of `lines`."""

@@ -9,6 +9,7 @@ from loadgen.core.errors import InputError
 from loadgen.core.shape import Prompt, Segment
 from loadgen.sim.engine.acceptance import Acceptance
 from loadgen.sim.engine.batch import Batch, Cost
+from loadgen.sim.engine.block_pool import NEVER
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.request import EngineRequest, Scheduled
 from loadgen.sim.engine.scheduler import Scheduler
@@ -52,10 +53,10 @@ class Engine:
     def steps_to_next_reply(self) -> int:
         """At the least, and not counting the steps in flight, which may be all but done."""
         width, scheduler = 1 + self.config.draft_tokens, self.scheduler
-        steps = [
-            (request.stop - request.num_tokens - 1) // width for request in chain(scheduler.active, scheduler.waiting)
-        ]
-        return max(0, min([*steps, *self._steady.steps_to_replies()], default=0) - max(1, self.config.steps_ahead))
+        steps = self._steady.steps_to_reply()
+        for request in chain(scheduler.active, scheduler.waiting):
+            steps = min(steps, (request.stop - request.num_tokens - 1) // width)
+        return 0 if steps == NEVER else max(0, steps - max(1, self.config.steps_ahead))
 
     def add(self, prompt: Prompt, output: Segment, max_tokens: int | None = None) -> EngineRequest:
         """Queue a prompt that is shorter than the context. The model stops after `output`, if not cut short."""

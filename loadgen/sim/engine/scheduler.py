@@ -38,13 +38,14 @@ class Scheduler:
 
     def schedule(self) -> list[Scheduled]:
         """Plan one step for the active and the waiting. In a step that had to preempt, nobody is admitted."""
-        self.cache.new_step_starts()
         steady, preemptions = len(self.running) - len(self.active), self.preemptions
+        self.cache.new_step_starts()
         self._budget = self.budget_beside(steady)
         longest_chunk = self.longest_chunk()
         defers_prefills = self.config.prefill_interval > 1 and self._defers_prefills()
         plan = self._continue_running(longest_chunk, defers_prefills)
-        self.cache.pool.make_moves_before(NEVER)
+        if self.cache.pool.expects_moves:
+            self.cache.pool.make_moves_before(NEVER)
         continued = len(plan)
         if self.waiting and self.preemptions == preemptions:
             decodes: int | None = continued + steady
@@ -133,7 +134,8 @@ class Scheduler:
 
     def _grow_or_preempt(self, request: EngineRequest, end: int) -> bool:
         """While blocks run short the newest request gives way, even if it is the one that asks."""
-        self.cache.pool.make_moves_before(request.admission_number)
+        if self.cache.pool.expects_moves:
+            self.cache.pool.make_moves_before(request.admission_number)
         while not self.cache.allocate_slots(request, end):
             newest = self.running[-1]
             if self.cache.defers_frees and newest.num_in_flight_tokens:

@@ -7,9 +7,8 @@ The results are those of scheduling it step by step.
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,42 +20,42 @@ from loadgen.sim.engine.scheduler import Scheduler
 from loadgen.sim.engine.stats import Stats
 
 HORIZON = 1024  # steps: longer timetables are wasted when a preemption comes
-_ONE_A_STEP = np.arange(HORIZON + 1)
 _admission_number = attrgetter("admission_number")
 
 
-class _Stretch(NamedTuple):
-    request: EngineRequest
-    first_step: int
-    steps: int
-    gained: Sequence[int]  # the tokens that it has gained after 0, 1, ... steps
+class _Stretch:
+    __slots__ = ("first_step", "gained", "request")
+
+    def __init__(self, request: EngineRequest, first_step: int, gained: Sequence[int]) -> None:
+        self.request, self.first_step = request, first_step
+        self.gained = gained  # the tokens that it has gained after 0, 1, ... steps
 
 
 class SteadyDecodes:
     def __init__(self, scheduler: Scheduler, stats: Stats, in_flight: deque[list[Scheduled]]) -> None:
         self.requests = 0
+        self.context = 0  # of all of them in the next step
         self._scheduler, self._stats, self._cache = scheduler, stats, scheduler.cache
         self._in_flight = in_flight
         self._config = config = scheduler.config
         self._width = 1 + config.draft_tokens
-        self._step = 0
+        self._step, self._row = 1, 0  # the next step, and its place in the timetables
         self._due: dict[int, list[_Stretch]] = {}  # by the first step that the scheduler must plan for them again
-        self._contexts = np.zeros(2 * HORIZON + 1, np.int64)  # of all of them in each step from `_origin` on
-        self._context_in, self._origin = self._contexts.data, 0  # the same, quicker to read one by one
-        self._moves: defaultdict[int, list[Move]] = defaultdict(list)  # by step
-        # Unless a window frees blocks, it makes no difference which request takes a block first.
+        self._offsets: list[int] = []  # without drafts, each one's context less the step
+        # Their context in each step, and the blocks that they take. numpy writes these, and a view reads them quicker.
+        self._contexts, self._taken = np.zeros((2, 2 * HORIZON + 1), np.int64)
+        self._context_in: Sequence[int] = self._contexts.data
+        self._taken_in: Sequence[int] = self._taken.data
+        self._takes_until = 0  # no block is booked for this step or a later one
+        # Where a window frees blocks, it matters which request takes one first. Those are booked as moves, by step.
         self._has_windows = any(isinstance(group, WindowGroup) for group in config.groups)
+        self._moves: defaultdict[int, list[Move]] = defaultdict(list)
         managers = self._cache.managers
         self._takers = [  # for each size of block, the place of a table with it, and how many groups have it
             (place, size, sum([len(manager.numbers) for manager in managers if manager.size == size]))
             for size, place in {manager.size: place for place, manager in enumerate(managers)}.items()
         ]
         self._most_for_a_decode = self._cache.attention_blocks(2 * self._width) + 2 * config.state_groups
-
-    @property
-    def context(self) -> int:
-        """Of all of them in the next step."""
-        return self._context_in[self._step - self._origin]
 
     # Setting aside
 
@@ -95,22 +94,25 @@ class SteadyDecodes:
         if steps < 2:
             return False
         gained: Sequence[int] = range(steps + 1)
-        gains = _ONE_A_STEP
         if config.draft_tokens:
             gains = request.verifier.foresee(steps)
             gained = gains.data
             steps = min(bisect_right(gained, before_step), bisect_right(gained, after_step) - 1, steps)
             if not steps:
                 return False
-        first = self._step - self._origin
-        self._contexts[first : first + steps] += gains[:steps] + end
-        stretch = _Stretch(request, self._step, steps, gained)
-        self._due.setdefault(self._step + steps, []).append(stretch)
+            contexts = gains[:steps] + end
+        else:
+            contexts = np.arange(end, end + steps)
+            self._offsets.append(end - self._step)
+        booked = self._contexts[self._row : self._row + steps]
+        booked += contexts
+        self._due.setdefault(self._step + steps, []).append(_Stretch(request, self._step, gained))
         if late:
             self._book_blocks(request, gained, steps)
-            if self._has_windows:
-                self._book_slides(request, gained, steps)
+        if late and self._has_windows:
+            self._book_slides(request, gained, steps)
         self.requests += 1
+        self.context += end
         return True
 
     def _may_cache_late(self, request: EngineRequest) -> bool:
@@ -135,7 +137,16 @@ class SteadyDecodes:
         last = min(end + gained[steps - 1], config.max_model_len - config.lookahead_tokens)
         for place, size, groups in self._takers:
             gains = range(request.tables[place].room - end + 1, last - end + 1, size)
-            self._book((request.admission_number, 1, 0, -groups), self._steps_of(gains, gained))
+            takes = self._steps_of(gains, gained)
+            if self._has_windows:
+                self._book((request.admission_number, 1, 0, -groups), takes)
+                continue
+            self._takes_until = max(self._takes_until, self._step + steps)
+            if isinstance(takes, range) and takes:
+                booked = self._taken[self._row + takes.start : self._row + takes.stop : size]
+                booked += groups
+            elif takes:
+                np.add.at(self._taken[self._row :], takes, groups)
 
     def _book_slides(self, request: EngineRequest, gained: Sequence[int], steps: int) -> None:
         number = request.admission_number
@@ -153,8 +164,9 @@ class SteadyDecodes:
 
     def begin_step(self) -> tuple[int, int]:
         """One that the scheduler plans too. Gives the requests that are still steady, and their context."""
-        for stretch in self._due.pop(self._step, ()):
-            self._hand_back(stretch)
+        if self._step in self._due:
+            for stretch in self._due.pop(self._step):
+                self._hand_back(stretch)
         if self.requests and self._may_run_short():
             self.hand_back_all()
         decodes = self.requests, self.context
@@ -170,7 +182,9 @@ class SteadyDecodes:
         spare, active = self._cache.pool.free, self._scheduler.active
         if spare >= self._most_for_a_decode * (self.requests + len(active)):
             return False
-        spare += sum([blank for _, takes, _, blank in self._moves.get(self._step, ()) if takes])
+        spare -= self._taken_in[self._row]
+        for _, takes, _, blank in self._moves.get(self._step, ()):
+            spare += takes * blank
         for request in active:
             start = request.num_computed_tokens
             if not request.is_prefill_chunk and (end := start + self._width) > request.room:
@@ -184,7 +198,7 @@ class SteadyDecodes:
             return 0
         if self._config.prefill_interval > 1 and scheduler.capacity_bound != scheduler.has_backlog():
             return 0
-        if not self._moves:
+        if self._takes_until <= self._step and not self._moves:
             return steps
         pool, config = self._cache.pool, self._config
         spare = most = (steps * self._width // config.block_size + 2) * self.requests * len(config.groups)
@@ -207,9 +221,12 @@ class SteadyDecodes:
     def _steps_within(self, steps: int, spare: int, most_free: int) -> int:
         """Those before the blocks run short, more than `spare` are taken, or more than `most_free` are free."""
         free = self._cache.pool.free
+        if not self._has_windows:
+            taken = self._taken[self._row : self._row + steps].cumsum()
+            return bisect_right(taken.data, min(spare, free))
         for step in range(self._step, self._step + steps):
             if step in self._moves:
-                for _, _, cached, blank in sorted(self._moves[step]) if self._has_windows else self._moves[step]:
+                for _, _, cached, blank in sorted(self._moves[step]):
                     free, spare = free + cached + blank, spare + blank
                     if free < 0 or spare < 0:
                         return step - self._step
@@ -222,39 +239,50 @@ class SteadyDecodes:
         admission, longest_chunk = self._scheduler.admission, self._scheduler.longest_chunk()
         return admission.is_shut(budget, longest_chunk, self.requests) and not admission.moves_by_hits()
 
-    def steps_to_replies(self) -> Iterator[int]:
-        """For each, the fewest steps before the one that ends it."""
+    def steps_to_reply(self) -> int:
+        """The fewest before the step that ends one of them."""
+        fewest = NEVER
         for due, stretches in self._due.items():
-            for request, _, steps, gained in stretches:
-                yield due - self._step + (request.stop - request.num_tokens - gained[steps] - 1) // self._width
+            if due - self._step < fewest:
+                for stretch in stretches:
+                    left = stretch.request.stop - stretch.request.num_tokens - stretch.gained[due - stretch.first_step]
+                    fewest = min(fewest, due - self._step + (left - 1) // self._width)
+        return fewest
 
     def longest_context(self) -> int:
-        return self._width + max(
-            [
-                request.num_computed_tokens + gained[self._step - first_step]
-                for stretches in self._due.values()
-                for request, first_step, _, gained in stretches
-            ],
-            default=0,
-        )
+        if self._offsets:
+            return max(self._offsets) + self._step
+        longest = 0
+        for stretches in self._due.values():
+            for stretch in stretches:
+                computed = stretch.request.num_computed_tokens + stretch.gained[self._step - stretch.first_step]
+                if computed > longest:
+                    longest = computed
+        return longest + self._width
 
     def contexts(self, steps: int) -> Sequence[int]:
-        return self._context_in[self._step - self._origin : self._step - self._origin + steps]
+        return self._context_in[self._row : self._row + steps]
 
     def advance(self, steps: int) -> None:
-        booked, moves = self._moves, []
-        for step in range(self._step, self._step + steps) if booked else ():
-            if step in booked:
-                moves += sorted(booked.pop(step)) if self._has_windows else booked.pop(step)
-        if moves or self._has_windows:
+        if self._has_windows:
+            booked, moves = self._moves, []
+            for step in range(self._step, self._step + steps):
+                if step in booked:
+                    moves += sorted(booked.pop(step))
             self._cache.pool.make_moves(moves, self._step + steps - 1)
+        elif self._takes_until > self._step and (taken := sum(self._taken_in[self._row : self._row + steps])):
+            self._cache.pool.get_new_blocks(taken)
         self._move_on(steps)
 
     def _move_on(self, steps: int) -> None:
         self._step += steps
-        if (past := self._step - self._origin) > HORIZON:
-            self._contexts[:-past], self._origin = self._contexts[past:], self._step
-            self._contexts[-past:] = 0
+        self._row += steps
+        if self._row > HORIZON:
+            for timetable in (self._contexts, self._taken):
+                timetable[: -self._row] = timetable[self._row :]
+                timetable[-self._row :] = 0
+            self._row = 0
+        self.context = self._context_in[self._row]
 
     # Handing back
 
@@ -265,10 +293,12 @@ class SteadyDecodes:
         self._due.clear()
         self._moves.clear()
         self._contexts.fill(0)
+        self._taken.fill(0)
+        self.context = 0
 
     def _hand_back(self, stretch: _Stretch) -> None:
-        request, first_step, _, gained = stretch
-        config, width, steps = self._config, self._width, self._step - first_step
+        request, gained = stretch.request, stretch.gained
+        config, width, steps = self._config, self._width, self._step - stretch.first_step
         before_last = gained[steps - 1] if steps else -NEVER
         last_start, last_tokens = request.num_computed_tokens + before_last, request.num_tokens + before_last
         request.num_tokens += gained[steps]
@@ -277,11 +307,13 @@ class SteadyDecodes:
         self._stats.output_tokens += gained[steps]
         if config.draft_tokens:
             self._stats.add_verified(request.verifier.skip(steps))
+        else:
+            self._offsets.remove(request.num_computed_tokens + width - self._step)
         insort(self._scheduler.active, request, key=_admission_number)
         if self._scheduler.host:
             self._scheduler.host.hand_back(request)
         for plan in self._in_flight:
-            insort(plan, (request, width, width - 1, False), key=lambda work: work[0].admission_number)
+            insort(plan, (request, width, width - 1, False), key=_admission_of)
         for table in request.tables if self._has_windows else ():
             if isinstance(table, SlidingWindowTable):
                 table.stop_sliding(last_tokens - 1)
@@ -290,6 +322,10 @@ class SteadyDecodes:
             for table in request.tables:
                 table.allocate_new_blocks(last_start, last_start + width, reach)
             self._cache.cache_blocks(request, request.num_tokens - 1 if config.caches_on_output else last_tokens)
+
+
+def _admission_of(work: Scheduled) -> int:
+    return work[0].admission_number
 
 
 def _slides_until(request: EngineRequest) -> int:

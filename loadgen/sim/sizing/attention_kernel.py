@@ -74,7 +74,7 @@ def least_block_size(model: Model) -> int:
 def kernel_block_size(kernel: AttentionKernel, model: Model, generation: Generation) -> int:
     """The smallest block that this kernel takes. FlashAttention 4 has pages of one size for some heads."""
     widest = max(layer.attention.key_size for layer in model.layer_counts if layer.attention)
-    size = _BLOCK_SIZES.get(kernel.backend, 16)
+    size = 64 if kernel.backend == _TRITON_FLASHINFER else _BLOCK_SIZES.get(kernel.backend, 16)
     if kernel.flash_version == 4 or kernel.backend == _TRITON_FLASH_ATTN:
         if generation == "hopper" and widest == 512 and model.settings.kv_cache_dtype.startswith("fp8"):
             size = 64
