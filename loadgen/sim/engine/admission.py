@@ -94,7 +94,7 @@ class Admission:
     def _awaits_host(self, request: EngineRequest, host: OffloadingConnector) -> bool:
         if request.tables:
             return host.awaits_load(request)
-        return request.is_deferred and request.deferred_at == self._changes(request)
+        return request.is_deferred and request.deferred_at == request.content.changes() + host.changes_to(request)
 
     def lines_that_matter(self) -> list[TextLine]:
         """While the queue is shut: those from which an eviction could open it.
@@ -146,6 +146,8 @@ class Admission:
         self, request: EngineRequest, budget: int, longest_chunk: int, decodes: int | None, defers_prefills: bool
     ) -> Scheduled | _NotNow:
         config, cache = self.config, self._cache
+        if self._host and self._awaits_host(request, self._host):
+            return _NotNow.LETS_OTHERS_PASS
         if request.num_in_flight_tokens or not (found := self._find(request)):
             return _NotNow.LETS_OTHERS_PASS
         tables, hit, start = found
@@ -205,7 +207,7 @@ class Admission:
         if host:
             whole_blocks = hit - hit % self.config.alignment
             if (on_host := host.lookup(request, whole_blocks)) is None:
-                request.deferred_at = self._changes(request)
+                request.deferred_at = request.content.changes() + host.changes_to(request)
                 return None
             if on_host > hit:
                 hit, start = whole_blocks, on_host

@@ -205,7 +205,7 @@ class Engine:
         return queued.pop(0)
 
     def _queued_s(self) -> float:
-        return sum([seconds for seconds, _ in self._queued], 0.0)
+        return sum([seconds for seconds, _ in self._queued], 0.0) if self._queued else 0.0
 
     def _wait_for_gpu(self) -> None:
         for seconds, watts in [(self._backlog_s, self._backlog_watts), *self._queued]:

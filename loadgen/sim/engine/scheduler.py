@@ -39,6 +39,10 @@ class Scheduler:
     def schedule(self) -> list[Scheduled]:
         """Plan one step for the active and the waiting. In a step that had to preempt, nobody is admitted."""
         steady, preemptions = len(self.running) - len(self.active), self.preemptions
+        if self.host and not (self.active or self.waiting or self.capacity_bound):  # only the host has business
+            self.cache.executed_steps += steady > 0
+            self.host.store([])
+            return []
         self.cache.new_step_starts()
         self._budget = self.budget_beside(steady)
         longest_chunk = self.longest_chunk()

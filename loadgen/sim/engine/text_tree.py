@@ -52,7 +52,10 @@ class Content:
         return self.line_at(tokens), tokens
 
     def changes(self) -> int:
-        return sum([line.changes for line in self.lines])
+        changes = 0
+        for line in self.lines:
+            changes += line.changes
+        return changes
 
     def most_shared(self) -> int:
         """No other request in the engine has more tokens in common with it."""
@@ -110,10 +113,11 @@ class TextTree:
         A reply extends only a line that a reply began. So the line goes straight on whether a client sends replies
         back or leaves them out.
         """
-        if not all(map(_tokens, prompt)):
-            prompt = tuple(filter(_tokens, prompt))
-        text = (*prompt, output)
-        starts = list(accumulate(map(_tokens, text), initial=0))
+        sizes = list(map(_tokens, prompt))
+        if 0 in sizes:
+            return self.open(tuple(filter(_tokens, prompt)), output)
+        text, starts = (*prompt, output), list(accumulate(sizes, initial=0))
+        starts.append(starts[-1] + output.tokens)
         content, line, segment = Content(starts[-2], starts[-1]), self._root, 0
         while True:
             if text[: len(line.path)] == line.path:

@@ -62,7 +62,7 @@ class _Copy:
 
 class OffloadingConnector:
     def __init__(self, config: EngineConfig, tier: HostTier, cache: KVCacheManager) -> None:
-        self.changes = 0  # goes up whenever a lookup might find something else
+        self.changes = 0  # goes up whenever a copy is planned or done
         self._draining: list[EngineRequest] = []  # they have ended, and some of their prompt found no room
         self._config, self._tier, self._cache = config, tier, cache
         self._groups = [
@@ -99,13 +99,12 @@ class OffloadingConnector:
 
     def quiet_until_s(self) -> float:
         """Steps that are planned before this time find nothing to do here, unless they reuse an unstored block."""
-        if self._ended or self._retries_drains or any(self._reports) or not self.retries_in_vain():
+        if self._ended or self._retries_drains or any(self._reports):
+            return 0.0
+        if (self._draining or self._steady) and not all(map(self._is_refused, self._draining + self._steady)):
             return 0.0
         stores, loads = self._links
         return min(stores[0].done_s if stores else inf, loads[0].done_s if loads else inf)
-
-    def retries_in_vain(self) -> bool:
-        return all(map(self._is_refused, self._draining + self._steady))
 
     def add(self, request: EngineRequest) -> None:
         access = self._host.open(request.content)
@@ -148,6 +147,10 @@ class OffloadingConnector:
         account.is_loading = account.has_loaded = account.owes = True
         self._plan(_Copy(account, keys, is_load=True))
 
+    def changes_to(self, request: EngineRequest) -> int:
+        """Goes up whenever a lookup of this request might find something else."""
+        return self._accounts[request].access.changes()
+
     def awaits_load(self, request: EngineRequest) -> bool:
         account = self._accounts[request]
         return account.is_loading and account.copies > 0
@@ -169,16 +172,19 @@ class OffloadingConnector:
             if manager.offers:
                 self._store_states(manager.numbers, manager.offers)
                 manager.offers.clear()
+        if not (plan or self._ended or self._steady or self._draining):
+            return
         ended, self._ended, drains = self._ended, [], self._config.rules.host_drains_ended_requests
         if drains and (ended or self._draining):
             ended = self._drain(ended)
         owing = [work[0] for work in plan if self._accounts[work[0]].owes]
+        for request in owing:
+            self._watch(request)
         for request in sorted(owing + self._steady, key=_admission_number) if self._steady else owing:
             if not self._is_refused(request):
-                self._watch(request)
                 self._store_prompt(request)
-        if self._steady:
-            self._steady = [request for request in self._steady if self._accounts[request].owes]
+                if request in self._steady and not self._accounts[request].owes:
+                    self._steady.remove(request)
         for request in ended:
             if not drains and self._accounts[request].owes and request.num_tokens == request.stop:
                 self._store_prompt(request)
@@ -237,17 +243,19 @@ class OffloadingConnector:
     def _is_refused(self, request: EngineRequest) -> bool:
         """Whether another offer would again change nothing."""
         account = self._accounts[request]
-        return account.refused_at == self.changes and not any(row.newly_lost for row in account.rows.values())
+        if account.refused_at != self.changes:
+            return False
+        return not any(row.newly_lost for row in account.rows.values())
 
     def _store_prompt(self, request: EngineRequest, *, is_drain: bool = False) -> None:
         account, config, wide, keys = self._accounts[request], self._config, self._tier.chunk_blocks, 0
         tokens = min(request.num_computed_tokens, request.prompt_tokens, request.num_tokens - config.hash_lookahead)
         for number, row in account.rows.items():
             each = self._groups[number]
-            if is_drain:
+            if is_drain and row.newly_lost:
                 for blocks in stretches(row.newly_lost):
                     row.lost |= span(blocks.start // wide * wide, ceil_div(blocks.stop, wide) * wide)
-            elif isinstance(each.group, FullGroup):
+            elif not is_drain and not each.window:
                 row.lost = 0  # vLLM does not look whether these were reused
             row.newly_lost = 0
             if (first := account.offered[number]) < (end := tokens // each.size):

@@ -28,6 +28,7 @@ class _LineChunks:
     def __init__(self) -> None:
         self.held = self.being_stored = self.being_loaded = 0
         self.by_age: dict[_Age, int] = {}
+        self.changes = 0  # goes up with each change to the first three
 
 
 class Access:
@@ -38,6 +39,12 @@ class Access:
         self.lines = lines  # each with the keys that lie on it
         self.used = self.inserted = 0
         self.age: _Age | None = None
+
+    def changes(self) -> int:
+        changes = 0
+        for line in self.lines:
+            changes += line.changes
+        return changes
 
     def on_host(self) -> tuple[int, int, int]:
         """Its chunks that the host has, and those that are being stored and being loaded."""
@@ -61,7 +68,7 @@ class _Age:
 
 class HostCache:
     def __init__(self, config: EngineConfig, chunks: int, chunk_sizes: list[int]) -> None:
-        self._free = chunks
+        self._capacity = self._free = chunks
         self._unit, self._groups = config.hash_unit, len(chunk_sizes)  # the unit divides every position
         self._sizes = chunk_sizes
         self._ranks_by_request = config.rules.host_ranks_by_request
@@ -120,11 +127,16 @@ class HostCache:
         self._use(access, keys)
         self._loads.append((access, keys))
         for line, on_line in access.lines.items():
-            line.being_loaded |= keys & on_line
+            if loaded := keys & on_line:
+                line.being_loaded |= loaded
+                line.changes += 1
 
     def finish_oldest_load(self) -> None:
         for line in self._loads.popleft()[0].lines:
+            if not line.being_loaded:
+                continue
             line.being_loaded = 0
+            line.changes += 1
             for access, keys in self._loads:
                 line.being_loaded |= keys & access.lines.get(line, 0)
 
@@ -134,6 +146,8 @@ class HostCache:
         self._use(access, without(keys, being_stored))
         new, left = without(keys, held), 0
         if (short := new.bit_count() - self._free) > 0:
+            if short > self._capacity - self._free and not self._stores_in_part:
+                return 0, new
             evicted, short = self._oldest(short, access, keys | access.inserted if spares_own else keys)
             if short and not self._stores_in_part:
                 return 0, new
@@ -142,6 +156,7 @@ class HostCache:
             for age, line, old in evicted:
                 self._take_from(age, line, old)
                 line.held ^= old
+                line.changes += 1
                 self._free += old.bit_count()
         if new:
             self._insert(access, new)
@@ -154,6 +169,7 @@ class HostCache:
             if keys := new & on_line:
                 line.held |= keys
                 line.being_stored |= keys
+                line.changes += 1
                 if access.age:
                     _give_to(access.age, line, keys)
         for group in range(0 if access.age else self._groups):
@@ -162,7 +178,9 @@ class HostCache:
 
     def finish_store(self, access: Access, keys: int) -> None:
         for line, on_line in access.lines.items():
-            line.being_stored ^= keys & on_line
+            if stored := keys & on_line:
+                line.being_stored ^= stored
+                line.changes += 1
 
     # The order of eviction
 
@@ -213,8 +231,9 @@ class HostCache:
         """So many chunks that may be evicted, and how many there are too few."""
         found: list[tuple[_Age, _LineChunks, int]] = []
         for age in self._ages:
-            lines = list(age.access.lines) if age.lines else []
-            for line in lines if age.order is _Order.FIRST_FIRST else lines[::-1]:
+            if not age.lines:
+                continue
+            for line in age.access.lines if age.order is _Order.FIRST_FIRST else reversed(age.access.lines):
                 if not (keys := line.by_age.get(age, 0)):
                     continue
                 keys = without(keys, line.being_stored | line.being_loaded | (spared & access.lines.get(line, 0)))
