@@ -176,7 +176,11 @@ class ReplyReader(ABC, Generic[E]):
         )
 
     def feed(self, data: bytes) -> None:
-        """The next bytes of a server-sent event stream, which may end anywhere. Raises `Unreadable`."""
+        """The next bytes of a server-sent event stream, which may end anywhere. Raises `Unreadable`.
+
+        This is our own for its CPU cost. The openai SDK's decoder takes three times as long to split a stream as this
+        takes to split and parse it, and benchmarks/client_cpu.py sets the whole client against that SDK and aiohttp.
+        """
         if not self._unended_line and not self._data_lines:
             data = self._read_plain_events(data)
         whole, newline, rest = data.rpartition(b"\n")
