@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from loadgen.workload.suite.family import Call as Call
     from loadgen.workload.suite.family import Task as Task
     from loadgen.workload.suite.family import ToolError as ToolError
+    from loadgen.workload.suite.final_answer import final_answer as final_answer
     from loadgen.workload.traces.inspection import inspect_trace as inspect_trace
 
 __version__ = "0.3.0"
@@ -67,6 +68,7 @@ _HOMES = {
     "study.results": ("Study",),
     "workload.load": ("Load",),
     "workload.suite.family": ("Action", "Call", "Task", "ToolError"),
+    "workload.suite.final_answer": ("final_answer",),
     "workload.traces.inspection": ("inspect_trace",),
 }
 
