@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from math import inf
-from operator import is_
+from operator import attrgetter, is_
 from statistics import median_low
 
 from msgspec import Struct
@@ -63,7 +63,7 @@ class Dialogue(Struct, eq=False, gc=False):
             reply, added = call.reply_json, following.messages[len(call.messages) :] if following else ()
             if reply is None and added and added[0].role == "assistant":
                 reply = added[0].json
-            prompt = [digest.json or b"" for digest in (call.tools, *call.messages) if digest]
+            prompt = list(map(attrgetter("json"), (call.tools, *call.messages) if call.tools else call.messages))
             if reply and call.messages and all(prompt):
                 yield TextStep(prompt, reply, call.call.usage.output_tokens)
 
