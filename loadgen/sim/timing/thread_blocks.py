@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from math import ceil, inf
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from loadgen.sim.sizing.attention_kernel import TRITON_ATTN, AttentionKernel
 from loadgen.sim.sizing.cards import Card
 from loadgen.sim.sizing.layers import Attention, Layer
@@ -35,7 +37,7 @@ TRITON = Cycles(alone=80, among_others=66, waiting=69)
 TRITON_SPLIT = Cycles(alone=29, among_others=106, waiting=142)
 
 
-class Queries(NamedTuple):
+class Queries(Struct, frozen=True, gc=False):
     """A step's requests, as one layer sees them."""
 
     decodes: int

@@ -192,9 +192,13 @@ class WorkCounter:
         decodes, _, context, prefills, tokens, prefill_context, pairs, lead = astuple(batch)
         longest = decodes and context / decodes + lead
         step = Queries(decodes, queries, context, longest, prefills, tokens, prefill_context, pairs)
-        later = Queries(decodes + prefills, draft.queries, context + prefill_context, longest)
-        later_s = draft.later and draft.later * sum(walker.seconds(later) for walker in self._draft_walkers)
-        return sum(walker.seconds(step) for walker in self._walkers) + max(later_s, draft_kv_s)
+        first_s = later_s = 0.0
+        for walker in self._walkers:
+            first_s += walker.seconds(step)
+        if draft.later:
+            later = Queries(decodes + prefills, draft.queries, context + prefill_context, longest)
+            later_s = draft.later * sum(walker.seconds(later) for walker in self._draft_walkers)
+        return first_s + max(later_s, draft_kv_s)
 
     def work(self, batch: Batch) -> Work[float]:
         """Under pipeline parallelism, the batch is as many smaller ones as fill the stages, side by side."""

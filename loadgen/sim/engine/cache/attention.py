@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from loadgen.sim.engine.block_pool import NEVER, BlockPool, BlockRow, BlockRun, CachedLine, Slide, Unstored, idle_blocks
 from loadgen.sim.engine.cache.manager import Found, SingleTypeManager, kept_windows, resume_points
-from loadgen.sim.engine.cache.prefix_index import WHOLE_LINE, PrefixIndex, longest_mark
+from loadgen.sim.engine.cache.prefix_index import WHOLE_LINE, PrefixIndex, add_blocks, longest_mark
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import ChunkedGroup, DraftWindowGroup, WindowGroup, ceil_div
 from loadgen.sim.engine.request import BlockTable, EngineRequest
@@ -219,8 +219,7 @@ class AttentionTable(BlockTable):
                     row.runs.pop().unmark()
                 self._tail = self._tail_marked = False
             for blocks in self._kept(request, range(max(self._offered, self.first), full)):
-                for index, row in zip(manager.indexes, self._rows, strict=True):
-                    index.add(row, request.content, blocks.start, blocks.stop)
+                add_blocks(manager.indexes, self._rows, request.content, blocks)
             self._offered = full
         self.cache_at = (
             NEVER if manager.keeps_none_from(request, self._offered) else manager.fills_block_at(self._offered)
@@ -284,12 +283,15 @@ class AttentionTable(BlockTable):
     def free(self, *, last_group_first: bool) -> None:
         pool = self._manager.pool
         self._before_freeing(self.held)
+        blank = self._count(self.held) * len(self._rows)
         for row in reversed(self._rows) if last_group_first else self._rows:
             joined = row.runs[:1]
             for run in row.runs[1:]:
                 if not joined[-1].absorb(run):
                     joined.append(run)
-            pool.free_blank(self._count(self.held) - pool.free_blocks(reversed(joined), row))
+            if joined:
+                blank -= pool.free_blocks(reversed(joined), row)
+        pool.free_blank(blank)
         self.free_at = NEVER
 
 
@@ -305,7 +307,7 @@ class SlidingWindowTable(AttentionTable):
         """The tokens at which it passes the first block that only the scheduler can free."""
         manager = self._manager
         frees_singly = manager.config.draft_tokens < manager.size and request.num_tokens <= self.free_at + manager.size
-        if not frees_singly or self._count(self.held) != self.held - self.first or self._is_watched(NEVER):
+        if not frees_singly or self._is_watched(NEVER) or self._count(self.held) != self.held - self.first:
             return self.free_at
         end = NEVER if self.cache_at == NEVER or not manager.config.prefix_caching else self._offered
         shared = request.content.shared() // manager.size

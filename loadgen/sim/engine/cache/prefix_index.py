@@ -22,33 +22,17 @@ class PrefixIndex:
         self._size = block_size
         self._span = span
 
-    def _stretch(self, content: Content, block: int) -> tuple[CachedLine, int, int]:
-        """A block's line, the key of its list there, and the block at which that list stops serving this content."""
+    def stretch(self, content: Content, block: int, end: int) -> tuple[CachedLine, int, int]:
+        """A block's line, the number of its list there, and how far below `end` that list serves this content."""
         place, number = bisect_left(content.ends, (block + 1) * self._size), block // self._span
-        on_line, in_span = content.ends[place] // self._size, (number + 1) * self._span
-        return content.lines[place], self.group << 32 | number, on_line if on_line < in_span else in_span
-
-    def add(self, row: BlockRow, content: Content, first: int, end: int) -> None:
-        """Cache blank blocks of a row."""
-        while first < end:
-            line, key, stop = self._stretch(content, first)
-            stop, copies = stop if stop < end else end, line.runs.setdefault(key, [])
-            last = copies[-1] if copies else None
-            if last and last.end == first and last.holders == [row] and not last.marks:
-                last.end = stop
-            else:
-                run = BlockRun(first, stop, line, [row], copies)
-                copies.append(run)
-                row.runs.append(run)
-            line.changes += 1
-            first = stop
+        return content.lines[place], number, min(content.ends[place] // self._size, (number + 1) * self._span, end)
 
     def unbroken(self, content: Content, first: int, end: int) -> list[BlockRun]:
         """The cached blocks from `first` on, up to a gap or to `end`."""
         found: list[BlockRun] = []
         while first < end:
-            line, key, stop = self._stretch(content, first)
-            stop, copies = stop if stop < end else end, line.runs.get(key, ())
+            line, number, stop = self.stretch(content, first, end)
+            copies = line.runs.get(self.group << 32 | number, ())
             while first < stop:
                 until = stop
                 for run in copies:
@@ -90,6 +74,24 @@ class PrefixIndex:
             for tokens in sorted(line.marks.get(self.group, ()), reverse=True):
                 if above < tokens <= end:
                     yield line, tokens
+
+
+def add_blocks(indexes: list[PrefixIndex], rows: list[BlockRow], content: Content, blocks: range) -> None:
+    """Cache the same blank blocks in the row of each of some like groups."""
+    first = blocks.start
+    while first < blocks.stop:
+        line, number, stop = indexes[0].stretch(content, first, blocks.stop)
+        for index, row in zip(indexes, rows, strict=True):
+            copies = line.runs.setdefault(index.group << 32 | number, [])
+            last = copies[-1] if copies else None
+            if last and last.end == first and last.holders == [row] and not last.marks:
+                last.end = stop
+            else:
+                run = BlockRun(first, stop, line, [row], copies)
+                copies.append(run)
+                row.runs.append(run)
+        line.changes += 1
+        first = stop
 
 
 def longest_mark(
