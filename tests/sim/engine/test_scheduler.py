@@ -1,16 +1,18 @@
 """vllm_outcomes/ holds what each release's own scheduler did: lines from `benchmarks.scheduler_exact --record`."""
 
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
+from random import Random
 
 import msgspec
 import pytest
 
-from benchmarks.scheduler_cases import KINDS, Case, random_case
+from benchmarks.scheduler_cases import KINDS, OUTPUT, Case, random_case
 from benchmarks.scheduler_exact import CreditVerifier, EvenSteps, Outcome, simulate
-from loadgen.core.shape import Segment
+from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.core.vllm.releases.release import NEWEST, OLDEST, RELEASES
-from loadgen.sim.engine.config import EngineConfig
+from loadgen.sim.engine.config import EngineConfig, HostTier
 from loadgen.sim.engine.engine import Engine
 from loadgen.sim.engine.groups import FullGroup, StateGroup
 
@@ -45,6 +47,41 @@ def answered(engine, *prompt, output):
 )
 def test_every_request_fares_as_it_did_in_vllm(case, expected):
     assert simulate(case) == expected == simulate(case, jump=False)
+
+
+def with_replies_of_its_own(task):
+    """The oracle's model gives every request the same reply, and the quickest jumps need one that is private."""
+
+    def renamed(segments):
+        pairs = pairwise([Segment("", 0), *segments])
+        return [each._replace(id=f"{before.id}:out") if each.id == OUTPUT else each for before, each in pairs]
+
+    texts = [renamed([*step.prompt, step.output]) for step in task.steps]
+    return TaskShape(task.task, task.family, tuple(StepShape(tuple(text[:-1]), text[-1]) for text in texts))
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_jumps_change_nothing_with_private_replies_and_a_small_host(kind, offload, monkeypatch):
+    sized = Case.engine
+
+    def with_small_host(case):
+        engine = sized(case)
+        return replace(engine, host=engine.host and replace(engine.host, chunks=1 + engine.host.chunks // 10))
+
+    monkeypatch.setattr(Case, "engine", with_small_host)
+    for seed in range(8 if kind.startswith("window") else 2):
+        case = random_case(kind, seed, Random(seed).choice(list(RELEASES.values())), offload=offload)
+        case.tasks = list(map(with_replies_of_its_own, case.tasks))
+        assert simulate(case) == simulate(case, jump=False), seed
+
+
+def test_the_watermark_goes_with_the_last_running_request_though_its_blocks_are_freed_later():
+    config = EngineConfig(blocks=100, max_model_len=1500, watermark=0.1, host=HostTier(chunks=1, chunk_s=1))
+    engine = Engine(config, EvenSteps(), lambda _: CreditVerifier(()))
+    first = engine.add((Segment("short", 10),), Segment("reply", 5), max_tokens=50)
+    second = answered(engine, Segment("long", 92 * 16), output=Segment("answer", 2))
+    assert second.admitted_s == first.end_s
 
 
 def test_every_release_has_recorded_outcomes():

@@ -17,12 +17,13 @@ from loadgen.sim.sizing.start_up import size_server
 from loadgen.sim.timing.profile import Hardware
 from tests.places import SHARED
 
+MTP = "--spec-method mtp --spec-tokens 2"
 needs_shared = pytest.mark.skipif(not (SHARED / "models").is_dir(), reason="others' configs are not at hand")
 
 
-def start(preset, flags):
+def start(preset, flags, version="0.32", card="h200-sxm"):
     common = "--max-model-len 131072 --max-num-batched-tokens 8192 --max-num-seqs 64"
-    return size_server(load_model(preset), CARDS["h200-sxm"], Flags.parse(f"{common} {flags}"), RELEASES["0.32"])
+    return size_server(load_model(preset), CARDS[card], Flags.parse(f"{common} {flags}"), RELEASES[version])
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,31 @@ def test_a_preset_has_the_cache_that_vllm_gives_the_published_config(preset, gib
     server = start(preset, f"--kv-cache-memory-bytes {gib}G {flags}")
     assert (server.engine.block_size, server.pool.tokens) == (block_size, tokens)
     assert KvPool.reported_by(server.info()) == server.pool
+
+
+@pytest.mark.parametrize(
+    ("preset", "flags", "block_size", "tokens"),
+    [
+        ("qwen3.6-27b", MTP, 832, 336_392),
+        ("qwen3.6-35b-a3b", "", 1088, 1_165_532),
+        ("qwen3-coder-30b-a3b", "", 64, 262_144),
+        ("qwen3-coder-480b-a35b", "-tp 8", 64, 811_776),
+        ("qwen3-coder-next", "-tp 2", 576, 2_013_088),
+        ("glm-4.7", f"-tp 8 {MTP}", 64, 541_184),
+        ("glm-4.7-flash", "", 64, 475_904),
+        ("glm-4.7-flash", f"--kv-cache-dtype fp8 {MTP}", 64, 932_032),
+    ],
+)
+def test_so_have_the_presets_for_agents_on_0_36(preset, flags, block_size, tokens):
+    """As benchmarks/rig/sizing_oracle.py gave them."""
+    server = start(preset, f"--kv-cache-memory-bytes 24G {flags}", "0.36")
+    assert (server.engine.block_size, server.pool.tokens) == (block_size, tokens)
+
+
+@pytest.mark.parametrize("preset", ["gemma-3-12b", "gemma-4-26b-a4b"])
+def test_blocks_follow_the_backend_that_vllm_picks_for_images_on_a_b200(preset):
+    server = start(preset, "", card="b200")
+    assert (server.kernel.backend, server.engine.block_size) == ("TRITON_FLASHINFER", 64)
 
 
 @pytest.mark.parametrize(("preset", "unit"), [("gemma-4-26b-a4b", "32"), ("deepseek-v4-flash", "256")])
