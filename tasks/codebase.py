@@ -13,7 +13,7 @@ from typing import Annotated
 from loadgen import Action, Call, Task, ToolError
 
 from .codebase_world import CALLERS, LIMITS, RULES, Project, build_project, fill
-from .grading import mentions
+from .grading import reports_all
 
 MAX_FILE_CHARS = 12_000
 MAX_MATCHES = 40
@@ -43,7 +43,7 @@ Steps = Generator[Action, list[str], str]
 @dataclass(frozen=True)
 class Issue:
     text: str
-    failure: str
+    failure: str  # {paths} stands for the files that are still wrong
     fix: Callable[[], Steps]  # the reference's own steps, which return a sentence on the cause
 
 
@@ -110,7 +110,8 @@ def run_checks(checkout: Checkout) -> str:
     wrong = checkout.wrong_files()
     failures = [f"FAILED review: undo the needless change to {p}" for p in wrong if p not in checkout.to_change]
     if len(failures) < len(wrong):
-        failures += [f"FAILED {checkout.issue.failure}", "This check passes only with the smallest fix, in place."]
+        failure = checkout.issue.failure.replace("{paths}", ", ".join(p for p in wrong if p in checkout.to_change))
+        failures += [f"FAILED {failure}", "This check passes only with the smallest fix, in place."]
     return "\n".join(failures) or "All checks passed."
 
 
@@ -133,8 +134,14 @@ def reference(task: Task[Checkout]) -> Steps:
 
 
 def grade(task: Task[Checkout], answer: str) -> bool:
-    named = all(mentions(answer, path.rpartition("/")[2]) for path in task.state.to_change)
-    return named and not task.state.wrong_files()
+    return why_failed(task, answer) is None
+
+
+def why_failed(task: Task[Checkout], answer: str) -> str | None:
+    checkout = task.state
+    if wrong := checkout.wrong_files():
+        return "not_fixed" if set(wrong) & set(checkout.to_change) else "needless_change"
+    return None if reports_all(answer, (path.rpartition("/")[2] for path in checkout.to_change)) else "files_not_named"
 
 
 def _same(path: str, first: str, second: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 
 from loadgen import Action, Call, Task, ToolError
 
-from .grading import mentions
+from .grading import reports_all
 from .people import email_of, people
 from .support_desk_world import TODAY, Change, Order, Policy, Request, build_orders, build_policy, build_request
 
@@ -142,9 +142,15 @@ def reference(task: Task[Desk]) -> Generator[Action, list[str], str]:
 
 
 def grade(task: Task[Desk], answer: str) -> bool:
+    return why_failed(task, answer) is None
+
+
+def why_failed(task: Task[Desk], answer: str) -> str | None:
     desk = task.state
     made, wanted = map(_comparable, desk.changes.values()), (_comparable(r.outcome) for r in desk.requests)
-    return sorted(made) == sorted(wanted) and all(mentions(answer, code) for code in desk.changes)
+    if sorted(made) != sorted(wanted):
+        return "wrong_actions"
+    return None if reports_all(answer, desk.changes) else "codes_not_quoted"
 
 
 def _comparable(change: Change) -> Change:

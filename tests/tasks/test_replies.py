@@ -1,0 +1,61 @@
+"""Final replies in the styles of real models. Both files are model-written and model-labelled."""
+
+import json
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from loadgen import final_answer
+from loadgen.tasks.grading import gives_name, gives_number, reports_all
+
+FILES = [Path(__file__).with_name(name) for name in ("replies.jsonl", "more_replies.jsonl")]
+CASES = [json.loads(line) for file in FILES for line in file.read_text(encoding="utf-8").splitlines()]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["why"])
+def test_a_reply_is_graded_as_labelled(case):
+    def filled(right, wrong):
+        return case["reply"].replace("{right}", right).replace("{wrong}", wrong)
+
+    for right, wrong in [("8", "15"), ("1,234.50", "987.25")] * (case.get("only") != "name"):
+        assert gives_number(filled(right, wrong), Decimal(right.replace(",", "")), "How many?") == case["solved"]
+    for names in [("ledger-2", "ledger-1"), ("Chloe Costa", "Omar Jensen")] * (case.get("only") != "number"):
+        assert gives_name(filled(*names), names[0], names, "Which?") == case["solved"]
+
+
+@pytest.mark.parametrize(
+    "written",
+    ["1.234,50 €", "1 234,50", "1'234.50", "123\uff14.5", "\\boxed{\\$1{,}234.50}", "1234.50USD"],
+)
+def test_a_number_may_be_written_as_other_countries_do(written):
+    assert gives_number(f"Answer: {written}", Decimal("1234.5"), "")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "42",
+        "**Answer:** `42`.",
+        "<think>Answer: 7</think>\r\n## Final answer\r\n\r\n**42**",
+        "So $$\\boxed{42}$$",
+        '```json\n{"steps": 7, "answer": 42}\n```',
+        "Answer: 42. That took 3 steps.",
+    ],
+)
+def test_a_users_family_gets_the_bare_value(reply):
+    assert final_answer(reply) == "42"
+
+
+@pytest.mark.parametrize(
+    ("reply", "reported"),
+    [
+        ("I was not able to cancel it (CF-1).\n\n```\nCF-2\n```\nAnswer: done. Let me know if I can help!", True),
+        ("Refunded: CF-1 and CF-2. I'll look into anything else that you need.", True),
+        ("<think>CF-1, CF-2</think>All done.", False),
+        ('<tool_call>{"name": "note", "arguments": {"text": "CF-1 CF-2"}}</tool_call>', False),
+        ('<tool_response>["CF-1", "CF-2"]</tool_response>', False),
+    ],
+)
+def test_a_report_is_all_that_is_said_to_the_user(reply, reported):
+    assert reports_all(reply, ["CF-1", "CF-2"]) == reported
