@@ -15,7 +15,7 @@ class PrefillTimingCost(StepCost):
 
     def times(self, batch: Batch) -> StepTimes[float]:
         times = super().times(batch)
-        if batch.prefill_requests:
+        if batch.prefill_requests and self.work_counter.fixed.drafts:
             self.prefill_s += step_seconds(times, 0.0)[1]
             self.decodes_beside_prefills += batch.decode_requests
         return times

@@ -155,10 +155,12 @@ class Engine:
     def _longest_lead(self, queries: int, decodes: int, context: int, plan: Iterable[Scheduled]) -> int:
         if queries < self._cost.waits_for_longest_from or not 1 < decodes <= FILLS_THE_GPU:
             return 0
-        planned = [
-            request.num_computed_tokens for request, tokens, drafts, later in plan if tokens - drafts == 1 and not later
-        ]
-        return max(0, max([self._steady.longest_context(), *planned]) - context // decodes)
+        longest = self._steady.longest_context()
+        for request, tokens, drafts, is_prefill_chunk in plan:
+            if request.num_computed_tokens > longest and tokens - drafts == 1 and not is_prefill_chunk:
+                longest = request.num_computed_tokens
+        lead = longest - context // decodes
+        return lead if lead > 0 else 0
 
     def _launch(self, batch: Batch, contexts: Iterable[int], deadline_s: float = math.inf) -> int:
         """For each step, move the clock to when vLLM next reads an output. Stop at the deadline, and say how many ran.

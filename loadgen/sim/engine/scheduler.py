@@ -72,9 +72,8 @@ class Scheduler:
     def budget_beside(self, decodes: int) -> int:
         """The most tokens that the next request may have."""
         config = self.config
-        return max(
-            0, config.token_budget - config.draft_slots - decodes * (1 + config.draft_tokens + config.draft_slots)
-        )
+        budget = config.token_budget - config.draft_slots - decodes * (1 + config.draft_tokens + config.draft_slots)
+        return budget if budget > 0 else 0
 
     def _defers_prefills(self) -> bool:
         """Prefills wait for their turn while anyone decodes, unless the last turn left requests in the queue."""

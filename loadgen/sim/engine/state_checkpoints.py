@@ -17,7 +17,7 @@ def last_checkpoint(config: EngineConfig, tokens: int, unit: int) -> int:
 
 def _prefill_end(request: EngineRequest) -> int:
     """After a preemption the output so far is computed again too."""
-    return max(request.prompt_tokens, request.num_tokens - 1)
+    return request.num_tokens - 1 if request.num_tokens > request.prompt_tokens else request.prompt_tokens
 
 
 def is_prefill(config: EngineConfig, request: EngineRequest, start: int) -> bool:
@@ -60,7 +60,8 @@ def block_aligned_split(config: EngineConfig, request: EngineRequest, start: int
     if end < prefill_end:
         end = _on_a_boundary(config, start, end)
     cuts = [_junction_cut(config, request, start)] if request.shared_prefix_boundary < end else []
-    if end < prefill_end or not _can_export(config, start, _wanted_export(config, request, start), end):
+    may_export = end >= prefill_end and config.export_alignment is not None
+    if not (may_export and _can_export(config, start, _wanted_export(config, request, start), end)):
         cuts += _checkpoint_cuts(config, request, start)
     for cut in cuts:
         if start < cut < end:

@@ -85,7 +85,7 @@ class SteadyDecodes:
         late, room, free_at, cache_at = self._may_cache_late(request), request.room, request.free_at, request.cache_at
         if late:
             room, free_at, cache_at = NEVER, _slides_until(request) if self._has_windows else free_at, NEVER
-        if free_at < request.num_tokens or room < end:
+        if free_at < request.num_tokens or room <= end or cache_at <= request.num_tokens + 2:
             return False
         last = min(free_at, request.limit - 1 - config.steps_ahead)
         before_step = min(room - end, config.max_model_len - 1 - end, last - request.num_tokens)

@@ -25,7 +25,9 @@ class PrefixIndex:
     def stretch(self, content: Content, block: int, end: int) -> tuple[CachedLine, int, int]:
         """A block's line, the number of its list there, and how far below `end` that list serves this content."""
         place, number = bisect_left(content.ends, (block + 1) * self._size), block // self._span
-        return content.lines[place], number, min(content.ends[place] // self._size, (number + 1) * self._span, end)
+        on_line, in_span = content.ends[place] // self._size, (number + 1) * self._span
+        stop = on_line if on_line < in_span else in_span
+        return content.lines[place], number, stop if stop < end else end
 
     def unbroken(self, content: Content, first: int, end: int) -> list[BlockRun]:
         """The cached blocks from `first` on, up to a gap or to `end`."""
