@@ -39,7 +39,8 @@ _REJECTED = re.compile(
     r"|[-+*/\u00d7\u00f7$0-9.,() ]*(?:cents )?= ?[*$]*[0-9]"  # a term of a sum
 )
 _CONCLUDES = re.compile(
-    r"\b(?:so|therefore|thus|hence|in (?:all|total)|(?:answer|result) is|should be|turned out|leaves)\b[^.\n]*$"
+    r"\b(?:so|therefore|thus|hence|in (?:all|total)|(?:answer|result|(?:right|correct|actual|real|true) \w+|but it) is"
+    r"|should be|turned out|leaves)\b[^.\n]*$"
 )
 
 

@@ -5,9 +5,9 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from loadgen.tasks.grading import gives_name, gives_number, reports_all
 
 from loadgen import final_answer
-from loadgen.tasks.grading import gives_name, gives_number, reports_all
 
 FILES = [Path(__file__).with_name(name) for name in ("replies.jsonl", "more_replies.jsonl")]
 CASES = [json.loads(line) for file in FILES for line in file.read_text(encoding="utf-8").splitlines()]

@@ -33,7 +33,7 @@ class _Form(NamedTuple):
     parsers: tuple[str, ...]  # the first, unless the model's name points to another
 
 
-_JSON_CALL = r"""\{\s*["']name["']\s*:\s*["']NAME["']\s*,\s*["']%s["']\s*:"""
+_JSON_CALL = r"""["']name["']\s*:\s*["']NAME["']\s*,\s*["']%s["']\s*:"""
 
 # The first match counts. A server drops special tokens from the text, so a form must also be known without them.
 _FORMS = {
@@ -53,9 +53,9 @@ _FORMS = {
     "mistral": _Form(r"""\[TOOL_CALLS\]|(?<!\w)NAME(\[ARGS\])?\{\s*("\w+"\s*:|\})""", ("mistral",)),
     "phi": _Form(r"functools\[\s*\{", ("phi4_mini_json",)),
     "llama_json": _Form(r"<\|python_tag\|>|" + _JSON_CALL % "parameters", ("llama3_json",)),
-    "json_list": _Form(r"\[\s*" + _JSON_CALL % "arguments", ("xlam", "mistral")),
+    "json_list": _Form(r"\[\s*\{\s*" + _JSON_CALL % "arguments", ("xlam", "mistral")),
     "json": _Form(_JSON_CALL % "arguments", ("llama3_json", "hermes", "mistral")),
-    "pythonic": _Form(r"(^|>)[ \t]*\[NAME\((\w+ ?=|\))", ("pythonic", "llama4_pythonic")),
+    "pythonic": _Form(r"(^|>)[ \t]*\[NAME\((\w+ ?=|\))|\ANAME\((\w+ ?=.*)?\)$", ("pythonic", "llama4_pythonic")),
     "other": _Form(
         r"""<(function=|(invoke|function) name=["']?)NAME\b|<[\w|:]{0,16}(tool|function)_calls?[\w|]{0,8}>\s*[\[{<]"""
         r"""|["'](name|tool|function)["']\s*:\s*["']NAME["']\s*,\s*["'](args|input|params)["']"""

@@ -31,7 +31,9 @@ _LABEL = re.compile(
 )
 _LATEX = re.compile(r"\\(?:boxed|text\w*|math\w+)\{((?:[^{}]|\{,\})*)\}")
 
-_NOT_FINAL = re.compile(r"(?i)\b(?:alternat\w+|backup|other|rejected|wrong|incorrect|previous|earlier|initial) \Z")
+_NOT_FINAL = re.compile(
+    r"(?i)\b(?:alternat\w+|backup|other|rejected|wrong|incorrect|previous|earlier|initial|preliminary|tentative) \Z"
+)
 _WITHDRAWN = re.compile(
     r"\b(?:that|this)(?: answer)?(?:(?: is|'s) (?:wrong|incorrect)|(?: is|'s| does| can)(?: not|n?'t) (?:\w+ )?"
     r"(?:right|correct))|\b(?:scratch|ignore) that\b|\b(?:correction|edit|update)\**:"
