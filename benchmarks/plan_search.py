@@ -13,10 +13,11 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from loadgen.planning.tasks import TaskSupply
+
 import loadgen
 from loadgen.analysis.run.summarize import summarize
 from loadgen.core.shape import TaskShape
-from loadgen.planning.tasks import TaskSupply
 from loadgen.sim.resolve import resolve_setup
 from loadgen.sim.simulation import Simulation
 

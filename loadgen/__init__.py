@@ -26,11 +26,12 @@ if TYPE_CHECKING:
     from loadgen.live.settings import Sampling as Sampling
     from loadgen.lossless.check.compare import compare_lossless as compare_lossless
     from loadgen.lossless.record.record import record_lossless as record_lossless
-    from loadgen.planning.context_map import map_by_context as map_by_context
-    from loadgen.planning.goals import Goals as Goals
+    from loadgen.planning.options import Goals as Goals
+    from loadgen.planning.options import Sweep as Sweep
+    from loadgen.planning.plan import map_by_context as map_by_context
+    from loadgen.planning.plan import map_by_kv_size as map_by_kv_size
     from loadgen.planning.results import Plan as Plan
     from loadgen.planning.results import read_plan as read_plan
-    from loadgen.planning.sweep import Sweep as Sweep
     from loadgen.sim.calibration.calibrate import calibrate as calibrate
     from loadgen.sim.simulate import simulate as simulate
     from loadgen.sim.stand_in.serve import serve as serve
@@ -57,10 +58,9 @@ _HOMES = {
     "live.settings": ("Endpoint", "Metering", "Sampling"),
     "lossless.check.compare": ("compare_lossless",),
     "lossless.record.record": ("record_lossless",),
-    "planning.context_map": ("map_by_context",),
-    "planning.goals": ("Goals",),
+    "planning.options": ("Goals", "Sweep"),
+    "planning.plan": ("map_by_context", "map_by_kv_size"),
     "planning.results": ("Plan", "read_plan"),
-    "planning.sweep": ("Sweep",),
     "sim.calibration.calibrate": ("calibrate",),
     "sim.simulate": ("simulate",),
     "sim.stand_in.serve": ("serve",),

@@ -53,7 +53,7 @@ def inspect(
     setup = None
     if model or card or profile or vllm_flags:
         from loadgen.core.vllm.pasted import read_pasted
-        from loadgen.planning.cure_worth import add_cures
+        from loadgen.planning.cures import add_cures
         from loadgen.sim.resolve import resolve_setup
 
         found_version = read_pasted(vllm_flags or ()).version or recorded_server(trace).vllm_version

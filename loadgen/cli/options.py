@@ -2,9 +2,11 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
+
+from loadgen.core.routings import ROUTING_HELP, SimulatedRouting
 
 workload = partial(Option, rich_help_panel="Workload")
 connection = partial(Option, rich_help_panel="Connection")
@@ -79,9 +81,9 @@ Replicas = Annotated[
     Option(metavar="N", help="Simulate this many servers, which share the agents.", show_default="1"),
 ]
 Routing = Annotated[
-    Literal["sticky", "round-robin", "in-turn", "least-loaded", "cache-aware"] | None,
+    SimulatedRouting | None,
     Option(
-        help="How each request finds its replica. in-turn is a balancer's round robin; cache-aware is vllm-router's.",
+        help=ROUTING_HELP,
         show_default="sticky",
     ),
 ]

@@ -18,13 +18,11 @@ def report(
     require: options.Require = None,
     as_json: options.Json = False,
 ) -> None:
-    from loadgen import Plan, Study, Summary, write_report
+    from loadgen import Study, Summary, write_report
     from loadgen.cli.output import show
     from loadgen.report.files import document_of
-    from loadgen.report.plan.terminal import print_plan
 
     result = write_report(folder, html, markdown=markdown, csv=csv, require=require)
-    document = print_plan if isinstance(result, Plan) else document_of(result)
-    show(result, document, as_json=as_json, saved=(html, markdown, csv))
+    show(result, document_of(result), as_json=as_json, saved=(html, markdown, csv))
     if require and isinstance(result, Summary | Study):
         raise typer.Exit(not all(each.passed for each in result.requirements))

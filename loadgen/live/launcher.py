@@ -22,6 +22,7 @@ from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.telemetry.meters import used_gpu_memory
 
+START_AND_STOP_S = 180.0  # assumed: a cold start of a 27B model, whose weights are on the disk
 POLL_S = 0.2
 KILL_WAIT_S = 10.0
 LAST_WORDS_S = 3.0

@@ -4,26 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count, pairwise
 from math import ceil
-from pathlib import Path
 from random import Random
 from statistics import fmean
 from typing import NamedTuple
 
-from loadgen.analysis.comparison.compare import simulated_change
+from loadgen.analysis.estimate import Estimate, simulated_ratio
 from loadgen.core.accuracy import Calibration
-from loadgen.core.errors import InputError, listed, whole_number
 from loadgen.core.shape import Segment, StepShape, TaskShape
-from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.releases.release import choose_release
+from loadgen.planning.candidate import Candidate
 from loadgen.planning.results import ContextCell, ContextStrip
-from loadgen.planning.setting import NO_SPECULATION, Setting
-from loadgen.planning.sweep import Sweep, open_sites, settings_of
-from loadgen.planning.tasks import TaskSupply
-from loadgen.sim.acceptance.given import Length
 from loadgen.sim.engine.engine import SchedulerStuck
 from loadgen.sim.simulation import Simulation
 from loadgen.sim.sizing.server import WouldNotStartError
-from loadgen.workload.load import Load
 
 CONTEXTS = (2_000, 8_000, 16_000, 32_000, 64_000, 100_000)
 GROWTH = 0.25  # of the context: a stretch of turns grows by no more, half below it and half above
@@ -60,50 +52,25 @@ class _Turns(NamedTuple):
     fits: bool
 
 
-def map_by_context(
-    model: Path | str,
-    card: Path | str,
-    speculation: str = "mtp-2",
-    load: Load | None = None,
-    *,
-    contexts: Sequence[int] = CONTEXTS,
-    agents: int | Sequence[int] = (1, 4, 16),
-    vllm_flags: str | Sequence[str] = (),
-    vllm_version: str | None = None,
-    acceptance_length: Length = None,
-) -> list[ContextStrip]:
-    """Simulate a speculation against none at each context, and return one strip for each count of agents.
-
-    `load` gives only the size of a turn. A context is left out where either server cannot hold it.
-    """
-    contexts = [whole_number("contexts", context, 100) for context in contexts]
-    if speculation == NO_SPECULATION:
-        raise InputError("The map sets a speculation against none. Name one, such as mtp-2.")
-    flags = Flags.parse(vllm_flags)
-    sweep = Sweep(agents=listed(agents), speculation=[speculation], search=False, acceptance_length=acceptance_length)
-    sites, _ = open_sites(model, [card], [], vllm_flags, None, choose_release(vllm_version, flags.version))
-    supply = TaskSupply(load or Load(), None)
-    [setting] = settings_of(sweep, sites, supply, None, flags, None)
-    turn = Turn.usual_in(supply.take(supply.count_for(1)))
-    return [context_strip(setting, turn, sorted(contexts), each, supply.load.seed) for each in sweep.agent_counts]
-
-
-def context_strip(drafting: Setting, turn: Turn, contexts: Sequence[int], agents: int, seed: int) -> ContextStrip:
+def context_strip(
+    plain: Candidate, drafting: Candidate, turn: Turn, contexts: Sequence[int], agents: int
+) -> ContextStrip:
     cells = []
     for context in contexts:
         tasks = list(_stretches(turn, context, agents))
         try:
-            before, after = (_simulate(each, tasks, agents, seed) for each in (drafting.without_drafts(), drafting))
+            before, after = (_simulate(each, tasks, agents) for each in (plain, drafting))
         except (WouldNotStartError, SchedulerStuck):
             break
-        change, _, verdict = simulated_change(before.per_hour, after.per_hour, before.calibration, after.calibration)
+        rates = Estimate(before.per_hour), Estimate(after.per_hour)
+        ratio = simulated_ratio(*rates, before.calibration, after.calibration)
         cells.append(
             ContextCell(
                 context=context,
                 baseline_per_hour=before.per_hour,
                 mtp_per_hour=after.per_hour,
-                change=change,
-                verdict=verdict,
+                change=ratio.change,
+                verdict=ratio.verdict,
                 all_fit=after.fits,
             )
         )
@@ -133,14 +100,14 @@ def _session(turn: Turn, history: float, turns: int, number: int) -> tuple[StepS
     return tuple(steps)
 
 
-def _simulate(setting: Setting, tasks: Sequence[TaskShape], agents: int, seed: int) -> _Turns:
-    needed = max(task.steps[-1].prompt_tokens + task.steps[-1].output.tokens for task in tasks)
-    setup = replace(setting.setup, flags=setting.setup.flags.without("max-model-len"))
-    server = replace(setting, setup=setup, longest_context=needed, most_agents=agents).server
+def _simulate(candidate: Candidate, tasks: Sequence[TaskShape], agents: int) -> _Turns:
+    needed = max(task.longest_context for task in tasks)
+    setup = replace(candidate.setup, flags=candidate.setup.flags.without("max-model-len"))
+    server = replace(candidate, setup=setup, context=needed, agents=agents).server
     simulation = Simulation(
-        server=server, hardware=setup.hardware, agents=agents, acceptance=setting.acceptance, sampled=False
+        server=server, hardware=setup.hardware, agents=agents, acceptance=candidate.draft_rates, sampled=False
     )
-    run = simulation.run(tasks, seed)
+    run = simulation.run(tasks)
     busy_s = sum(task.end_s - task.arrival_s for task in run.tasks if task.family == "turns")
     turns = [step for step in run.steps if tasks[step.task].family == "turns"]
     if (calibration := run.info.calibration) and calibration.drafts:  # the histories' prefills are not measured

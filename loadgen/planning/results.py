@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from loadgen.analysis.comparison.results import Verdict
+from loadgen.analysis.estimate import Verdict
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.accuracy import Calibration, RatesBasis
 from loadgen.core.errors import InputError
@@ -15,8 +15,8 @@ from loadgen.core.files import read_stored
 from loadgen.core.records import Source
 from loadgen.core.result import Result
 from loadgen.core.vllm.releases.release import UNSTATED
-from loadgen.core.warnings import read_warning
-from loadgen.planning.goals import Goals
+from loadgen.core.warnings import Caveat, read_warning
+from loadgen.planning.options import Goals
 
 FORMAT = 1
 PLAN_FILE = "plan.json"
@@ -25,7 +25,7 @@ Bottleneck = Literal["kv_memory", "prefill", "decode"]
 
 
 class Choice(Struct, kw_only=True):
-    """One point of the sweep."""
+    """A server under one load."""
 
     card: str
     speculation: str  # none, mtp-1, ngram-3 and so on
@@ -39,7 +39,7 @@ class Row(Choice, kw_only=True):
     reason: str | None = None  # why it does not
     max_model_len: int | None = None
     capacity_per_hour: float | None = None  # while all agents of a fixed pool are busy, whatever --rate
-    capacity_interval: tuple[float, float] | None = None  # of a measured row, at 95%
+    capacity_interval: tuple[float, float] | None = None  # at 95%, from the luck of its window
     thrashes: bool | None = None
     within_limits: bool | None = None
     change: float | None = None  # in capacity, against no speculation at as many agents
@@ -48,9 +48,11 @@ class Row(Choice, kw_only=True):
 
 
 class Rival(Choice, kw_only=True):
-    """A setting at its best agent count, against a plainer one at its own."""
+    """A line at its best load, against a plainer one at its own."""
 
-    change: float | None  # in tasks an hour a GPU; None where they do not meet the same needs
+    flags: list[str] = []  # that the plainer line lacks
+    capacity_per_hour: float | None = None
+    change: float | None  # in the work of each GPU; None where they do not meet the same needs
     verdict: Verdict | None
     need: Literal["context", "limits", "rate"] | None  # the one that only one of them meets
     better: bool
@@ -113,11 +115,45 @@ class MtpMap(Struct, kw_only=True):
 
 
 class Gain(Struct, kw_only=True):
-    """What one flag is worth: the line with it against the same line without it, on tasks that the search never saw."""
+    """What a change is worth, with each of the two lines at its own best load."""
 
     flags: list[str]
-    change: float | None  # in tasks an hour; None where the server does not start without it
+    change: float | None  # in each GPU's tasks an hour, or its people with --users. None: it was not simulated
     why: str
+    change_range: tuple[float, float] | None = None  # within the simulator's error
+    verdict: Verdict | None = None
+    needs: str | None = None  # the user's consent or hardware
+    drops: list[str] = []  # flags that go
+    agents: int | None = None  # these four are with it
+    capacity_per_hour: float | None = None
+    within_limits: bool | None = None
+    cards: int | None = None  # for the demand or the people
+
+
+class LoadPoint(Struct, kw_only=True):
+    """The advised line under one load."""
+
+    agents: int
+    capacity_per_hour: float
+    p95_s: dict[str, float]  # by a summary's key
+    within_limits: bool
+    thrashes: bool
+
+
+class KvPoint(Struct, kw_only=True):
+    kv_cache_tokens: int
+    tasks_per_hour: float
+    cached_fraction: float | None
+    thrashes: bool
+
+
+class KvSweep(Struct, kw_only=True):
+    """One line under one load, on a card with more and less memory."""
+
+    agents: int
+    kv_cache_tokens: int  # what the card itself has
+    points: list[KvPoint]  # by size. They end where more memory changes nothing
+    stops_thrashing_at: int | None  # the least size that was tried from which on it does not thrash
 
 
 class FleetOption(Choice, kw_only=True):
@@ -139,7 +175,7 @@ class Advice(Choice, kw_only=True):
     capacity_per_hour: float
     capacity_range: tuple[float, float]  # what a real server may reach
     calibration: Calibration | None  # None where it was measured
-    too_long_share: float = 0  # of the tasks, for its context; only a plan stored by release 0.1 has any
+    too_long_share: float = 0  # of the tasks, which no summary of their history fits into its context
     agents_before_thrashing: int | None = None  # None: the fewest already thrash
     thrashes_at: int | None = None
     agents_within_limits: int | None
@@ -147,8 +183,7 @@ class Advice(Choice, kw_only=True):
     keeps_up: bool | None = None  # with --rate
     still_rising: bool  # more agents than the sweep had may finish more
     speculations: list[Rival] = []  # against none
-    advised_speculation: Rival | None = None  # where the search changed the line: it against itself without drafts
-    variants: list[Rival] = []  # other KV types and GPU counts, against the first that fits
+    variants: list[Rival] = []  # other KV types and GPU counts that were named, against the first that fits
     replicas_needed: int | None = None  # for --users or --demand
     replicas_range: tuple[int, int] | None = None  # within the simulator's error
     cards_needed: tuple[int, int] | None = None  # the same range, in cards
@@ -158,14 +193,26 @@ class Advice(Choice, kw_only=True):
     kwh_per_1000_tasks: float | None = None
     cost_per_1000_tasks: float | None = None  # at full load
     cost_per_1000_at_demand: tuple[float, float] | None = None  # paying for every hour of the cards needed
+    tasks_per_month: float | None = None  # that the costs of a month are for
+    api_cost_per_month: float | None = None
+    break_even_tasks_per_month: float | None = None  # with more, these cards cost less than the API
+    people_per_replica: int | None = None  # where the log holds people's pauses
+    serves_more_people: bool = False  # no limit was reached with that many
     summary: Summary | None = None  # of the advised line, which is no row where the search has changed a flag
     command: str | None = None
     flags: list[str] = []  # the command's
-    change: float | None = None  # in tasks an hour, against the user's own flags without speculation, at their best
-    gains: list[Gain] = []  # for each flag that the search set
-    gains_not_taken: list[Gain] = []  # of flags that may change the answers, unless --allow-lossy
+    best_flags: list[str] = []  # the same, with those that are only worth measuring
+    change: float | None = None  # against the user's own flags at their best load
+    start: Gain | None = None  # those flags, where the gains begin
+    gains: list[Gain] = []  # each on top of those before
+    worth_measuring: list[Gain] = []  # from there on to `best_flags`
+    gains_not_taken: list[Gain] = []  # each on top of the advised line, largest first
+    no_gains: list[Gain] = []  # the other large levers
     chosen_flags: dict[str, str] = {}  # those that the user left unsaid
+    by_agents: list[LoadPoint] = []
     scenario: str | None = None
+    check_minutes: float | None = None
+    kv_sweep: KvSweep | None = None
     mtp_map: MtpMap | None = None
 
 
@@ -181,10 +228,11 @@ class Plan(Result, kw_only=True):
     rate: float | None
     replicas: int = 1  # that each row has
     routing: str = "sticky"
+    searched: bool = False
     goals: Goals
     advice: list[Advice]  # for each card on which something fits
     rows: list[Row]
-    warnings: list[str]
+    warnings: list[Caveat]
 
     @property
     def cards(self) -> list[str]:
@@ -195,9 +243,9 @@ class Plan(Result, kw_only=True):
         wanted = (choice.card, speculation or choice.speculation, choice.kv_cache_dtype, choice.tensor_parallel_size)
         return [r for r in self.rows if (r.card, r.speculation, r.kv_cache_dtype, r.tensor_parallel_size) == wanted]
 
-    def summary_of(self, choice: Choice) -> Summary | None:
-        own = choice.summary if isinstance(choice, Advice) else None
-        return own or next((row.summary for row in self.rows_of(choice) if row.agents == choice.agents), None)
+    def summary_of(self, advice: Advice) -> Summary | None:
+        rows = (row for row in self.rows_of(advice) if row.agents == advice.agents)
+        return advice.summary or next((row.summary for row in rows), None)
 
     def as_json(self) -> dict[str, Any]:
         content = super().as_json()

@@ -1,211 +1,238 @@
-"""The search for the best flags: climb from the best rows, then drop each flag that fresh tasks do not confirm."""
+"""From the user's flags to the best line, and back to those of its flags whose gain exceeds the simulator's error."""
 
-import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
-from math import exp, log
-from statistics import fmean, stdev
+from functools import reduce
+from math import inf
 from typing import NamedTuple
 
-from loadgen.planning.advice import Decision, best_count
-from loadgen.planning.knobs import SPECULATION, UNSET, Knob, Line, open_knobs, typed
-from loadgen.planning.lab import Inquiry, Lab
-from loadgen.planning.points import Point
-from loadgen.planning.reasons import why_rates_differ
-from loadgen.planning.results import Gain
-from loadgen.planning.setting import NO_SPECULATION, Setting
-from loadgen.planning.sweep import Sweep
-from loadgen.planning.trials import Trial
-from loadgen.sim.timing.error_bars import host_width
+from loadgen.planning.candidate import NO_SPECULATION, SPECULATION, Candidate
+from loadgen.planning.capacity import Capacities, Trial, best_of
+from loadgen.planning.levers import GPUS, OFFLOAD, levers_at, moves_from, turned
+from loadgen.planning.question import Question
+from loadgen.planning.speculations import with_speculation
 
-LEAST_GAIN = 0.01  # a flag that gains less is not worth its place in the line
-SURE_GAIN = 0.03  # and one that gains more is, however unsteady the host
-MOST_ROUNDS = 5
-BEHIND_FOR_GOOD = 0.85  # a climb that is this far behind the best after its first round is given up
-CLIMBING_DRAW = 1
-CONFIRMING_DRAWS = (2, 3)  # of other tasks and other luck than the climb saw
-
-
-class Position(NamedTuple):
-    line: Line
-    agents: int
+LEAST_GAIN = 1.01  # a flag that gains less is not worth its place in a line
+FAR_BEHIND = 0.93  # in a short window. Such a move is not tried again, nor such a line at length
+HOPELESS = 0.8  # of a line that drafts, against the best without, after a round of its own
+PLAINLY_SMALL = 1.04  # a gain that no longer window will lift above the error
+MOST_ROUNDS = 4
+FINALISTS = 3
+MORE_SLACK = 0.7  # of the strain
 
 
 class Found(NamedTuple):
-    decision: Decision
-    gains: list[Gain]
-    gains_not_taken: list[Gain]
+    advised: Trial
+    best: Trial  # with the flags whose gain is within the error, too
+    speculations: dict[str, Trial]  # each, on the flags that are advised with it
 
 
 class Search:
-    def __init__(self, lab: Lab, sweep: Sweep, rows: Decision) -> None:
-        self._lab, self._sweep, self._rows = lab, sweep, rows
-        self._counts = [trial.agents for trial in rows.sweep]
-        if not sweep.agents:
-            self._counts.append(2 * self._counts[-1])
-        self._settings: dict[Line, Setting] = {}
-        self._point = partial(Point, deployment=sweep.deployment, thrashing=rows.advised.thrashes)
-        plainest = rows.speculations[0].setting
-        self._plain = plainest if plainest.speculation == NO_SPECULATION and not rows.advised.setting.fixed else None
+    """`start` is the user's own flags at their capacity."""
 
-    def run(self) -> Inquiry[Found]:
-        peaks = yield from self._climb(self._starts())
-        best, gains = yield from self._pruned(peaks[0])
-        setting, deployment = self._setting(best.line), self._sweep.deployment
-        counts = self._counts[: self._counts.index(best.agents) + 2]
-        yield [
-            Point(setting, agents, deployment) for agents in counts if self._sweep.agents or agents <= 2 * best.agents
-        ]
-        trials, rows = self._lab.trials(setting, deployment), self._rows
-        if not trials or _change(advised := best_count(trials), rows.advised) < -LEAST_GAIN:
-            best, gains, advised, trials = (
-                Position(Line(rows.advised.setting), rows.advised.agents),
-                [],
-                rows.advised,
-                list(rows.sweep),
-            )
-        others = (self._setting(peak.line) for peak in peaks)
-        runner_up = next(
-            (other for other in others if other.speculation != advised.setting.speculation), rows.runner_up
-        )
-        not_taken = yield from self._not_taken(Position(best.line, advised.agents))
-        plain = yield from self._without_drafts(Position(best.line, advised.agents), advised)
-        decision = replace(rows, advised=advised, sweep=trials, runner_up=runner_up, without_drafts=plain)
-        return Found(decision, gains, not_taken)
+    def __init__(self, question: Question, capacities: Capacities, start: Trial, card: str) -> None:
+        self._question, self._capacities, self._start, self._card = question, capacities, start, card
+        self._anchor = start  # from whose load the others are found
+        self.stage = f"Searching the flags on {card}"
+        self._measured: dict[Candidate, Trial | None] = {start.candidate: start}
 
-    def _without_drafts(self, at: Position, advised: Trial) -> Inquiry[Trial | None]:
-        """The better of the same line without them and the plainest row, where the advice is no row itself."""
-        if not at.line.turned or (other := self._without_each(at).get(SPECULATION)) is None:
+    def run(self) -> Found:
+        start, question = self._start, self._question
+        [first] = self.glances([start.candidate], start)
+        own = self._climb(self._widened(first))
+        drafting = [] if question.own_speculation_stays else self._climb_with_other_drafts(own[0])
+        self.stage = f"Measuring the best lines on {self._card}"
+        peaks = [self._winner(trials, own[0]) for trials in (own, drafting) if trials]
+        kept, *others = (self._pruned(peak) for peak in peaks)
+        lines = {
+            name: with_speculation((others[0] if others else kept).candidate, name)
+            for name in (*question.speculations, *(other.candidate.speculation for other in others))
+        }
+        lines[kept.candidate.speculation] = kept.candidate
+        speculations = self._by_speculation(lines, kept)
+        better = [each for each in speculations.values() if each.beats(kept) and not question.own_speculation_stays]
+        advised = max(better, key=_merit, default=kept)
+        if not advised.beats(start):
+            advised = start
+        self._anchor = advised
+        return Found(advised, max([advised, *peaks], key=_merit), speculations)
+
+    def capacities(self, candidates: Sequence[Candidate]) -> list[Trial | None]:
+        """By long windows. Each candidate has one answer, so that no two parts of a plan disagree."""
+        due = [each for each in dict.fromkeys(candidates) if each not in self._measured and not each.refusal]
+        found = self._capacities.each(self.stage, self._capacity, due)
+        self._measured |= dict(zip(due, found, strict=True))
+        return [self._measured.get(each) for each in candidates]
+
+    def glances(self, candidates: Iterable[Candidate], at: Trial, *, walks: bool = False) -> list[Trial]:
+        """By short windows: at the load of `at`, and at others only where the change may move the best load.
+
+        A line that is behind and misses the limits gets its own best load only with `walks`.
+        """
+        unique = dict.fromkeys(candidates)
+        trials = self._capacities.each(self.stage, lambda each: self._glance(each, at, walks), unique)
+        return [trial for trial in trials if trial]
+
+    def steps(self, first: Trial, last: Trial, counts: Callable[[Trial, Trial], bool]) -> list[Trial]:
+        """From one line to another, the largest change first. One whose gain does not count joins the next."""
+        path, goal = [first.candidate], last.candidate.changes
+        left = [name for name in {**path[0].changes, **goal} if goal.get(name) != path[0].changes.get(name)]
+        while left:
+            ahead = {path[-1].changed(name, goal.get(name)): name for name in left}
+            adding = [each for each, name in ahead.items() if name in goal] or list(ahead)
+            glances = self.glances(adding, last, walks=True) if len(adding) > 1 else []
+            path.append(max(glances, key=_merit).candidate if glances else adding[0])
+            left.remove(ahead[path[-1]])
+        reached = [first]
+        for trial in filter(None, self.capacities(path[1:-1])):
+            if counts(trial, reached[-1]):
+                reached.append(trial)
+        while len(reached) > 1 and not counts(last, reached[-1]):
+            reached.pop()
+        return [*reached, last] if len(path) > 1 else reached
+
+    def _capacity(self, candidate: Candidate) -> Trial | None:
+        return self._capacities.capacity(candidate, self._capacities.load_like(self._anchor, candidate))
+
+    def _glance(self, candidate: Candidate, at: Trial, walks: bool) -> Trial | None:
+        if candidate.refusal:
             return None
-        yield [point := replace(advised.point, setting=self._setting(other.line))]
-        trials = filter(None, (self._lab.trial(point), self._rows.speculations[0]))
-        return max(trials, key=lambda trial: trial.worth)
+        capacities, offloads = self._capacities, OFFLOAD in candidate.changes.keys() ^ at.candidate.changes.keys()
+        if (trial := capacities.trial(candidate, capacities.load_like(at, candidate))) is None:
+            return None
+        if at.counts_people:
+            return _promise(best_of(capacities.around(candidate, trial.load)) if offloads else trial)
+        if at.within and not trial.within:
+            moves = walks or trial.work / trial.cards > FAR_BEHIND * at.work / at.cards
+        else:
+            moves = (offloads and at.crowded) or (at.strain > 0.5 and trial.strain < MORE_SLACK * at.strain)
+        return best_of(capacities.around(candidate, trial.load)) if moves else trial
 
-    def _starts(self) -> list[Position]:
-        """The best row, the plainest, and the runner-up, since drafts may lose at first and win beside another flag."""
-        rows = self._rows
-        starts = [rows.advised]
-        if not rows.advised.setting.fixed:
-            starts += [each for each in rows.speculations if each.setting in (self._plain, rows.runner_up)]
-        return list(dict.fromkeys(Position(Line(trial.setting), trial.agents) for trial in starts))
+    def _widened(self, at: Trial) -> Trial:
+        """For a fleet, a server's GPUs double for as long as that saves cards by more than the error."""
+        levers = [lever for lever in levers_at(at, self._question) if lever.name == GPUS and lever.needs]
+        if not (self._question.is_of_a_fleet and levers and (self._question.cards_for(at) or inf) > at.cards):
+            return at
+        wider = self.glances([at.candidate.changed(GPUS, levers[0].values[0])], at, walks=True)
+        return (
+            self._widened(wider[0]) if wider and wider[0].beats(at) and self._needs_no_more_cards(wider[0], at) else at
+        )
 
-    def _climb(self, climbers: list[Position]) -> Inquiry[list[Position]]:
-        """Each climber's last position, the best first."""
-        peaks = []
-        for _ in range(MOST_ROUNDS):
-            around = {climber: self._moves(climber) for climber in climbers}
-            yield self._points([*around, *(move for moves in around.values() for move in moves)])
-            helpful = {
-                at: [move for move in moves if self._gain(move, at) > LEAST_GAIN] for at, moves in around.items()
-            }
-            combined = {at: _together(at, sorted(moves, key=self._worth)) for at, moves in helpful.items()}
-            yield self._points(list(combined.values()))
-            peaks += [at for at, moves in helpful.items() if not moves]
-            climbers = [max([*moves, combined[at]], key=self._worth) for at, moves in helpful.items() if moves]
-            best = max([*peaks, *climbers], key=self._worth)
-            self._report(best)
-            peaks += [at for at in climbers if self._gain(at, best) < BEHIND_FOR_GOOD - 1]
-            if not (climbers := [at for at in climbers if at not in peaks]):
+    def _climb(self, at: Trial, rival: Trial | None = None) -> list[Trial]:
+        """Every line that it met, the best first. Each round tries every move, and then the helpful ones together."""
+        met, spurned = {at.candidate: at}, set[tuple[str, str]]()
+        for _ in range(MOST_ROUNDS // (1 + at.counts_people)):
+            moves = [each for each in moves_from(at, self._question) if each != at.candidate and each not in met]
+            tried = self.glances((each for each in moves if not spurned & set(each.changes.items())), at)
+            tried = [trial for trial in tried if self._needs_no_more_cards(trial, at)]
+            for trial in (trial for trial in tried if _is_behind(trial, at, FAR_BEHIND)):
+                spurned |= set(trial.candidate.changes.items()) - set(at.candidate.changes.items())
+            helpful = sorted((trial for trial in tried if _merit(trial) > _merit(at)), key=_merit)
+            mixes = {_together(at.candidate, helpful[-count:]) for count in (2, 3, len(helpful)) if helpful[1:]}
+            tried += self.glances(sorted(mixes, key=lambda each: each.key), helpful[-1]) if mixes else []
+            met |= {trial.candidate: trial for trial in tried}
+            if not helpful:
                 break
-        return sorted([*peaks, *climbers], key=self._worth, reverse=True)
+            before, at = at, max(tried, key=_merit)
+            at = best_of(self._capacities.around(at.candidate, at.room * at.load))
+            met[at.candidate] = at = _promise(at) if at.counts_people else at
+            self.stage = f"Best so far on {self._card}: {at.rate:,.0f} tasks an hour"
+            if not _is_behind(before, at, 1 / LEAST_GAIN) or (rival and _is_behind(at, rival, HOPELESS)):
+                break
+        return sorted(met.values(), key=_merit, reverse=True)
 
-    def _moves(self, at: Position) -> list[Position]:
-        knobs = [knob for knob in self._knobs(at) if self._sweep.allow_lossy or not knob.may_change_answers]
-        lines = [
-            at.line.turn(knob.name, value) for knob in knobs for value in knob.neighbours(at.line.value(knob.name))
+    def _climb_with_other_drafts(self, own: Trial) -> list[Trial]:
+        """Drafts may lose by themselves and win beside other flags, so trained ones also start with all of those."""
+        names = [name for name in self._question.speculations if name != own.candidate.speculation]
+        starts = [line for name in names if not (line := with_speculation(own.candidate, name)).refusal]
+        helpers = [lever for lever in levers_at(own, self._question) if lever.suits_drafts]
+        for line in [line for line in starts if line.server.drafter.stack]:
+            for lever in helpers:
+                line = helped if not (helped := turned(line, lever.name, lever.values[0])).refusal else line
+            starts.append(line)
+        if own.counts_people:  # whose windows are dear
+            starts = list({line.speculation: line for line in starts}.values())
+        if not (tried := self.glances(starts, own)):
+            return []
+        trained = [trial for trial in tried if trial.candidate.server.drafter.stack]
+        best = max(tried, key=_merit)
+        start = max(trained, key=_merit, default=best)
+        if not trained and _is_behind(best, own, 1):
+            return []
+        return sorted([*tried, *self._climb(start, own)], key=_merit, reverse=True)
+
+    def _winner(self, trials: Sequence[Trial], rival: Trial) -> Trial:
+        """Luck decides among lines that are close, so the first few get a long window."""
+        first, *others = {trial.candidate: trial for trial in trials}.values()
+        close = [trial for trial in others if not any(_is_behind(trial, each, 0.97) for each in (first, rival))]
+        self._anchor = first
+        found = self.capacities(
+            [trial.candidate for trial in [first, *close][: 1 if first.counts_people else FINALISTS]]
+        )
+        return max(filter(None, found), key=_merit, default=self._start)
+
+    def _pruned(self, line: Trial) -> Trial:
+        """Takes out the weakest flag for as long as the line does not beat itself without it."""
+        self._anchor, candidate = line, line.candidate
+        own = self._start.candidate.changes
+        while levers := [
+            name for name, value in candidate.changes.items() if name != SPECULATION and value != own.get(name)
+        ]:
+            [at] = self.glances([candidate], line)
+            shorter = self.glances((candidate.changed(name, own.get(name)) for name in levers), at, walks=True)
+            if not shorter:
+                break
+            weakest = max(shorter, key=lambda trial: trial.worth)
+            if _is_behind(weakest, at, 1 / PLAINLY_SMALL):
+                whole, without = self.capacities([candidate, weakest.candidate])
+                if whole and (without is None or whole.beats(without)):
+                    break
+            candidate = weakest.candidate
+        return self.capacities([candidate])[0] or line
+
+    def _by_speculation(self, lines: dict[str, Candidate], kept: Trial) -> dict[str, Trial]:
+        """One that is far behind keeps its short window."""
+        unmeasured = [line for line in lines.values() if line not in self._measured]
+        [at] = self.glances([kept.candidate], kept)
+        found = {trial.candidate: trial for trial in self.glances(unmeasured, at, walks=True)}
+        close = [
+            line
+            for name, line in lines.items()
+            if line not in found or name == NO_SPECULATION or not _is_behind(found[line], at, 1)
         ]
-        place = self._counts.index(at.agents)
-        counts = [count for count in self._counts[max(0, place - 1) : place + 2] if count != at.agents]
-        return [*(Position(line, at.agents) for line in lines), *(Position(at.line, count) for count in counts)]
+        found |= {trial.candidate: trial for trial in self.capacities(close) if trial}
+        return {name: found[line] for name, line in lines.items() if line in found}
 
-    def _pruned(self, at: Position) -> Inquiry[tuple[Position, list[Gain]]]:
-        """Takes out the weakest flag for as long as one gains no more than the noise."""
-        while True:
-            shorter = self._without_each(at)
-            yield self._points([at, *shorter.values()] if shorter else [], CONFIRMING_DRAWS)
-            margins = {knob: self._beyond_noise(at, other) for knob, other in shorter.items()}
-            if not margins or margins[weakest := min(margins, key=margins.__getitem__)] > 0:
-                gains = (self._described(at, other, knob) for knob, other in shorter.items())
-                return at, sorted(gains, key=lambda gain: -(gain.change if gain.change is not None else 100))
-            at = shorter[weakest]
-
-    def _without_each(self, at: Position) -> dict[str, Position]:
-        line = at.line
-        shorter = {knob: line.turn(knob, UNSET) for knob, _ in line.turned if knob != SPECULATION}
-        if self._plain and line.base is not self._plain:
-            kept = tuple((knob, value) for knob, value in line.turned if not value.startswith("-sc"))
-            shorter[SPECULATION] = Line(self._plain, kept)
-        return {knob: Position(other, at.agents) for knob, other in shorter.items()}
-
-    def _not_taken(self, at: Position) -> Inquiry[list[Gain]]:
-        lossy = [knob for knob in self._knobs(at) if knob.may_change_answers and not self._sweep.allow_lossy]
-        tries = {knob.name: Position(at.line.turn(knob.name, knob.values[-1]), at.agents) for knob in lossy}
-        yield self._points([at, *tries.values()] if tries else [], CONFIRMING_DRAWS)
-        gains = [self._described(other, at, knob) for knob, other in tries.items() if self._beyond_noise(other, at) > 0]
-        return sorted(gains, key=lambda gain: -(gain.change or 0))
-
-    def _described(self, at: Position, other: Position, knob: str) -> Gain:
-        flags = typed(self._setting(at.line), knob, at.line.value(knob))
-        ours, theirs = (self._trial(each, CONFIRMING_DRAWS[0]) for each in (at, other))
-        if ours is None or theirs is None:
-            return Gain(flags=flags, change=None, why="the server does not start without it")
-        pairs = ([self._trial(each, draw) for each in (at, other)] for draw in CONFIRMING_DRAWS)
-        change = exp(fmean(log(new.per_gpu / old.per_gpu) for new, old in pairs if new and old)) - 1
-        why = "the limits are missed without it" if ours.standing > theirs.standing else None
-        return Gain(flags=flags, change=change, why=why or why_rates_differ(ours.pool, theirs.pool))
-
-    def _beyond_noise(self, at: Position, other: Position) -> float:
-        """How far the gain exceeds what luck or the host's varying speed could give, or what is worth a flag."""
-        gains = [min(self._gain(at, other, draw), 1) for draw in CONFIRMING_DRAWS]
-        trial = self._trial(at, CONFIRMING_DRAWS[0])
-        unsteadiness = host_width(trial.pool.step_time or {}) if trial else 0
-        return fmean(gains) - max(LEAST_GAIN, stdev(gains), min(unsteadiness, SURE_GAIN))
-
-    def _gain(self, at: Position, other: Position, draw: int = CLIMBING_DRAW) -> float:
-        ours, theirs = self._trial(at, draw), self._trial(other, draw)
-        return -1 if ours is None else 1 if theirs is None else _change(ours, theirs)
-
-    def _worth(self, at: Position) -> tuple[tuple[bool, ...], float]:
-        return trial.worth if (trial := self._trial(at, CLIMBING_DRAW)) else ((), 0)
-
-    def _report(self, best: Position) -> None:
-        if trial := self._trial(best, CLIMBING_DRAW):
-            setting = trial.setting
-            words = [
-                word for knob, value in best.line.turned if "-sc." not in value for word in typed(setting, knob, value)
-            ]
-            drafts = f"{setting.speculation} " * (setting.speculation != NO_SPECULATION)
-            line = f"{drafts}{shlex.join(words)}".strip() or "the default flags"
-            self._lab.stage = f"Best so far on {setting.site.name}: {trial.capacity:,.0f} tasks an hour with {line}"
-
-    def _knobs(self, at: Position) -> list[Knob]:
-        engines = self._sweep.replicas * at.line.base.server.engines
-        return open_knobs(at.line.base, -(-at.agents // engines), self._sweep)
-
-    def _setting(self, line: Line) -> Setting:
-        if line not in self._settings:
-            self._settings[line] = line.setting()
-        return self._settings[line]
-
-    def _points(self, positions: Sequence[Position], draws: Sequence[int] = (CLIMBING_DRAW,)) -> list[Point]:
-        return [self._point(self._setting(at.line), at.agents, draw=draw) for at in positions for draw in draws]
-
-    def _trial(self, at: Position, draw: int) -> Trial | None:
-        return self._lab.trial(*self._points([at], [draw]))
+    def _needs_no_more_cards(self, trial: Trial, at: Trial) -> bool:
+        """More work on each GPU is no gain for a demand that fewer GPUs meet."""
+        wider = trial.cards > at.cards and at.within
+        return not wider or (self._question.cards_for(trial) or 0) < (self._question.cards_for(at) or 1)
 
 
-def _change(trial: Trial, other: Trial) -> float:
-    """Meeting a need that the other misses outweighs any speed."""
-    (our_standing, ours), (their_standing, theirs) = trial.worth, other.worth
-    return ours / theirs - 1 if our_standing == their_standing else 1 if our_standing > their_standing else -1
+def _promise(trial: Trial) -> Trial:
+    """People are judged by how many a line would serve, which one window only suggests."""
+    if trial.load == 1 and not trial.within:
+        return trial
+    return replace(trial, room=1 / trial.pressure, strain=min(1, trial.strain), overflows=False)
 
 
-def _together(at: Position, moves: Sequence[Position]) -> Position:
-    """All the moves at once. Where two turn one knob, the later wins."""
-    line, agents = at
-    for move in moves:
-        for knob in {knob for knob, _ in set(move.line.turned) ^ set(at.line.turned)}:
-            line = line.turn(knob, move.line.value(knob))
-        agents = agents if move.agents == at.agents else move.agents
-    return Position(line, agents)
+def _merit(trial: Trial) -> tuple[bool, float]:
+    """A p95 has more luck in it than a rate."""
+    within, work = trial.worth
+    return within, work / (PLAINLY_SMALL if trial.counts_people else LEAST_GAIN) ** len(trial.candidate.changes)
+
+
+def _is_behind(trial: Trial, other: Trial, share: float) -> bool:
+    within, work = other.worth
+    return trial.worth < (within, share * work)
+
+
+def _together(candidate: Candidate, moves: Sequence[Trial]) -> Candidate:
+    """Where two moves turn one lever, the later wins."""
+    differences = [
+        (name, move.candidate.changes.get(name))
+        for move in moves
+        for name in {**candidate.changes, **move.candidate.changes}
+        if move.candidate.changes.get(name) != candidate.changes.get(name)
+    ]
+    return reduce(lambda line, pair: line.changed(*pair), differences, candidate)

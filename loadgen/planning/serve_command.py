@@ -9,6 +9,7 @@ from pathlib import Path
 from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.tool_parsers import tool_parser
+from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.sizing.presets import MODELS
 from loadgen.sim.sizing.server import Server
 
@@ -62,15 +63,18 @@ def agent_flags(server: Server) -> Flags:
     return replace(server.flags, values={**server.flags.values, **unsaid})
 
 
-def command_warnings(server: Server) -> Iterator[str]:
+def command_warnings(server: Server) -> Iterator[Caveat]:
     flags = agent_flags(server)
     if flags.text("tool-call-parser") == UNKNOWN_PARSER:
-        yield (
-            f"The tool-call parser of {server.model.name} is not known, so the command says {UNKNOWN_PARSER}. "
-            "Its model card names one: give --tool-call-parser among the vLLM flags."
+        yield Caveat(
+            Kind.MAY_NOT_START,
+            f"The tool-call parser of {server.model.name} is not known, so the command says {UNKNOWN_PARSER}.",
+            "Its model card names one: give --tool-call-parser among the vLLM flags.",
         )
     if mask_arguments(flags.arguments()) != flags.arguments() or flags.secret_environment:
-        yield "The command and the scenario leave out your keys. Put them back before you use either."
+        yield Caveat(
+            Kind.LEFT_OUT, "The command and the scenario leave out your keys.", "Put them back before you use either."
+        )
 
 
 def _first_match(parsers: dict[str, str], identity: str) -> str | None:

@@ -204,6 +204,7 @@ class LineChart(Chart):
     y_text: Callable[[float], str] = whole
     limit: float | None = None  # a dashed line
     evenly: bool = False  # spaces the values of x evenly, as suits 1, 2, 4, 8
+    x_text: Callable[[float], str] = whole
 
 
 class Panel(NamedTuple):

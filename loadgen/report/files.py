@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from loadgen.analysis.run.summary import Summary
-from loadgen.core.errors import InputError
 from loadgen.planning.results import Plan
 from loadgen.report.document import Document
+from loadgen.report.plan.document import plan_document
 from loadgen.report.plan.tables import plan_csv
 from loadgen.report.run.document import run_document
 from loadgen.report.saving import destinations, save, save_text
@@ -17,7 +17,9 @@ from loadgen.study.results import Study
 PAGE = "report.html"
 
 
-def document_of(result: Summary | Study) -> Document:
+def document_of(result: Summary | Study | Plan) -> Document:
+    if isinstance(result, Plan):
+        return plan_document(result)
     return study_document(result) if isinstance(result, Study) else run_document(result)
 
 
@@ -28,14 +30,7 @@ def csv_of(result: Summary | Study | Plan) -> str:
 
 
 def export(result: Summary | Study | Plan, paths: Mapping[str, Path]) -> None:
-    if not isinstance(result, Plan):
-        save(document_of(result), paths)
-    elif "markdown" in paths:
-        raise InputError("A plan has a page and a CSV, but no Markdown. Leave out --markdown.")
-    elif "html" in paths:
-        from loadgen.report.plan.page import plan_page
-
-        save_text(plan_page(result), paths["html"])
+    save(document_of(result), paths)
     if path := paths.get("csv"):
         save_text(csv_of(result), path)
 
@@ -43,8 +38,6 @@ def export(result: Summary | Study | Plan, paths: Mapping[str, Path]) -> None:
 def write_usual_reports(result: Study | Plan) -> Path:
     """Into the result's own folder. Returns the page."""
     names = {"csv": "report.csv", "markdown": "report.md", "html": PAGE}
-    if isinstance(result, Plan):
-        del names["markdown"]
     export(result, {kind: Path(result.folder, name) for kind, name in names.items()})
     return Path(result.folder, PAGE)
 

@@ -65,6 +65,15 @@ class ProgressDisplay(Observer):
             self._logged_at = now
             self.note(self._status())
 
+    def advance(self, stage: str, done: int, total: int) -> None:
+        """For work that comes in stages, each of so many parts."""
+        status = printable(f"{stage}: {done:,} of {total:,}")
+        if not self._bar.disable:
+            self._bar.update(self._line, completed=min(0.999, done / total), description=status)
+        elif monotonic() - self._logged_at > LOG_INTERVAL_S:
+            self._logged_at = monotonic()
+            self.note(status)
+
     def warn(self, text: str) -> None:
         """Only on a terminal: a log would hold the same warning twice."""
         if not self._bar.disable:

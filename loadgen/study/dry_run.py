@@ -13,6 +13,7 @@ from loadgen.core.result import Result
 from loadgen.core.secrets import mask_text
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.warnings import Caveat, Kind
+from loadgen.live.launcher import START_AND_STOP_S
 from loadgen.study.arm import Arm
 from loadgen.study.controls import BLOCKS_FLAG, SEQUENCES_FLAG
 from loadgen.study.findings import Findings
@@ -24,8 +25,6 @@ from loadgen.study.scenario.scenario import Overrides, Scenario, load_scenario
 from loadgen.study.simulated_bench import SimulatedBench
 from loadgen.study.study import Rounds
 from loadgen.workload.sources import make_workload
-
-START_AND_STOP_S = 180.0  # assumed: a cold start of a 27B model, whose weights are on the disk
 
 _SIZING = (BLOCKS_FLAG, SEQUENCES_FLAG, "max-model-len")
 

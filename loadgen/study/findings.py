@@ -28,6 +28,7 @@ from loadgen.study.break_even import add_break_even
 from loadgen.study.controls import Controls
 from loadgen.study.folder import AGENTS, LOSSLESS, LOSSLESS_FLOOR, LaunchRecord, launch_folder, plain_folder
 from loadgen.study.judging import judge
+from loadgen.study.prediction import check_prediction
 from loadgen.study.ranking import ranked
 from loadgen.study.results import ArmReport, Study
 from loadgen.study.scenario.arms import distinct_flags, other_choices
@@ -91,6 +92,8 @@ class Findings:
             lossless=lossless,
         )
         study = ranked(study)
+        if scenario.keys.prediction and status == "finished":
+            study.plan_check = check_prediction(study, scenario.keys.prediction, runs)
         study.warnings = list(
             study_warnings(
                 study, [*scenario.warnings, *self.controls.warnings, *self._other_releases(details)], self.records

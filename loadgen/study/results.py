@@ -61,6 +61,20 @@ class Recommendation(Struct, kw_only=True):
     ties: list[str]  # the arms that the noise does not tell from it
 
 
+class PlanCheck(Struct, kw_only=True):
+    """A plan's prediction beside the result. `None` is what the runs could not tell."""
+
+    arm: str
+    held: bool | None
+    predicted_change: float | None  # against its baseline; None where the plan changed nothing
+    change: float | None
+    gain_held: bool | None
+    predicted_per_hour: float
+    tasks_per_hour: float | None
+    rate_held: bool | None
+    missed_limits: dict[str, float]  # the p95 of each, by a summary's key
+
+
 class Study(Result, kw_only=True):
     format: int = FORMAT
     name: str
@@ -75,6 +89,7 @@ class Study(Result, kw_only=True):
     lossless: dict[str, LosslessComparison] = {}  # by candidate
     ranking: list[Rank] = []  # fastest first, and then those that cannot be judged
     recommendation: Recommendation | None = None
+    plan_check: PlanCheck | None = None
     requirements: list[Requirement] = []
     warnings: list[Caveat] = []
 

@@ -3,9 +3,26 @@ from itertools import count
 
 import pytest
 
+from loadgen.planning import capacity, check
+from loadgen.planning.options import Sweep
 from loadgen.planning.plan import plan
-from loadgen.planning.sweep import Sweep
+from loadgen.report.plan.document import plan_document
+from loadgen.report.saving import as_markdown
 from loadgen.workload.load import Load
+
+
+def said(result):
+    """All that its Markdown says."""
+    return " ".join(as_markdown(plan_document(result)).replace("\\", "").split())
+
+
+@pytest.fixture(scope="package", autouse=True)
+def short_windows():
+    """The tasks here are short and alike, so fewer steps show their rates."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(capacity, "WINDOW_STEPS", {"quick": (60, 4), "sure": (120, 6)})
+        patch.setattr(check, "ENOUGH_STEPS", 100)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,8 @@ import pytest
 
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError, Interrupted
-from loadgen.planning.goals import Goals
+from loadgen.planning.capacity import Capacities
+from loadgen.planning.options import Goals
 from loadgen.planning.results import read_plan
 from loadgen.report.files import write_usual_reports
 from tests.local_ray import local_ray
@@ -22,7 +23,19 @@ PLAN = ["plan", "--model", "qwen3.5-27b-int4", "--card", "rtx-4090"]
 
 def test_json_csv_and_page(command, write_trace):
     ended = command(
-        *PLAN, "--card", "l4", "--trace", write_trace(), "--agents", "2,1", "--no-map", "--out", "p", "--json"
+        *PLAN,
+        "--card",
+        "l4",
+        "--trace",
+        write_trace(),
+        "--agents",
+        "2,1",
+        "--limit",
+        8,
+        "--no-map",
+        "--out",
+        "p",
+        "--json",
     )
     assert ended.status == 0
     assert ended.json == json.loads(Path("p/plan.json").read_text())
@@ -43,13 +56,23 @@ def test_text_answers_every_question(command, write_trace):
     ended = command(
         *PLAN, "--trace", write_trace(), "--agents", "1,2", "--speculation", "none,MTP-1", "--no-search", *goals
     )
-    topics = {line[:16].strip() for line in ended.out.splitlines()}
-    assert topics >= {"What fits", "Agents", "Speculation", "Cards", "Cost", "Accuracy", "Serve", "Check"}
+    assert "4,000 tasks an hour need" in ended.out.splitlines()[0]
+    topics = ("The line to serve", "More and fewer agents", "Speculation", "Cost", "Accuracy", "Check it on the card")
+    assert [topic for topic in topics if topic not in ended.out] == []
     assert "simulated, without a profile" in " ".join(ended.out.split())
 
 
 @pytest.mark.parametrize(
-    "bad", [("--agents", "1-4"), ("--card-price", "$2"), ("--headroom", "20"), ("--demand", "nan"), ("--workers", "0")]
+    "bad",
+    [
+        ("--agents", "1-4"),
+        ("--card-price", "$2"),
+        ("--headroom", "20"),
+        ("--demand", "nan"),
+        ("--workers", "0"),
+        ("--api-price", "3,15"),
+        ("--busy-hours", "800"),
+    ],
 )
 def test_bad_values(command, write_trace, bad):
     ended = command(*PLAN, "--trace", write_trace(), *bad)
@@ -64,10 +87,12 @@ def test_the_page(small_plan, open_page, tmp_path):  # noqa: F811
     result = small_plan(cards=[card, "l4"], sweep={"map": True}, goals=Goals(demand=5000))
     page = open_page(write_usual_reports(result))
     assert name in page.locator("h1").inner_text()
-    strips = result.advice[0].mtp_map.strips
-    squares = page.locator(".map").first.locator("td[title]")
-    assert squares.count() == sum(len(strip.cells) for strip in strips)
-    assert page.locator("pre").first.inner_text() == result.advice[0].command
+    mtp_map = result.advice[0].mtp_map
+    squares = page.locator("table.heat").first.locator("td[title]")
+    assert squares.count() == len(mtp_map.strips) * len(mtp_map.sizes)
+    assert page.locator("pre").first.inner_text().strip() == result.advice[0].command
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def interrupt(stage, done, total):
@@ -75,16 +100,21 @@ def interrupt(stage, done, total):
         raise KeyboardInterrupt
 
 
-def test_an_interrupted_plan_keeps_its_rows_and_goes_on_from_them(small_plan):
+def test_an_interrupted_plan_keeps_its_rows_and_goes_on_from_them(small_plan, monkeypatch):
     with pytest.raises(Interrupted) as interruption:
         small_plan(progress=interrupt)
     saved = read_plan(folder := interruption.value.folder)
     assert (saved.status, len(saved.rows), saved.advice) == ("interrupted", 3, [])
     assert "interrupted after 3 rows" in write_usual_reports(saved).read_text()
 
-    totals = set()
-    resumed = small_plan(out=folder, progress=lambda stage, done, total: totals.add(total))
-    assert (totals, resumed.rows) == ({1}, small_plan().rows)
+    whole, simulated, simulate = small_plan(), [], Capacities.run
+    monkeypatch.setattr(Capacities, "run", lambda *arguments: simulated.append(arguments[1:3]) or simulate(*arguments))
+    assert small_plan(out=folder).rows == whole.rows
+    assert not {(row.speculation, row.agents) for row in saved.rows} & {
+        (candidate.speculation, load)
+        for candidate, load in simulated
+        if candidate.setup.extra_bytes is None and not candidate.acceptance
+    }
     with pytest.raises(InputError, match="already exists"):
         small_plan(out=folder)
 
@@ -113,7 +143,7 @@ def is_running(process):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_no_process_is_left_behind(write_trace, tmp_path, ending, status):
-    arguments = [*PLAN, "--trace", write_trace(), "--limit", "3000", "--workers", "2", "--out", tmp_path / "plan"]
+    arguments = [*PLAN, "--trace", write_trace(), "--agents", "900,1000", "--workers", "2", "--out", tmp_path / "plan"]
     with subprocess.Popen(
         [sys.executable, "-m", "loadgen", *arguments], stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as process:

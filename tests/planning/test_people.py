@@ -5,12 +5,12 @@ from math import ceil
 import pytest
 
 from loadgen.core.errors import InputError
-from loadgen.planning.goals import Goals
+from loadgen.planning.options import Goals
 from loadgen.planning.results import read_plan
 from loadgen.report.files import write_usual_reports
-from loadgen.report.plan import text as plan_text
+from loadgen.report.plan.decision import headline
 from loadgen.workload.load import Load
-from loadgen.workload.long_shapes import LongShapeWorkload, continued
+from loadgen.workload.sources import sessions_of
 from tests.report.browser import chromium, open_page  # noqa: F401
 
 ONE_SETTING = {"agents": [], "speculation": ["none"], "tensor_parallel": [1]}
@@ -35,19 +35,19 @@ def thirty(size):
 def test_the_count_is_the_fewest_whose_fleet_meets_the_limit(thirty):
     (advice,) = thirty.advice
     count, fleet = advice.replicas_needed, advice.people.fleet
-    assert (fleet.replicas, fleet.agents, advice.agents) == (count, 30, ceil(30 / count))
+    assert (fleet.replicas, fleet.agents, advice.people_per_replica) == (count, 30, ceil(30 / count))
     assert 1 < advice.replicas_range[0] <= count <= advice.replicas_range[1]
-    assert fleet.ttft_s.p95 <= 1.5 < max(row.summary.ttft_s.p95 for row in thirty.rows)
-    assert fleet.steady_tasks_per_hour == pytest.approx(3600 * 30 / (2 + fleet.task_s.p50), rel=0.15)  # Little's law
+    assert fleet.ttft_s.p95 <= 1.5 and max(row.agents for row in thirty.rows) > advice.agents
+    assert fleet.tasks_per_hour == pytest.approx(3600 * 30 / (2 + 3 * fleet.step_s.p50), rel=0.15)  # Little's law
     assert advice.cost_per_month == 730 * 2 * count
-    assert plan_text.headline(thirty).startswith(f"{count} replicas of 1 × l4 ({count} cards), about ")
+    assert f"30 people need {count} cards, at about " in headline(thirty)
     assert read_plan(thirty.folder).as_json() == thirty.as_json()
 
 
 def test_the_page_leads_with_the_count_and_charts_the_limit(thirty, open_page):  # noqa: F811
     page = open_page(write_usual_reports(thirty))
-    assert page.locator("h1").inner_text() == plan_text.headline(thirty)
-    assert "limit of 1.50 s" in page.locator("figure", has_text="first token at p95").inner_text()
+    assert page.locator("h1").inner_text() == headline(thirty)
+    assert page.locator("figure", has_text="The first token, at p95").count() == 1
 
 
 def test_longer_pauses_need_fewer_replicas(size, thirty):
@@ -74,18 +74,20 @@ def test_idle_contexts_age_out_of_a_small_cache(size):
         assert result.goals.think_time == pytest.approx(19, abs=3)  # the median of the workload's pauses over 10 s
         return result.advice[0].people.reuse_after_pause
 
-    assert kept(1100) < 0.8 < 0.95 < kept(9000)
+    assert kept(900) < 0.8 < 0.95 < kept(9000)
 
 
 def test_a_limit_that_one_person_misses_gives_no_count(size):
     result = size(4, max_ttft=0.002)
-    assert (result.advice, plan_text.headline(result)[:21]) == ([], "No number of replicas")
+    assert (result.advice, headline(result)[:21]) == ([], "No number of replicas")
 
 
-def test_gpus_double_only_while_that_saves_cards(size):
+def test_where_one_server_takes_everyone_more_gpus_are_only_priced(size):
     result = size(6, sweep={"tensor_parallel": [], "search": True})
-    assert {row.tensor_parallel_size for row in result.rows} == {1, 2}
-    assert (result.advice[0].cards_needed, result.goals.max_ttft) == ((1, 1), 3)
+    (advice,) = result.advice
+    assert (advice.cards_needed, advice.tensor_parallel_size, result.goals.max_ttft) == ((1, 1), 1, 3)
+    priced = {gain.flags[0] for gain in (*advice.gains_not_taken, *advice.no_gains) if gain.flags}
+    assert priced >= {"--kv-offloading-size", "--kv-cache-dtype", "--tensor-parallel-size", "--data-parallel-size"}
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,6 @@ def test_gpus_double_only_while_that_saves_cards(size):
         ({"users": 10**6}, "5,000"),
         ({"demand": 5}, "Give one of them"),
         ({"sweep": {"agents": [4]}}, "Leave out --agents"),
-        ({"load": {"limit": 10}}, "90 tasks"),
     ],
 )
 def test_a_question_that_cannot_be_answered_is_refused(size, arguments, message):
@@ -106,12 +107,17 @@ def test_a_question_that_cannot_be_answered_is_refused(size, arguments, message)
 
 @pytest.mark.parametrize("context", [8192, 16_384, 200_000])
 def test_coding_tasks_grow_up_to_the_context_and_a_follow_up_stays_within_it(context):
-    tasks = list(map(LongShapeWorkload(Load(tasks="coding", context=context)).shape, range(40)))
-    follow_ups = list(filter(None, map(continued, tasks, tasks[1:], [context] * 40)))
-    for some in (tasks, follow_ups):
-        assert (
-            0.8 * context < max(task.steps[-1].prompt_tokens + task.steps[-1].output.tokens for task in some) <= context
-        )
+    sessions = sessions_of(Load(tasks="coding", context=context, limit=40), people=True, think_s=1)
+    plays = sessions.plays(0, context, 0)
+    follow_ups = [plays.shape(number + 1) for number in range(40) if plays.is_followed(number)]
+    for some in (sessions.shapes, follow_ups):
+        assert 0.8 * context < max(task.longest_context for task in some) <= context
+
+
+def test_a_balancer_that_loses_is_priced_with_its_reason(size):
+    (advice,) = size(sweep={"search": True, "routing": "in-turn"}, max_ttft=1.5, flags="--max-num-seqs 32").advice
+    (sticky,) = [gain for gain in (*advice.gains_not_taken, *advice.no_gains) if "--routing sticky" in str(gain.needs)]
+    assert sticky.change > 0 and "otherwise go to another replica" in sticky.why
 
 
 def test_a_plan_on_replicas_counts_each_of_them(small_plan):

@@ -1,6 +1,7 @@
 """The search for the best flags."""
 
 import shlex
+from math import prod
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,14 @@ from msgspec.structs import replace
 import loadgen
 from loadgen.analysis.run.summary import Percentiles
 from loadgen.core.vllm.flags import Flags
-from loadgen.planning.goals import Goals
+from loadgen.core.vllm.releases.release import NEWEST
+from loadgen.planning.options import Goals
 from loadgen.planning.reasons import why_rates_differ
-from loadgen.report.plan.answers import answers
-from loadgen.report.plan.page import plan_page
+from loadgen.report.plan.decision import headline
 from loadgen.report.plan.tables import grid
 from tests.places import RECORDINGS
+from tests.workload.traces.samples import write
+from tests.workload.traces.test_misses import clock, log
 
 SEARCH = {"agents": [2], "speculation": [], "search": True}
 
@@ -45,26 +48,34 @@ def test_it_finds_flags_that_win_only_together(hybrid):
     assert advice.flags == shlex.split(advice.command)[3:]
 
 
-def test_the_line_and_each_gain_hold_when_simulated_by_hand(hybrid, trace, tmp_path):
-    def rate(flags, name):
-        load = loadgen.Load(trace=trace, agents=2)
-        return loadgen.simulate(
-            hybrid.model, load, card="rtx-5090", vllm_flags=flags, vllm_version=hybrid.vllm_version, out=tmp_path / name
-        ).steady_tasks_per_hour
-
+def test_the_gains_are_steps_that_multiply_to_the_change_and_hold_when_simulated_by_hand(hybrid, trace, tmp_path):
     (advice,) = hybrid.advice
-    assert rate(advice.flags, "whole") == advice.capacity_per_hour
-    for gain in advice.gains:
-        without = Flags.parse(advice.flags).without(gain.flags[0][2:]).arguments()
-        assert advice.capacity_per_hour / rate(without, gain.flags[0]) - 1 == pytest.approx(gain.change, abs=0.05)
-    assert "--prefix-match-unit 16, since each step recomputes" in answers(hybrid, "rtx-5090")["Flags"]
+    assert prod(1 + gain.change for gain in advice.gains) == pytest.approx(1 + advice.change)
+    added = [word[2:] for gain in advice.gains for word in gain.flags if word.startswith("--")]
+    flags, rate = Flags.parse(advice.flags).without(*added), advice.start.capacity_per_hour
+    for place, gain in enumerate(advice.gains):
+        flags, rate = flags.override(gain.flags), rate * (1 + gain.change)
+        load = loadgen.Load(trace=trace, trace_format="sessions", agents=gain.agents, duration=200)
+        server = {"card": "rtx-5090", "vllm_flags": flags.arguments(), "vllm_version": "0.32"}
+        by_hand = loadgen.simulate(hybrid.model, load, **server, out=tmp_path / str(place))
+        assert by_hand.tasks_per_hour == pytest.approx(rate, rel=0.05)
 
 
-@pytest.mark.parametrize(("change", "doubted"), [(0.04, True), (0.4, False), (None, False)])
-def test_a_gain_within_the_simulators_error_is_called_so(hybrid, change, doubted):
+def test_one_rule_decides_the_line_the_table_and_the_check(hybrid):
     (advice,) = hybrid.advice
-    plan = replace(hybrid, advice=[replace(advice, gains=[replace(advice.gains[0], change=change)])])
-    assert ("% is within the simulator's error" in answers(plan, "rtx-5090")["Flags"]) == doubted
+    assert all(gain.verdict == "faster" and gain.change > advice.calibration.ratio_error for gain in advice.gains)
+    assert all(gain.verdict == "inconclusive" for gain in advice.worth_measuring)
+    assert {rival.speculation: rival.verdict for rival in advice.speculations}[advice.speculation] == "faster"
+    arms = yaml.safe_load(Path(advice.scenario).read_text())["arms"]
+    lines = [shlex.split(" ".join(arm["flags"])) for arm in arms.values()]
+    assert (lines[1], lines[-1]) == (advice.flags, advice.best_flags)
+
+
+def test_a_gain_within_the_error_is_only_worth_measuring(search):
+    result = search(sweep={"speculation": ["none"]}, flags="--prefix-match-unit 784", cards=["l40s"])
+    (advice,) = result.advice
+    assert advice.gains == [] and headline(result).startswith("Keep your flags")
+    assert (advice.best_flags != advice.flags) == bool(advice.worth_measuring)
 
 
 @pytest.mark.parametrize(
@@ -75,21 +86,6 @@ def test_a_gain_is_put_down_to_the_latency_that_saves_the_most_time(hybrid, ttft
     slow = replace(hybrid.rows[0].summary, ttft_s=Percentiles(2, 2, 2), tpot_s=Percentiles(0.01, 0.01, 0.01))
     quick = replace(slow, ttft_s=Percentiles(ttft_s, 2, 2), tpot_s=Percentiles(0.008, 0.01, 0.01))  # 0.16 s a reply
     assert why_rates_differ(quick, slow).startswith(reason)
-
-
-def test_speculation_that_ties_is_not_called_faster(search):
-    plan = search(sweep={"search": False, "agents": [1, 2], "speculation": ["none", "mtp-1"]})
-    (advice,), tie = plan.advice, {"change": 0.002, "verdict": "inconclusive"}
-    advice = replace(advice, speculation="none", speculations=[replace(advice.speculations[0], **tie)])
-    plan = replace(plan, advice=[advice], rows=[replace(row, **tie) for row in plan.rows])
-    said = answers(plan, "rtx-5090")["Speculation"]
-    assert said.startswith("Do not turn on MTP 1")
-    assert "about as many tasks an hour." in said and "It is faster at no agent count." in said
-
-
-def test_rows_are_the_same_with_and_without_the_search(hybrid, search):
-    named = ["none", "mtp-1", "mtp-3", "ngram-3"]
-    assert search(sweep={"search": False, "speculation": named}).rows == hybrid.rows
 
 
 def test_without_the_search_only_what_is_named_is_simulated(search):
@@ -124,10 +120,11 @@ def test_what_may_change_the_answers_is_taken_only_when_allowed(search):
         return search("qwen3-8b", flags="--kv-cache-memory-bytes 700M", sweep=sweep).advice[0]
 
     careful, allowed, offloading = tight(), tight(allow_lossy=True), tight(host_memory=8)
-    (offered,) = careful.gains_not_taken
-    assert (offered.flags, "fp8" in careful.flags, "fp8" in allowed.flags) == (["--kv-cache-dtype", "fp8"], False, True)
-    assert "the KV cache holds" in offered.why
-    assert ("--kv-offloading-size" in offloading.flags, "--kv-offloading-size" in careful.flags) == (True, False)
+    offered = {gain.flags[0]: gain for gain in (*careful.gains_not_taken, *careful.no_gains) if gain.flags}
+    assert ("fp8" in careful.flags, "fp8" in allowed.flags) == (False, True)
+    assert "the KV cache holds" in offered["--kv-cache-dtype"].why
+    assert offered["--kv-offloading-size"].needs.startswith("with 64 GiB of host memory")
+    assert ["--kv-offloading-size" in each.best_flags for each in (offloading, careful)] == [True, False]
 
 
 def test_gpus_double_until_the_model_fits(search):
@@ -135,35 +132,30 @@ def test_gpus_double_until_the_model_fits(search):
     assert (advice.tensor_parallel_size, advice.cards_needed) == (2, (2, 2))
 
 
-def test_the_check_runs_the_defaults_the_advice_and_the_runner_up(hybrid):
-    arms = yaml.safe_load(Path(hybrid.advice[0].scenario).read_text())["arms"]
-    assert list(arms) == ["defaults", "advised", "runner-up"]
-    assert shlex.split(" ".join(arms["advised"]["flags"])) == hybrid.advice[0].flags
-
-
-def test_a_check_with_more_agents_still_sets_the_advice_against_the_defaults(small_plan, trace, tmp_path):
-    sweep = {"agents": [1, 8], "speculation": ["none", "mtp-3"], "acceptance": (1, 1, 1)}
-    (advice,) = small_plan(load={"trace": trace}, sweep=sweep, cards=["rtx-5090"], goals=Goals(max_ttft=1)).advice
-    study = loadgen.run_study(advice.scenario, simulate=True, out=tmp_path)
-    baselines = {name: study.details[name].baseline for name in study.comparisons}
-    assert baselines == {"advised": "defaults", "8-agents": "advised"}
-
-
 def test_a_thrashing_server_is_told_to_run_fewer_requests_than_it_has_agents(small_plan):
     sweep = SEARCH | {"agents": [4], "speculation": ["none"]}
     flags = "--max-model-len 8192 --max-num-batched-tokens 2048"
     result = small_plan(load={"tasks": "default", "limit": 32}, sweep=sweep, flags=flags)
-    assert int(Flags.parse(result.advice[0].flags).text("max-num-seqs")) < 4
+    assert int(Flags.parse(result.advice[0].best_flags).text("max-num-seqs")) < 4
 
 
 def test_each_rate_stands_under_its_own_agent_count_where_a_setting_lacks_one(search):
     whole = search(sweep={"agents": [1, 2], "speculation": ["none", "mtp-1"], "search": False})
-    result = replace(whole, rows=whole.rows[1:])
-    (header, (plain, drafting)), _ = grid(result, "rtx-5090")
-    assert [count.strip() for count in header[2:]] == ["1", "2"]
-    (_, (whole_plain, whole_drafting)), _ = grid(whole, "rtx-5090")
-    assert (plain[2:], drafting) == (["", whole_plain[3]], whole_drafting)
-    assert "<svg" in plan_page(result)
+    table, (whole_plain, whole_drafting) = (
+        grid(replace(whole, rows=whole.rows[1:]), "rtx-5090"),
+        grid(whole, "rtx-5090").rows,
+    )
+    assert table.header[2:] == ["1", "2"]
+    assert (table.rows[0][2:], table.rows[1]) == (["", whole_plain[3]], whole_drafting)
+
+
+def test_a_newer_release_and_the_logs_own_misses_are_priced(small_plan, tmp_path):
+    trace = write(tmp_path, log(clock, size=400), "faulty.jsonl")
+    sweep = SEARCH | {"speculation": ["none"]}
+    (advice,) = small_plan("qwen3-8b", load={"trace": trace}, sweep=sweep).advice
+    priced = {gain.needs: gain for gain in (*advice.gains_not_taken, *advice.no_gains)}
+    assert f"on {NEWEST}" in priced
+    assert [gain.change > 0.03 for needs, gain in priced.items() if "stops breaking the cache" in str(needs)] == [True]
 
 
 def test_on_flashattention_2_it_cures_drafts_at_long_contexts_by_another_backend(small_plan, write_trace):
@@ -174,3 +166,9 @@ def test_on_flashattention_2_it_cures_drafts_at_long_contexts_by_another_backend
     (advice,) = result.advice
     assert drafting < 1.1 * plain and advice.capacity_per_hour > 1.3 * plain
     assert (Flags.parse(advice.flags).text("attention-backend"), advice.speculation[:3]) == ("FLASHINFER", "mtp")
+    assert any("FlashInfer" in warning for warning in result.warnings)
+
+    kept = small_plan(
+        load=load, sweep=sweep, cards=["rtx-5090"], vllm_version="0.36", flags="--attention-backend FLASH_ATTN"
+    )
+    assert "FLASHINFER" not in str(kept.advice[0])

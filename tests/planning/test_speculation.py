@@ -3,9 +3,9 @@
 import pytest
 
 from loadgen import InputError, Load, map_by_context, read_plan
-from loadgen.report.plan.page import plan_page
-from loadgen.report.plan.terminal import print_plan
-from tests.planning.test_advice import said
+from loadgen.report.html.page import as_page
+from loadgen.report.plan.document import plan_document
+from tests.planning.conftest import said
 
 H100 = {"cards": ["h100-sxm"], "vllm_version": "0.36"}
 DEPTHS = {"agents": [1], "speculation": ["none", "mtp-1", "mtp-3", "ngram-3"]}
@@ -38,12 +38,11 @@ def test_at_its_break_even_a_speculation_ties(small_plan, write_trace):
     assert rival.change > 0.3 and tie.advice[0].speculations[0].change == pytest.approx(0, abs=0.03)
 
 
-def test_the_map_by_context_is_stored_and_shown(small_plan, capsys):
+def test_the_map_by_context_is_stored_and_shown(small_plan):
     result = read_plan(small_plan(sweep={"agents": [1], "map": True}).folder)
     (strip,) = result.advice[0].mtp_map.by_context
     assert strip.cells[0].context == 2000 and strip.cells[-1].context < 32_000
-    print_plan(result)
-    assert "MTP 1 by context" in capsys.readouterr().out and "Where MTP 1 wins, by context" in plan_page(result)
+    assert "Where MTP 1 wins, by context" in as_page(plan_document(result))
 
 
 def test_context_ends_the_gain_on_flash_attention_2_and_not_on_hopper():

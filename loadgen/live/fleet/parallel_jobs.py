@@ -10,7 +10,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
 from threading import Thread
 from types import ModuleType
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from loadgen.core.errors import InputError, LoadgenError, require_range
 from loadgen.live.fleet.ray_cluster import connected
@@ -19,11 +19,12 @@ T = TypeVar("T")
 
 MAX_WORKERS = 1024
 _ENDINGS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+_inherited: list[Callable[[], Any]] = []  # in a worker: the jobs, which come with the fork and so are never copied
 
 
 class Runner(Protocol):
     def __call__(self, jobs: Sequence[Callable[[], T]]) -> Iterator[tuple[int, T]]:
-        """Each job's index and result, as it ends. Jobs start in their order, and must survive pickling."""
+        """Each job's index and result, as it ends. Jobs start in their order, and results must survive pickling."""
 
 
 @contextmanager
@@ -60,8 +61,8 @@ class _LocalRunner:
             yield from enumerate(job() for job in jobs)
             return
         try:
-            pool = self._start(min(self._workers, len(jobs)))
-            futures = {pool.submit(job): index for index, job in enumerate(jobs)}
+            pool = self._start(jobs)
+            futures = {pool.submit(_do_inherited, index): index for index in range(len(jobs))}
             for future in as_completed(futures):
                 yield futures[future], future.result()
         except BrokenExecutor as error:
@@ -69,12 +70,13 @@ class _LocalRunner:
         finally:
             self.stop()
 
-    def _start(self, workers: int) -> ProcessPoolExecutor:
+    def _start(self, jobs: Sequence[Callable[[], T]]) -> ProcessPoolExecutor:
         """Signals wait until every worker is known here, and ignores them itself."""
         others = set(multiprocessing.active_children())
         before = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
         try:
-            self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _prepare_worker)
+            workers, context = min(self._workers, len(jobs)), multiprocessing.get_context("fork")
+            self._pool = ProcessPoolExecutor(workers, context, _prepare_worker, (jobs,))
             self._pool.submit(int)  # the first job forks them all
             return self._pool
         finally:
@@ -89,13 +91,18 @@ class _LocalRunner:
             self._pool = None
 
 
-def _prepare_worker() -> None:
+def _prepare_worker(jobs: Sequence[Callable[[], Any]]) -> None:
+    _inherited[:] = jobs
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDINGS)
     Thread(target=_end_with_parent, daemon=True).start()
     gc.freeze()  # or each collection walks, and so copies, all that the parent had loaded
+
+
+def _do_inherited(index: int) -> Any:
+    return _inherited[index]()
 
 
 def _end_with_parent() -> None:

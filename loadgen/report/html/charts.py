@@ -1,6 +1,6 @@
 """The marks of a document's bar charts and line charts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ from matplotlib.patches import Polygon
 from loadgen.report.document import BarChart, LineChart, Span
 from loadgen.report.html import palette
 from loadgen.report.html.canvas import Axis, Plot, Tick, axis_to, canvas
-from loadgen.report.units import whole
 
 _HALF_THICKNESS = 0.29  # of a row
 _TALLEST = 3  # times a chart's limit; an overloaded server's latency would flatten all the others
@@ -47,7 +46,11 @@ def draw_lines(chart: LineChart) -> Lines | None:
         return None
     xs, ys = np.concatenate(list(series.values())).T
     places = np.unique(xs)
-    x = _even_axis(places.tolist()) if chart.evenly else axis_to(1.02 * xs.max(), whole, integer=True)
+    x = (
+        _even_axis(places.tolist(), chart.x_text)
+        if chart.evenly
+        else axis_to(1.02 * xs.max(), chart.x_text, integer=True)
+    )
     tallest = np.clip(np.nanmax(ys), chart.limit, _TALLEST * chart.limit) if chart.limit else np.nanmax(ys)
     y = axis_to(1.02 * tallest, lambda value: chart.y_text(value) if value else "0")
     with canvas(x, y) as drawing:
@@ -62,7 +65,7 @@ def draw_lines(chart: LineChart) -> Lines | None:
     return Lines(Plot(x, y, drawing.svg), {label: colours[label] for label in series if label})
 
 
-def _even_axis(values: Sequence[float]) -> Axis:
+def _even_axis(values: Sequence[float], text: Callable[[float], str]) -> Axis:
     count = len(values)
-    ticks = tuple(Tick((place + 0.5) / count, f"{value:,.10g}") for place, value in enumerate(values))
+    ticks = tuple(Tick((place + 0.5) / count, text(value)) for place, value in enumerate(values))
     return Axis(-0.5, count - 0.5, ticks[:: count // 11 + 1])

@@ -53,8 +53,3 @@ def _least_width(table: Table) -> int:
         unbroken = min(longest, _WRAPPED_WORDS) if place in table.words else longest
         width += gap + letter * max([unbroken, *(min(len(word), _WRAPPED_WORDS) for word in title.split())])
     return width
-
-
-def render(template: str, *, title: str, simulated: bool, **values: object) -> str:
-    """`simulated` marks the page, and each chart and table on it."""
-    return visible(_TEMPLATES.get_template(template).render(title=title, simulated=simulated, **values))

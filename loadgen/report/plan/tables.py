@@ -1,15 +1,17 @@
-"""A plan's tables, as text and as CSV."""
+"""A plan's tables of cards and of rows, and its CSV."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from msgspec.structs import asdict
 
-from loadgen.planning.results import Advice, ContextCell, MtpMap, Plan, Row
-from loadgen.report.plan import people_text
-from loadgen.report.plan.phrases import Table, advised_label, amount, money, setting_label, signed, speculation_label
+from loadgen.analysis.run.limits import p95_of
+from loadgen.planning.results import Advice, Plan, Row
+from loadgen.report.document import Table
+from loadgen.report.plan.decision import ranked
+from loadgen.report.plan.phrases import about, judged, money, setting_label, span
 from loadgen.report.spreadsheet import Cell, csv_text
-from loadgen.report.units import UNKNOWN, counted, number, percent, seconds, whole
+from loadgen.report.units import UNKNOWN, number, percent, seconds, whole
 
 T = TypeVar("T")
 
@@ -17,11 +19,6 @@ _MARKS: dict[str, tuple[str, Callable[[Row], object]]] = {
     "*": ("the cache thrashes", lambda row: row.thrashes),
     "!": ("over a limit", lambda row: row.within_limits is False),
     "^": ("overloaded", lambda row: row.summary and row.summary.overloaded),
-    "~": (
-        "extrapolated",
-        lambda row: row.summary and row.summary.calibration and row.summary.calibration.status == "extrapolated",
-    ),
-    "<": ("some tasks too long", lambda row: row.summary and row.summary.too_long),
 }
 _SUMMARY_COLUMNS = """
     calibration.status calibration.error calibration.acceptance kv_cache_tokens block_size tasks too_long
@@ -31,84 +28,82 @@ _SUMMARY_COLUMNS = """
 """
 
 
-def by_setting(plan: Plan, card: str) -> tuple[list[int], dict[str, dict[int, Row]]]:
-    """Every agent count that was tried, and each setting's rows by count. A setting may lack some counts."""
-    settings: dict[str, dict[int, Row]] = {}
-    for row in plan.rows:
-        if row.card == card:
-            settings.setdefault(setting_label(plan, row), {})[row.agents] = row
-    return sorted({count for rows in settings.values() for count in rows}), settings
-
-
-def overview(plan: Plan) -> Table:
-    """Each card's advice. A column that no card has a figure for is left out."""
-    if plan.goals.users and plan.advice:
-        return people_text.table(plan)
+def cards_table(plan: Plan) -> Table:
     columns: dict[str, Callable[[Advice], str]] = {
         "Card": lambda advice: advice.card,
-        "Setting": lambda advice: advised_label(plan, advice),
-        "Agents": lambda advice: whole(advice.agents),
-        "Tasks/h": lambda advice: number(advice.capacity_per_hour),
-        "Within the error": lambda advice: " to ".join(map(number, advice.capacity_range)),
-        "Cards": lambda advice: " to ".join(dict.fromkeys(map(whole, advice.cards_needed or [None]))),
-        "kWh/1,000 tasks": lambda advice: money(advice.kwh_per_1000_tasks),
+        "People" if plan.goals.users else "Agents": lambda advice: whole(advice.agents),
+        "Tasks/h": lambda advice: about(advice.capacity_per_hour),
+        "Within the error": lambda advice: span(advice.capacity_range),
+        "Cards": lambda advice: whole(
+            advice.replicas_needed and advice.replicas_needed * (advice.cards_per_replica or 1)
+        ),
         "Cost/1,000 tasks": lambda advice: money(advice.cost_per_1000_tasks),
-        "Cost a month": lambda advice: amount(advice.cost_per_month),
+        "Cost a month": lambda advice: about(advice.cost_per_month),
     }
-    return _known_columns(columns, plan.advice)
+    return table_of("Each card with its advised line", columns, ranked(plan) if plan.advice[1:] else [], chosen=0)
 
 
-def grid(plan: Plan, card: str) -> tuple[Table, str]:
-    """Tasks an hour by setting and agents, and what its marks mean."""
-    counts, settings = by_setting(plan, card)
-    marks = {id(row): _marks(row) for rows in settings.values() for row in rows.values()}
-    width = max(map(len, marks.values()))
+def grid(plan: Plan, card: str, **keywords: Any) -> Table:
+    """Tasks an hour by setting and load. A setting may lack some loads."""
+    settings: dict[str, dict[int, Row]] = {}
+    for row in plan.rows:
+        if row.card == card and row.summary:
+            settings.setdefault(setting_label(plan, row), {})[row.agents] = row
+    counts = sorted({count for rows in settings.values() for count in rows})
+    marks = "".join(_marks(row) for rows in settings.values() for row in rows.values())
 
     def cell(row: Row | None) -> str:
-        return number(row.capacity_per_hour) + marks[id(row)].ljust(width) if row else ""
-
-    def kv_tokens(row: Row) -> str:
-        return whole(row.summary.kv_cache_tokens) if row.summary else "does not fit"
+        return _marks(row) + number(row.capacity_per_hour) if row else ""
 
     body = [
-        [label, kv_tokens(rows[min(rows)]), *(cell(rows.get(count)) for count in counts)]
+        [label, whole(getattr(rows[min(rows)].summary, "kv_cache_tokens", None)), *map(cell, map(rows.get, counts))]
         for label, rows in settings.items()
     ]
-    legend = [f"{mark} {meaning}" for mark, (meaning, _) in _MARKS.items() if mark in "".join(marks.values())]
-    header = ["Tasks/h, by agents", "KV tokens", *(f"{count}{' ' * width}" for count in counts)]
-    return (header, body), "   ".join(legend)
+    legend = [f"{mark} {meaning}" for mark, (meaning, _) in _MARKS.items() if mark in marks]
+    header = [f"Tasks/h, by {'people' if plan.goals.users else 'agents'}", "KV tokens", *map(whole, counts)]
+    return Table("Your flags alone, with each setting", header, body, "; ".join(legend), **keywords)
 
 
 def _marks(row: Row) -> str:
     return "".join(mark for mark, (_, applies) in _MARKS.items() if applies(row))
 
 
-def details(plan: Plan, card: str) -> Table:
-    """Every row that fits. A column that no row has a figure for is left out."""
-
+def measured_rows(plan: Plan) -> Table:
     def p95(name: str) -> Callable[[Row], str]:
-        return lambda row: seconds(times.p95 if (times := getattr(row.summary, name)) else None)
+        return lambda row: seconds(p95_of(row.summary, name) if row.summary else None)
 
     columns: dict[str, Callable[[Row], str]] = {
-        "Setting": lambda row: UNKNOWN if plan.source == "measured" else setting_label(plan, row),
-        "People" if plan.goals.users else "Agents": lambda row: whole(row.agents),
+        "Agents": lambda row: "!" * (row.within_limits is False) + whole(row.agents),
         "Tasks/h": lambda row: number(row.capacity_per_hour),
-        "95% interval": lambda row: " to ".join(map(number, row.capacity_interval or [None])),
-        "Change": lambda row: f"({signed(row.change)})" if row.verdict == "inconclusive" else signed(row.change),
-        "Task p95": p95("task_s"),
+        "95% interval": lambda row: span(row.capacity_interval) if row.capacity_interval else UNKNOWN,
         "First token p95": p95("ttft_s"),
         "Each token p95": p95("tpot_s"),
-        "Wait p95": p95("wait_s"),
+        "Task p95": p95("task_s"),
         "Cached": lambda row: percent(row.summary.cached_fraction if row.summary else None),
-        "J/task": lambda row: number(row.summary.joules_per_task if row.summary else None),
-        "Notes": lambda row: ", ".join(meaning for meaning, applies in _MARKS.values() if applies(row)) or UNKNOWN,
     }
-    return _known_columns(columns, [row for row in plan.rows if row.card == card and row.summary])
+    note = "! over a limit" if any(row.within_limits is False for row in plan.rows) else ""
+    return table_of("Each run", columns, plan.rows, note=note, words=())
 
 
-def _known_columns(columns: dict[str, Callable[[T], str]], items: Sequence[T]) -> Table:
-    known = {title: cell for title, cell in columns.items() if any(cell(item) != UNKNOWN for item in items)}
-    return list(known), [[cell(item) for cell in known.values()] for item in items]
+def variants_table(plan: Plan, advice: Advice) -> Table:
+    options = advice.people.options if advice.people else []
+    if options:
+        rows = [
+            [setting_label(plan, each), whole(each.agents), whole(each.cards), about(each.cost_per_month)]
+            for each in options
+        ]
+        return Table("Other fleets", ["Other fleets", "People a replica", "Cards", "Cost a month"], rows)
+    rows = [
+        [setting_label(plan, rival), whole(rival.agents), judged(rival.change, rival.verdict), rival.why or ""]
+        for rival in advice.variants
+    ]
+    return Table("The settings that you named", ["Setting", "Agents", "Change for each GPU", "Why"], rows, words=(0, 3))
+
+
+def table_of(title: str, columns: Mapping[str, Callable[[T], str]], items: Sequence[T], **keywords: Any) -> Table:
+    """A column that no item has a figure for is left out."""
+    known = {name: cell for name, cell in columns.items() if any(cell(item) != UNKNOWN for item in items)}
+    return Table(title, list(known), [[cell(item) for cell in known.values()] for item in items], **keywords)
 
 
 def plan_csv(plan: Plan) -> str:
@@ -124,28 +119,3 @@ def _cells(plan: Plan, row: Row) -> Iterator[tuple[str, Cell]]:
         name, _, part = column.partition(".")
         value = getattr(row.summary, name) if row.summary else None
         yield column.replace(".", "_"), getattr(value, part) if part and value else value
-
-
-def by_context(mtp_map: MtpMap) -> Table:
-    contexts = mapped_contexts(mtp_map)
-    rows = []
-    for strip in mtp_map.by_context:
-        changes = [_context_change(cell) for cell in strip.cells]
-        rows.append([counted(strip.agents, "agent"), *changes, *[UNKNOWN] * (len(contexts) - len(changes))])
-    return [f"{speculation_label(mtp_map.speculation)} by context", *map(whole, contexts)], rows
-
-
-def _context_change(cell: ContextCell) -> str:
-    change = f"({signed(cell.change)})" if cell.verdict == "inconclusive" else signed(cell.change)
-    return change if cell.all_fit else f"{change}*"
-
-
-def mapped_contexts(mtp_map: MtpMap) -> list[int]:
-    return sorted({cell.context for strip in mtp_map.by_context for cell in strip.cells})
-
-
-def context_note(mtp_map: MtpMap) -> str:
-    return (
-        f"What {speculation_label(mtp_map.speculation)} alone changes in turns an hour, if each agent held so many "
-        "tokens of its own. A change in brackets is within the error. With a *, the contexts do not all fit."
-    )

@@ -31,6 +31,7 @@ from loadgen.report.lossless import answers_section
 from loadgen.report.requirements import requirement_lines
 from loadgen.report.run.text import reuse_chart
 from loadgen.report.study import conclusion, tables
+from loadgen.report.study.plan_check import plan_check_lines
 from loadgen.report.study.sentences import Contest, reasons
 from loadgen.report.units import counted, number, signed_percent, whole
 from loadgen.study.results import ArmReport, Study
@@ -77,7 +78,11 @@ def study_document(study: Study, *, latency_in_terminal: bool = False) -> Docume
         verdict,
         blocks,
         lead=lead,
-        gates=[*conclusion.max_loss_lines(study), *requirement_lines(study.requirements, study.source, labels)],
+        gates=[
+            *conclusion.max_loss_lines(study),
+            *requirement_lines(study.requirements, study.source, labels),
+            *plan_check_lines(study),
+        ],
         subtitle="\n".join(filter(None, (study.description, conclusion.subtitle(study)))),
         source=study.source,
         warnings=study.warnings,

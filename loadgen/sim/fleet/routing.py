@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 from msgspec.structs import replace
 
 from loadgen.core.errors import InputError, suggest, whole_number
 from loadgen.core.records import Replica, RunInfo
+from loadgen.core.routings import SimulatedRouting as SimulatedRouting
 from loadgen.core.shape import Prompt
 
-SimulatedRouting = Literal["sticky", "round-robin", "in-turn", "least-loaded", "cache-aware"]
 MAX_REPLICAS = 1024
 
 # The defaults of vllm-router's cache_aware policy.

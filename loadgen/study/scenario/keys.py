@@ -108,6 +108,16 @@ class LosslessKeys(UserFile):
     prompts: str | None = None
 
 
+class PredictionKeys(UserFile):
+    """What a plan expects of one arm."""
+
+    arm: str
+    tasks_per_hour: float
+    tasks_per_hour_range: tuple[float, float]
+    change: float | None = None
+    limits: dict[Literal["ttft_s", "later_ttft_s", "tpot_s", "task_s"], float] = Field(default_factory=dict)
+
+
 class ScenarioFile(UserFile):
     format: Literal[1] = 1
     description: str | None = None
@@ -125,6 +135,7 @@ class ScenarioFile(UserFile):
     energy: Annotated[EnergyKeys, _MAY_BE_EMPTY] = EnergyKeys()  # type: ignore[valid-type]
     plain_benchmark: Annotated[PlainKeys | None, _OR_A_SWITCH] = PlainKeys()
     lossless: Annotated[LosslessKeys | None, _OR_A_SWITCH] = None
+    prediction: PredictionKeys | None = None
     controls: bool = True
     reverse_controls: bool = False
     launches: Annotated[int, Field(ge=1, le=MAX_LAUNCHES)] = 1

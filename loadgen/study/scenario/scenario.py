@@ -263,6 +263,8 @@ def _is_same_server(own: SimulatedServer, chosen: SimulatedServer) -> bool:
 
 
 def _check_arms(scenario: Scenario) -> None:
+    if (predicted := scenario.keys.prediction) and predicted.arm not in scenario.keys.arms:
+        raise InputError(f"{scenario.path}: prediction.arm is {predicted.arm}, which is none of its arms.")
     for arm in scenario.arms:
         with at_key(scenario.path, f"arms.{arm.name}"):
             url = scenario.commands_of(arm).launch(Flags()).url

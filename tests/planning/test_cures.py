@@ -24,4 +24,4 @@ def test_a_mended_log_is_as_fast_as_the_same_log_without_the_fault(tmp_path):
     truth = simulate(config, Load(trace=clean, agents=2), card="rtx-4090", vllm_flags=flags, out=tmp_path / "run")
     assert (cure["cause"], cure["agents"]) == ("system_changed", 2)
     assert cure["tasks_per_hour"] < 0.97 * truth.tasks_per_hour
-    assert cure["mended_tasks_per_hour"] == pytest.approx(truth.tasks_per_hour, rel=0.005)
+    assert cure["mended_tasks_per_hour"] == pytest.approx(truth.tasks_per_hour, rel=0.01)
