@@ -1,8 +1,8 @@
 """The window's rate against a full replay of the same sessions, both simulated.
 
 The replay plays whole rounds of the sessions from their start, and its rate is the agents over a task's mean time, so
-it owes nothing to the window's weights. Each window is taken under several seeds, and the worst is shown. The cases on
-the H100 shaped the measure's constants; the others are held out. "Whole tasks" counts those that ended in ten minutes.
+it owes nothing to the window's weights. Each window is taken under several seeds, and the worst is shown. The measure's
+constants were set on the H100, with all these sessions. "Whole tasks" counts those that ended in ten minutes.
 
     python benchmarks/steady_window.py FOLDER_OF_PUBLIC_TRACES
 """

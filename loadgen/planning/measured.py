@@ -4,19 +4,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from math import ceil, sqrt
+from math import ceil
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from loadgen.analysis.estimate import BATCHES, student
-from loadgen.analysis.run.steady_window import busy_window, tasks_done_by
+from loadgen.analysis.run.steady_window import while_busy
 from loadgen.analysis.run.summary import Summary
 from loadgen.analysis.run.warnings import distortions
 from loadgen.core.errors import InputError, Interrupted, ServerError
 from loadgen.core.files import pretty_json, write_atomically
-from loadgen.core.records import Run
 from loadgen.core.run_folder import new_folder, read_run
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.warnings import Kind, of_kind
@@ -120,6 +116,7 @@ def _row(point: Point, longest: int) -> Row:
     failures = of_kind(summary.warnings, Kind.PARTIAL, Kind.FAILED_TASKS) if summary.partial or summary.errored else []
     if faults := failures or distortions(records, summary):
         raise ServerError(f"The run in {summary.folder} cannot be used. {faults[0]}")
+    busy = None if records.info.window else while_busy(records)
     return Row(
         card=summary.card or "the server",
         speculation=AS_SERVED,
@@ -129,20 +126,10 @@ def _row(point: Point, longest: int) -> Row:
         fits=True,
         max_model_len=records.info.server.max_model_len,
         capacity_per_hour=point.rate,
-        capacity_interval=summary.rate.interval or _interval(records),
+        capacity_interval=busy[1].interval if busy else summary.rate.interval,
         within_limits=point.within,
         summary=summary,
     )
-
-
-def _interval(run: Run) -> tuple[float, float] | None:
-    """Of tasks that played once: batch means over the time in which every agent was busy."""
-    if (window := busy_window(run)) is None:
-        return None
-    edges = np.linspace(*window, BATCHES + 1)
-    rates = 3600 * np.diff(tasks_done_by(run, edges.tolist())) / np.diff(edges)
-    mean, margin = float(rates.mean()), student(BATCHES - 1) * float(rates.std(ddof=1)) / sqrt(BATCHES)
-    return max(0, mean - margin), mean + margin
 
 
 def _guess(first: Summary, resolve: Resolve, sessions: Sessions, goals: Goals) -> int:

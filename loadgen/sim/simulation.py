@@ -23,7 +23,7 @@ from loadgen.core.vllm import counters
 from loadgen.core.vllm.draft_rates import length_of
 from loadgen.sim.acceptance.decode_share import PrefillTimingCost
 from loadgen.sim.acceptance.rates import DraftRates, acceptance_warnings, likely_lengths, rates_of
-from loadgen.sim.fleet.agents import Fleet, People, Team, Totals, run_agents
+from loadgen.sim.fleet.agents import Fleet, Team, Totals, run_agents
 from loadgen.sim.fleet.replicas import Sampler
 from loadgen.sim.fleet.routing import ONE_SERVER, Deployment
 from loadgen.sim.sizing.server import Server
@@ -50,7 +50,6 @@ class Simulation:
     acceptance: DraftRates | None = None  # None: the flags' synthetic rates, or else assumed ones
     duration_s: float | None = None
     deployment: Deployment = ONE_SERVER
-    people: People | None = None
     sampled: bool = True  # the gauges are read every second, which takes time
 
     @property
@@ -112,7 +111,6 @@ class Simulation:
             agents=self.agents,
             deployment=self.deployment,
             data_parallel=self.server.engines,
-            people=self.people,
             duration_s=self.duration_s,
             acceptance=drafts.rates if (drafts := self.draft_rates) else (),
             seed=seed,

@@ -6,10 +6,11 @@ from tempfile import TemporaryDirectory
 
 from msgspec import Struct
 
-from loadgen.analysis.run.summarize import read_summary
+from loadgen.analysis.run.steady_window import LONGEST_WINDOW_S
 from loadgen.core.errors import InputError
 from loadgen.core.observer import Observer
 from loadgen.core.result import Result
+from loadgen.core.run_folder import read_info
 from loadgen.core.secrets import mask_text
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.warnings import Caveat, Kind
@@ -104,7 +105,15 @@ def _rehearse(scenario: Scenario, scratch: Path) -> Findings:
 def _load_s(rehearsal: Findings, arm: str) -> float:
     launch = next(iter(rehearsal.runs[arm])).parent
     folders = [launch / AGENTS, *(plain_folder(launch, streams) for streams in rehearsal.scenario.plain_loads())]
-    return sum(read_summary(folder).wall_s or 0 for folder in folders)
+    return sum(map(_real_s, folders))
+
+
+def _real_s(folder: Path) -> float:
+    """A simulated window may be longer than a real one, which stops at ten minutes."""
+    info = read_info(folder)
+    if not info.window:
+        return info.wall_s or 0
+    return (info.window.start_s or 0) + (info.settings.get("duration") or min(info.wall_s or 0, LONGEST_WINDOW_S))
 
 
 def _for_real(control: Arm, rehearsal: Findings, scenario: Scenario) -> Arm:

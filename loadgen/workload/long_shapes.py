@@ -8,8 +8,6 @@ from math import log
 from random import Random
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from loadgen.core.shape import StepSize, TaskShape, growing_task
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.workload.load import Load
@@ -66,15 +64,6 @@ def _coding(rng: Random, load: Load) -> tuple[int, list[StepSize]]:
             break
         steps.append(StepSize(context + result, reply, _CODING_TOOL_S.draw(rng)))
     return prefix, steps
-
-
-def continued(last: TaskShape, task: TaskShape, context: int) -> TaskShape | None:
-    """`task` as the next request in `last`'s conversation, if both fit in the context."""
-    history = (*last.steps[-1].prompt, last.steps[-1].output)
-    final = replace(task.steps[-1], prompt=history + task.steps[-1].prompt[1:])
-    if final.prompt_tokens + final.output.tokens > context:
-        return None
-    return replace(task, steps=tuple(replace(step, prompt=history + step.prompt[1:]) for step in task.steps))
 
 
 def _support(rng: Random, load: Load) -> tuple[int, list[StepSize]]:

@@ -14,8 +14,7 @@ from loadgen.analysis.comparison.differences import (
 from loadgen.analysis.comparison.interval import Change, estimate_change
 from loadgen.analysis.comparison.launches import ComparedArm
 from loadgen.analysis.comparison.results import Comparison, Difference, Gate, Metric
-from loadgen.analysis.estimate import Estimate, Verdict, simulated_ratio
-from loadgen.core.accuracy import Calibration
+from loadgen.analysis.estimate import Estimate
 from loadgen.core.errors import InputError
 from loadgen.core.records import Run
 from loadgen.core.run_folder import read_run
@@ -103,14 +102,6 @@ def gate(comparison: Comparison, max_loss: float | None) -> Gate | None:
         passed=loss_is_bounded and (comparison.change or 0) >= -max_loss,
         certain=ratio.scaled(1 / (1 - max_loss)).verdict != "inconclusive",
     )
-
-
-def simulated_change(
-    baseline: float, candidate: float, before: Calibration | None, after: Calibration | None
-) -> tuple[float, tuple[float, float], Verdict]:
-    """The change between two settings on one simulated card, its interval and the verdict, from their rates alone."""
-    ratio = simulated_ratio(Estimate(baseline), Estimate(candidate), before, after)
-    return ratio.change, ratio.change_interval or (-1, 0), ratio.verdict
 
 
 def _server_differences(baseline: ComparedArm, candidate: ComparedArm) -> list[Difference]:

@@ -167,22 +167,26 @@ def whole_tasks(run: Run, done: float) -> list[TaskRecord]:
     return [task for task in run.tasks if enough and task.outcome == "completed" and task.task not in midway]
 
 
-def tasks_done_by(run: Run, times_s: Sequence[float]) -> list[float]:
-    """Where tasks played once: the completed at each time, and those under way by the share of their steps done."""
+def while_busy(run: Run) -> tuple[float, Estimate] | None:
+    """Where tasks played once: the seconds before the run's tail, and the tasks an hour in them.
+
+    A task counts by the share of its steps done.
+    """
+    if not run.steps or not run.tasks:
+        return None
+    start_s, end_s = _while_tasks_arrived(run) if is_open_loop(run) else _while_all_agents_worked(run)
+    if end_s <= start_s:
+        return None
     counted = {task.task for task in run.tasks if task.outcome == "completed"}
     steps = [step for step in run.steps if step.task in counted]
     steps_of_task = Counter(step.task for step in steps)
     worth = np.array([1 / steps_of_task[step.task] for step in steps])
     starts_s, lengths_s = np.array([step.start_s for step in steps]), np.array([step.latency_s for step in steps])
-    return [float(np.sum(worth * shares)) for shares in _shares_done(starts_s, lengths_s, np.array(times_s))]
-
-
-def busy_window(run: Run) -> tuple[float, float] | None:
-    """The part of a run without its tail. None where there is no such part."""
-    if not run.steps or not run.tasks:
-        return None
-    start, end = _while_tasks_arrived(run) if is_open_loop(run) else _while_all_agents_worked(run)
-    return (start, end) if end > start else None
+    edges, hours = np.linspace(start_s, end_s, BATCHES + 1), (end_s - start_s) / HOUR_S
+    done = [float(np.sum(worth * shares)) for shares in _shares_done(starts_s, lengths_s, edges)]
+    rate = (done[-1] - done[0]) / hours
+    error = student(BATCHES - 1) * float(np.std(np.diff(done), ddof=1)) * sqrt(BATCHES) / hours
+    return end_s - start_s, Estimate(rate, (max(0, rate - error), rate + error), "batch_means")
 
 
 def _while_all_agents_worked(run: Run) -> tuple[float, float]:

@@ -22,7 +22,7 @@ from loadgen.analysis.run.reuse import (
 )
 from loadgen.analysis.run.server_counters import acceptance_by_position, counter_ratio, host_cached_tokens, moved
 from loadgen.analysis.run.spoilt_figures import has_other_traffic, spoilt_figures
-from loadgen.analysis.run.steady_window import busy_window, steady_rate, tasks_done_by, whole_tasks, within_window
+from loadgen.analysis.run.steady_window import steady_rate, while_busy, whole_tasks, within_window
 from loadgen.analysis.run.summary import Gauge, Percentiles, ReplicaLoad, Status, Summary
 from loadgen.analysis.run.unsolved import by_family
 from loadgen.analysis.run.warnings import warnings_for
@@ -52,7 +52,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
     done = rate.value * (hours or 0) if rate else len(completed)
     solved = info.solve_rate.value * done if info.solve_rate else known_sum(task.solved for task in completed)
     timed = whole_tasks(whole, done) if window else completed
-    steady_s, steady_tasks = (wall_s, done) if window else _while_all_busy(run)
+    steady = (wall_s, rate) if rate else while_busy(run) if status == "finished" else None
 
     prompt_tokens = known_sum(step.prompt_tokens for step in steps)
     output_tokens = known_sum(step.output_tokens for step in steps)
@@ -103,11 +103,11 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         reconnects=_reconnects(whole.steps),
         wall_s=wall_s,
         warm_up_s=window.start_s if window else None,
-        tasks_per_hour=_ratio(done, hours),
+        tasks_per_hour=rate.value if rate and hours else _ratio(done, hours),
         tasks_per_hour_interval=rate.interval if rate else None,
         solved_per_hour=_ratio(solved, hours),
-        steady_s=steady_s,
-        steady_tasks_per_hour=_ratio(steady_tasks, _ratio(steady_s, HOUR_S)),
+        steady_s=steady[0] if steady else None,
+        steady_tasks_per_hour=steady[1].value if steady else None,
         output_tokens_per_s=_ratio(output_tokens, wall_s),
         decode_tokens_per_s=median(decode_rates) if decode_rates else None,
         ttft_s=_percentiles(step.ttft_s for step in steps),
@@ -214,14 +214,6 @@ def _span_s(run: Run) -> float | None:
         return None
     waited_s = [sample.time_s for sample in run.samples if run.info.status == "running"]
     return max([*(step.end_s for step in run.steps), *waited_s]) - min(step.start_s for step in run.steps)
-
-
-def _while_all_busy(run: Run) -> tuple[float | None, float | None]:
-    """The seconds in which every agent had work, or tasks kept arriving, and the tasks done in them."""
-    if _status(run) != "finished" or (window := busy_window(run)) is None:
-        return None, None
-    before, after = tasks_done_by(run, window)
-    return window[1] - window[0], after - before
 
 
 def _decode_rates(steps: Sequence[StepRecord]) -> list[float]:

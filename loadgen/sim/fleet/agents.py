@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from random import Random
 from typing import NamedTuple, Protocol
 
 from loadgen.core.records import TOO_LONG, Outcome, RecordSink, StepRecord, TaskRecord
@@ -25,15 +24,6 @@ class Totals(NamedTuple):
     counters: dict[str, float]  # vLLM's, named as in run.json; those that did not move are absent
 
 
-@dataclass(frozen=True)
-class People:
-    """Each agent works for a person, who pauses between tasks."""
-
-    think_s: float  # the mean; pauses are drawn from an exponential distribution
-    # From a person's last task and the next: the next as part of the same conversation, where it can be.
-    follow_up: Callable[[TaskShape, TaskShape], TaskShape | None] | None = None
-
-
 def run_agents(
     tasks: Iterable[TaskShape],
     config: EngineConfig,
@@ -43,7 +33,6 @@ def run_agents(
     agents: int,
     deployment: Deployment = ONE_SERVER,
     data_parallel: int = 1,
-    people: People | None = None,
     frontend: Callable[[Cost, int], Frontend] = Frontend,
     duration_s: float | None = None,
     acceptance: Sequence[float] = (),
@@ -57,7 +46,7 @@ def run_agents(
     Without `jump` the result is the same, and one engine asks `cost` for every batch once, in order.
     """
     fleet = Fleet(config, cost, deployment, data_parallel, frontend, acceptance, seed, jump=jump)
-    team = Team(fleet, sink, _Once(tasks, people, seed), duration_s or math.inf)
+    team = Team(fleet, sink, _Once(tasks), duration_s or math.inf)
     if sampled:
         Sampler(fleet.engines, fleet.events, sink)
     team.start(agents)
@@ -113,16 +102,14 @@ class TaskSupply(Protocol):
 
 
 class _Once:
-    def __init__(self, tasks: Iterable[TaskShape], people: People | None, seed: int) -> None:
-        self._tasks, self._people, self._rng = iter(tasks), people, Random(f"people/{seed}")
+    def __init__(self, tasks: Iterable[TaskShape]) -> None:
+        self._tasks = iter(tasks)
 
     def rest_s(self, last: TaskShape | None) -> float:
-        return self._people.think_s * self._rng.expovariate(1) if self._people else 0.0
+        return 0.0
 
     def take(self, last: TaskShape | None) -> tuple[TaskShape | None, bool]:
-        shape, follow_up = next(self._tasks, None), self._people.follow_up if self._people else None
-        continued = follow_up(last, shape) if follow_up and last and shape else None
-        return continued or shape, continued is not None
+        return next(self._tasks, None), False
 
 
 @dataclass

@@ -7,7 +7,8 @@ from scipy import stats
 
 from benchmarks import false_alarms
 from loadgen import compare
-from loadgen.analysis.comparison.compare import compare_runs, simulated_change
+from loadgen.analysis.comparison.compare import compare_runs
+from loadgen.analysis.estimate import Estimate, simulated_ratio
 from loadgen.core.accuracy import Calibration, Spread
 from loadgen.core.records import SolveRate
 from loadgen.core.run_folder import write_run
@@ -149,7 +150,7 @@ def test_a_simulated_change_must_exceed_the_simulators_error(calibration, verdic
     comparison = compare_runs(simulated(660, **calibration), simulated(600, **calibration))
     assert (comparison.verdict, comparison.source) == (verdict, "simulated")
     assert (comparison.interval_basis, comparison.metric) == ("simulator_error", "solved_per_hour")
-    assert simulated_change(100, 110, *[Calibration(**calibration)] * 2)[2] == verdict
+    assert simulated_ratio(Estimate(100), Estimate(110), *[Calibration(**calibration)] * 2).verdict == verdict
 
 
 def test_memory_share_is_held_within_0_and_1_and_needs_a_loss():
@@ -182,7 +183,8 @@ def test_two_simulated_runs_of_a_thrashing_cache_are_seldom_called_different():
 
 def test_two_settings_on_one_card_get_the_error_of_a_ratio_and_two_cards_that_of_both_rates():
     errors = {"status": "data_sheet", "ratio_error": 0.05, "rate_factors": (0.7, 1.1), "spread": None}
-    assert simulated_change(100, 200, *[Calibration(**errors)] * 2)[1] == pytest.approx((2 / 1.05 - 1, 2 * 1.05 - 1))
+    ratio = simulated_ratio(Estimate(100), Estimate(200), *[Calibration(**errors)] * 2)
+    assert ratio.change_interval == pytest.approx((2 / 1.05 - 1, 2 * 1.05 - 1))
     one_card = compare_runs(simulated(600, **errors), simulated(300, **errors))
     two_cards = compare_runs(simulated(600, **errors), simulated(300, card="b200", **errors))
     assert width(one_card) == pytest.approx(log(1.05), abs=0.01)

@@ -6,7 +6,6 @@ import pytest
 from loadgen.core.run_folder import read_run, write_run
 from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.sim.engine.engine import Engine
-from loadgen.sim.fleet.agents import People
 from loadgen.sim.fleet.routing import Deployment
 from tests.sim.fleet.toy_costs import DENSE, MTP, Curved, Flat, simulate, task
 
@@ -99,12 +98,6 @@ def test_a_large_sub_agent_evicts_its_waiting_parent(prompt, cached):
 def test_a_sub_agent_that_outgrows_the_context_ends_its_task():
     run, _ = simulate([delegating(subagent("long", 5000), subagent("short"))])
     assert ([record.outcome for record in run.tasks], len(run.steps)) == (["too_long"], 3)
-
-
-def test_people_finish_as_many_tasks_as_littles_law_says():
-    people = People(think_s=9.9)
-    run, _ = simulate((task(number, 20) for number in range(10**6)), agents=20, people=people, duration_s=500)
-    assert len(run.tasks) == pytest.approx(20 * 500 / 10, rel=0.07)
 
 
 def test_the_command_adds_up_the_replicas(command):
