@@ -15,8 +15,8 @@ from pathlib import Path
 
 import msgspec
 
-from loadgen.core.vllm.releases import flag_table
-from loadgen.core.vllm.releases.flag_table import TABLES, FlagTable
+from loadgen.core.vllm import releases
+from loadgen.core.vllm.releases.release import TABLES, FlagTable
 from loadgen.core.vllm.releases.versions import is_version, number_of, release_name
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -38,7 +38,7 @@ def write_table(python: Path, version: str) -> FlagTable:
     table = msgspec.json.decode(dumped.stdout, type=FlagTable)
     if number_of(table.version) != number_of(version):
         sys.exit(f"{python} has vLLM {table.version}, and not {version}.")
-    Path(flag_table.__file__).with_name(f"{release_name(version)}.json").write_bytes(dumped.stdout)
+    Path(releases.__file__).with_name(f"{release_name(version)}.json").write_bytes(dumped.stdout)
     return table
 
 

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from loadgen.live.settings import Endpoint as Endpoint
     from loadgen.live.settings import Metering as Metering
     from loadgen.live.settings import Sampling as Sampling
-    from loadgen.lossless.check.compare import compare_lossless as compare_lossless
-    from loadgen.lossless.record.record import record_lossless as record_lossless
+    from loadgen.lossless.compare import compare_lossless as compare_lossless
+    from loadgen.lossless.record import record_lossless as record_lossless
     from loadgen.planning.options import Goals as Goals
     from loadgen.planning.options import Sweep as Sweep
     from loadgen.planning.plan import map_by_context as map_by_context
@@ -56,8 +56,8 @@ _HOMES = {
     "live.capture.capture": ("capture",),
     "live.run": ("run",),
     "live.settings": ("Endpoint", "Metering", "Sampling"),
-    "lossless.check.compare": ("compare_lossless",),
-    "lossless.record.record": ("record_lossless",),
+    "lossless.compare": ("compare_lossless",),
+    "lossless.record": ("record_lossless",),
     "planning.options": ("Goals", "Sweep"),
     "planning.plan": ("map_by_context", "map_by_kv_size"),
     "planning.results": ("Plan", "read_plan"),

@@ -22,8 +22,8 @@ from benchmarks.rtx4090.published import (
 )
 from benchmarks.rtx4090.workload import DRAFT_RATES, agent_tasks, plain_tasks
 from loadgen.core.files import pretty_json
+from loadgen.core.run_folder import line_of
 from loadgen.core.shape import TaskShape
-from loadgen.core.workload_file import line_of
 from loadgen.sim.acceptance.rates import DraftRates
 from loadgen.sim.calibration.cases import FIGURES, Case, FrozenCase
 from loadgen.sim.calibration.fit import correct

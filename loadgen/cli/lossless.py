@@ -32,7 +32,7 @@ def record(
 ) -> None:
     """Save one server's greedy answers, alone and under load, to a folder."""
     from loadgen.cli.output import show
-    from loadgen.lossless.record.record import record_lossless
+    from loadgen.lossless.record import record_lossless
     from loadgen.lossless.recording import read_recording
     from loadgen.lossless.results import overview
     from loadgen.report.lossless import recording_document
@@ -69,7 +69,7 @@ def compare(
 ) -> None:
     """Say whether two recordings hold the same answers. Exit with status 1 if they do not."""
     from loadgen.cli.output import show
-    from loadgen.lossless.check.compare import compare_lossless
+    from loadgen.lossless.compare import compare_lossless
     from loadgen.report.lossless import answers_document
     from loadgen.report.saving import destinations, save
 

@@ -18,8 +18,8 @@ from loadgen.report.terminal import print_note
 from loadgen.study.dry_run import dry_run as rehearse
 from loadgen.study.folder import read_study
 from loadgen.study.results import Study
-from loadgen.study.scenario.paths import scenario_text
 from loadgen.study.scenario.scenario import Overrides
+from loadgen.study.scenario_file import scenario_text
 
 
 @command(first="--simulate --dry-run --show --model --card --trace --agents --launches --out --json")

@@ -20,7 +20,7 @@ import psutil
 from loadgen.core.errors import ServerError
 from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.warnings import Caveat, Kind
-from loadgen.live.telemetry.meters import used_gpu_memory
+from loadgen.live.telemetry.energy import used_gpu_memory
 
 START_AND_STOP_S = 180.0  # assumed: a cold start of a 27B model, whose weights are on the disk
 POLL_S = 0.2

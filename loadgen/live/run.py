@@ -18,7 +18,7 @@ from loadgen.core.records import Replica, RunInfo
 from loadgen.core.run_folder import RunWriter, check_unused, new_folder
 from loadgen.core.secrets import MASK, mask_arguments, mask_values
 from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.releases.flag_table import long_name
+from loadgen.core.vllm.releases.release import long_name
 from loadgen.live.agent import Target
 from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.replicas import as_one_server, name_of, naming, require_alike, require_distinct
@@ -30,8 +30,7 @@ from loadgen.live.measurement import Measurement
 from loadgen.live.preflight.checks import Preflight
 from loadgen.live.preflight.warm_up import MAX_STREAMS
 from loadgen.live.settings import Endpoint, Fleet, Metering, Routing, Sampling
-from loadgen.live.telemetry.energy import Meter, NoEnergy
-from loadgen.live.telemetry.meters import open_meters
+from loadgen.live.telemetry.energy import Meter, NoEnergy, open_meters
 from loadgen.live.watchdog import Watchdog
 from loadgen.workload.load import Load
 from loadgen.workload.replay import ReplayWorkload

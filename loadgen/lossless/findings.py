@@ -31,6 +31,7 @@ _WRONG_STATE = (
 _STALE_COUNTS = "Start vLLM with --no-async-scheduling. Before 0.19, async scheduling lost accuracy in this way."
 
 Change = Literal["repeated_token", "skipped_token", "other"]
+_OVERWRITTEN = "Start vLLM with --enforce-eager, or use the V2 model runner (VLLM_USE_V2_MODEL_RUNNER=1)."
 _CHANGES: dict[Change, tuple[FindingKind, str]] = {
     "repeated_token": ("repeated_token", "repeat a token"),
     "skipped_token": ("skipped_token", "skip a token"),
@@ -39,8 +40,6 @@ _CHANGES: dict[Change, tuple[FindingKind, str]] = {
 
 TOLERANCE = 0.05  # healthy servers agree within 0.3%, and the known fault is sixfold or more
 LEAST_DIFFERENCE = 0.02  # nats a token: near zero, a ratio means nothing
-
-_OVERWRITTEN = "Start vLLM with --enforce-eager, or use the V2 model runner (VLLM_USE_V2_MODEL_RUNNER=1)."
 
 LONGEST_SLIP = 3  # tokens repeated or skipped at once: a step's worth of drafts
 REJOINED_TOKENS = 3

@@ -13,9 +13,9 @@ import msgspec
 import yaml
 
 from loadgen.core.files import write_atomically
+from loadgen.core.run_folder import line_of
 from loadgen.core.secrets import mask_arguments
 from loadgen.core.vllm.flags import Flags
-from loadgen.core.workload_file import line_of
 from loadgen.live.launcher import START_AND_STOP_S
 from loadgen.planning.answer import Answer
 from loadgen.planning.capacity import Trial

@@ -3,6 +3,7 @@
 Every string is plain text, which each renderer escapes. In sentences, `a command` in backticks is set as code.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -20,6 +21,9 @@ TERMINAL: tuple[Form, ...] = ("terminal",)
 FILES: tuple[Form, ...] = ("markdown", "page")
 MARKDOWN: tuple[Form, ...] = ("markdown",)
 PAGE: tuple[Form, ...] = ("page",)
+
+# Control characters but tab and newline, those that reorder their neighbours, and what UTF-8 cannot encode.
+_HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -232,3 +236,12 @@ def shown(blocks: Iterable[Block], form: Form) -> Iterator[Block]:
             yield block
         elif inside := list(shown(block.blocks, form)):
             yield Section(block.title, inside, block.folded)
+
+
+def visible(text: str) -> str:
+    return _HIDDEN.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n"))
+
+
+def split_at_commands(text: str) -> list[str]:
+    """Prose and `commands` in turn, the latter without their backticks."""
+    return re.split(r"""(?<!\S)`((?:\w|--)[\w .,=/'"{}:\[\]+@*-]*)`(?!`)""", text)

@@ -6,8 +6,20 @@ from pathlib import Path
 
 from loadgen.core.errors import InputError
 from loadgen.core.files import writing
-from loadgen.report.document import Block, Bullets, Code, Divergence, Document, Facts, Paragraph, Section, Table, shown
-from loadgen.report.safe_text import split_at_commands, visible
+from loadgen.report.document import (
+    Block,
+    Bullets,
+    Code,
+    Divergence,
+    Document,
+    Facts,
+    Paragraph,
+    Section,
+    Table,
+    shown,
+    split_at_commands,
+    visible,
+)
 
 # What marks text up, what GitHub would turn into a link, and what opens a list or underlines a heading.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#@]|:(?=\S)|(?<=www)\.|^[-+=]")

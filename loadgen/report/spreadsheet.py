@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from loadgen.analysis.comparison.results import Comparison
 from loadgen.analysis.run.summary import Summary
-from loadgen.report.safe_text import visible
+from loadgen.report.document import visible
 from loadgen.study.results import Study
 
 Cell = str | float | None

@@ -15,8 +15,7 @@ from loadgen.core.records import RunInfo
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import UNSTATED
 from loadgen.core.warnings import Caveat
-from loadgen.study.ranking import ranked
-from loadgen.study.results import FORMAT, Study
+from loadgen.study.results import FORMAT, Study, ranked
 
 STUDY_FILE = "study.json"
 AGENTS = "agents"

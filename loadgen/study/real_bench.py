@@ -21,7 +21,7 @@ from loadgen.live.http.discovery import discover
 from loadgen.live.launcher import launched
 from loadgen.live.run import run
 from loadgen.live.settings import Endpoint
-from loadgen.lossless.record.record import record_lossless
+from loadgen.lossless.record import record_lossless
 from loadgen.lossless.script import make_script
 from loadgen.sim.resolve import resolve_hardware
 from loadgen.study.arm import Arm, Job

@@ -21,7 +21,7 @@ from aiohttp import web
 from loadgen.core.observer import Observer
 from loadgen.live.http.failure import http_failure
 from loadgen.live.settings import Endpoint
-from loadgen.lossless.record.record import Recorder
+from loadgen.lossless.record import Recorder
 from loadgen.lossless.script import make_script
 from loadgen.workload.plain import WORDS
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from loadgen import compare_lossless, record_lossless
-from loadgen.lossless.check.evidence import LEAST_PROMPTS
+from loadgen.lossless.compare import LEAST_PROMPTS
 from tests.real_vllm import SMALL_MODEL, cpu_vllm
 
 pytestmark = pytest.mark.vllm

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from loadgen import Goals, run_study
-from loadgen.report.study.plan_check import plan_check_lines
+from loadgen.report.conclusion import plan_check_lines
 from tests.places import ROOT
 
 DRAFTS = {"agents": [2], "speculation": ["none", "mtp-3"], "acceptance": (1, 1, 1)}

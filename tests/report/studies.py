@@ -8,8 +8,7 @@ from loadgen.core.records import Run, RunInfo, Sample, ServerInfo, StepRecord, T
 from loadgen.core.run_folder import read_run
 from loadgen.lossless.results import Example, Finding, LosslessComparison
 from loadgen.study.folder import save_study
-from loadgen.study.ranking import ranked
-from loadgen.study.results import ArmReport, Study
+from loadgen.study.results import ArmReport, Study, ranked
 from tests.places import RECORDINGS
 
 PLAIN, MTP, CUT = (

@@ -9,7 +9,7 @@ from loadgen.core.records import Run, RunInfo
 from loadgen.core.run_folder import write_run
 from loadgen.report.files import export, write_usual_reports
 from loadgen.report.units import number
-from loadgen.study.ranking import ranked
+from loadgen.study.results import ranked
 from tests.report.browser import chromium, open_page  # noqa: F401
 from tests.report.studies import HOSTILE, MTP, PLAIN, hostile_study, recorded_study, steady_run, with_changed_answers
 

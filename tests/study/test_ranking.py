@@ -2,9 +2,8 @@ import pytest
 
 from loadgen.analysis.comparison.compare import compare_runs
 from loadgen.analysis.run.summarize import summarize
-from loadgen.report.study.conclusion import conclusion
-from loadgen.study.ranking import ranked
-from loadgen.study.results import ArmReport, Study
+from loadgen.report.conclusion import conclusion
+from loadgen.study.results import ArmReport, Study, ranked
 from tests.analysis.made_up_runs import MTP, made_up_run
 
 

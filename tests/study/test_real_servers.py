@@ -17,7 +17,7 @@ from loadgen.live import launcher
 from loadgen.live.launcher import ServerLog
 from loadgen.lossless.recording import read_recording
 from loadgen.lossless.results import overview
-from loadgen.study.judging import host_drift
+from loadgen.study.findings import host_drift
 from loadgen.study.results import ArmReport
 from tests.lossless.planted import PlantedServer, record_directly
 from tests.mock_vllm import MockVllm, Say

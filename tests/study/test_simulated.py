@@ -7,8 +7,8 @@ import loadgen
 from loadgen.core.records import ServerInfo
 from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.study.scenario.checks import why_unservable
-from loadgen.study.scenario.paths import shipped_scenarios
 from loadgen.study.scenario.scenario import load_scenario
+from loadgen.study.scenario_file import shipped_scenarios
 
 SMALL = {
     "model": "qwen3.5-27b-int4",

@@ -1,7 +1,7 @@
 import pytest
 
 from loadgen.core.warnings import Caveat, Kind
-from loadgen.study.warnings import for_a_scenario
+from loadgen.study.findings import for_a_scenario
 
 
 @pytest.mark.parametrize(

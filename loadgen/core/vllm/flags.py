@@ -12,15 +12,16 @@ from loadgen.core.errors import InputError
 from loadgen.core.secrets import MASK, mask_arguments, mask_text
 from loadgen.core.vllm.manifests import flags_in
 from loadgen.core.vllm.pasted import read_pasted
-from loadgen.core.vllm.releases.flag_table import (
+from loadgen.core.vllm.releases.release import (
     KNOWN,
+    RELEASES,
     SPELLINGS,
     SWITCHES,
     WITH_MANY_VALUES,
     WITH_ONE_VALUE,
+    Release,
     long_name,
 )
-from loadgen.core.vllm.releases.release import RELEASES, Release
 from loadgen.core.vllm.releases.versions import is_version, release_name
 from loadgen.core.vllm.shell import ASSIGNMENT, ENGINE_VARIABLE, FLAG
 from loadgen.core.vllm.start_up_log import StartUpLog
@@ -67,7 +68,7 @@ class Flags:
         A dotted key such as `--speculative-config.method` changes one key of the JSON that these flags hold.
         Within one command line vLLM drops that line's JSON for the dotted keys, and so does this.
         """
-        words, variables, version, log = read_pasted(arguments)
+        words, variables, version, _, log = read_pasted(arguments)
         model = words.pop(0) if words and not FLAG.match(words[0]) else None
         values, typed_off = dict(self.values), dict(self.typed_off)
         dotted: dict[str, dict[str, Any]] = {}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from loadgen.core.errors import InputError
 from loadgen.core.files import numbered_lines, read_text
 from loadgen.core.vllm.manifests import commands_of, dot_env_variables, flags_in, is_manifest, without_comments
-from loadgen.core.vllm.releases.flag_table import KNOWN, SWITCHES, long_name
+from loadgen.core.vllm.releases.release import KNOWN, SWITCHES, long_name
 from loadgen.core.vllm.shell import (
     ASSIGNMENT,
     ENGINE_VARIABLE,
@@ -39,11 +39,10 @@ MAX_CHARS = 2**20
 _FILE = re.compile(
     r"(?i)(.*\.(log|out|txt|ya?ml|env|sh|bash|sbatch|slurm|service|ps1|bat)|(.*/)?(docker|container)file[\w.-]*)"
 )
-
-STARTS_VLLM = re.compile(
+_STARTS_VLLM = re.compile(
     r"(?<![^\s/!])vllm[\s\\]+serve\b|-m\s+vllm\.|\b(?:docker|podman|nerdctl) +(?:container +)?run "
 )
-FLAG_AND_MORE = re.compile(r"[\s\\]*--?[A-Za-z][^\s=]*\s|[\s\\]+--[a-z]|--?[^\s=]+=[^\s{]*\s+--[a-z]")
+_FLAG_AND_MORE = re.compile(r"[\s\\]*--?[A-Za-z][^\s=]*\s|[\s\\]+--[a-z]|--?[^\s=]+=[^\s{]*\s+--[a-z]")
 _SHELL = re.compile(r"(.*/)?(ba|z|da)?sh")
 _RUNS_TEXT = re.compile(r"(.*/)?(eval|ssh|su|tmux|screen|sbatch)")
 _PROGRAM = re.compile(r"(.*/)?(python[\d.]*|(ba|z)?sh|docker|vllm|ray|sleep|tail|curl|echo|uv|helm|srun|.*\.(sh|py))")
@@ -60,13 +59,14 @@ _DOCKER_SWITCH = re.compile(
 # An image's tag or a pinned package. Others' images have versions of their own, such as 26.01 or v0.3.10.
 _NAMED_VERSION = re.compile(r"vllm[\w.-]{0,40}(?::(?:[\w.]{1,20}[_-]){0,3}?|==|@)v?(0\.\d\d(?:\.\d+)?)(?![\d])")
 _TWO_SERVERS = "The pasted text starts more than one server. Give one command."
-INSTEAD = "Give the `vllm serve` line, or vLLM's start-up log."
+_INSTEAD = "Give the `vllm serve` line, or vLLM's start-up log."
 
 
 class Pasted(NamedTuple):
     words: list[str]  # what follows `vllm serve`: perhaps the model, then the flags
     environment: dict[str, str]
     version: str | None = None  # of vLLM, where a log or an image's tag names it
+    is_whole: bool = True  # a command, and not just some flags
     log: StartUpLog | None = None
 
 
@@ -74,9 +74,7 @@ def read_pasted(given: str | Iterable[object]) -> Pasted:
     """A string is read as a shell would. In a list, each item is one word, unless it plainly holds several."""
     texts, variables = _with_files_read([given] if isinstance(given, str) else list(map(str, given)))
     try:
-        server = (
-            _server_in("".join(texts), variables) if isinstance(given, str) else _server_among(texts, dict(variables))
-        )
+        server = _server_in("".join(texts), variables) if isinstance(given, str) else _server_among(texts, variables)
     except RecursionError:
         raise InputError("The vLLM flags are nested too deeply. Give them as `vllm serve` takes them.") from None
     _refuse_unknown_words(server.words)
@@ -89,7 +87,7 @@ def read_pasted(given: str | Iterable[object]) -> Pasted:
     log = read_start_up_log(logs) if logs else None
     environment = {name: spelt_out(value) for name, value in server.environment.items()}
     handed_on = {name: value for name, value in environment.items() if value != f"${name}" or name.startswith("VLLM")}
-    return Pasted(list(map(spelt_out, server.words)), handed_on, (log and log.version) or server.version, log)
+    return Pasted(list(map(spelt_out, server.words)), handed_on, (log and log.version) or server.version, log=log)
 
 
 def _with_files_read(texts: list[str]) -> tuple[list[str], dict[str, str]]:
@@ -110,14 +108,7 @@ def _with_files_read(texts: list[str]) -> tuple[list[str], dict[str, str]]:
     return read, variables
 
 
-class ServerCommand(NamedTuple):
-    words: list[str]
-    environment: dict[str, str]
-    version: str | None = None
-    is_whole: bool = True  # a command, and not just some flags
-
-
-def _server_among(items: list[str], variables: dict[str, str]) -> ServerCommand:
+def _server_among(items: list[str], variables: dict[str, str]) -> Pasted:
     """The items are joined into one line, in which a pasted text stands as the command that it holds."""
     line: list[str] = []
     version, previous = None, ""
@@ -132,7 +123,7 @@ def _server_among(items: list[str], variables: dict[str, str]) -> ServerCommand:
             line += map(_quoted, words)
         elif is_value or item.strip() not in ("", "\\"):
             line.append(item if OPERATOR.fullmatch(item) and item not in "()" else _quoted(item))
-            variables |= assignments([item])
+            variables = variables | assignments([item])
         previous = item
     server = _the_server(_commands_in(" ".join(line), {}))
     return server._replace(version=version or server.version)
@@ -142,7 +133,7 @@ def _quoted(word: str) -> str:
     return f"{match[1]}={shlex.quote(match[2])}" if (match := ASSIGNMENT.fullmatch(word)) else shlex.quote(word)
 
 
-def _server_in(text: str, variables: Mapping[str, str]) -> ServerCommand:
+def _server_in(text: str, variables: Mapping[str, str]) -> Pasted:
     if len(text) > MAX_CHARS:
         raise InputError(
             f"The vLLM flags may hold at most {MAX_CHARS:,} characters. Of a log, paste only the start-up."
@@ -155,11 +146,11 @@ def _server_in(text: str, variables: Mapping[str, str]) -> ServerCommand:
     if is_manifest(text):
         if not (commands := commands_of(text, variables)):
             raise InputError(
-                f"The pasted settings hold no command, as Helm values do not without their chart. {INSTEAD}"
+                f"The pasted settings hold no command, as Helm values do not without their chart. {_INSTEAD}"
             )
         return _the_server(commands)
     first, _, rest = text.lstrip().partition("\n")
-    if STARTS_VLLM.search(first) and not STARTS_VLLM.search(rest):
+    if _STARTS_VLLM.search(first) and not _STARTS_VLLM.search(rest):
         text = re.sub(r"\A\s*[$#%>] ", "", text)  # a prompt
     return _the_server(_commands_in(text, variables))
 
@@ -176,7 +167,7 @@ def _commands_in(script: str, variables: Mapping[str, str]) -> list[Command]:
 def _holds_several(word: str, is_value: bool) -> bool:
     """A value may hold spaces, brackets and dashes too: JSON, a chat template, a folder's name."""
     outside_braces = re.sub(r"(?<!\$)\{[^{}]*\}", "", word)
-    if FLAG_AND_MORE.match(word) or (STARTS_VLLM.search(outside_braces) and not word.startswith("--wrap")):
+    if _FLAG_AND_MORE.match(word) or (_STARTS_VLLM.search(outside_braces) and not word.startswith("--wrap")):
         return True
     holds_flag = bool(re.search(r"\s-", outside_braces) and flags_in(outside_braces))
     is_assignment = re.fullmatch(r"\w+=(?!.*\s[A-Z]\w*=)[^'\"\n]*", word)
@@ -191,7 +182,7 @@ def named_version(command: str) -> str | None:
     return match[1] if (match := _NAMED_VERSION.search(command)) else None
 
 
-def _the_server(commands: list[Command]) -> ServerCommand:
+def _the_server(commands: list[Command]) -> Pasted:
     servers = list(_servers(commands))
     if any(server != servers[0] for server in servers):
         raise InputError(_TWO_SERVERS)
@@ -202,17 +193,17 @@ def _the_server(commands: list[Command]) -> ServerCommand:
     return server
 
 
-def _refuse_unused_variables(server: ServerCommand, *, by_name: bool) -> None:
+def _refuse_unused_variables(server: Pasted, *, by_name: bool) -> None:
     """Scripts and others' images turn variables into flags, such as VLLM_ARGS or, `by_name`, MAX_MODEL_LEN."""
     given = flags_in(" ".join(server.words))
     for name, value in server.environment.items():
         named = re.sub(r"^(sm-)?vllm-|^option-", "", name.lower().replace("_", "-"))
         held = [named] if by_name and named in KNOWN and _ONLY_VLLMS.search(named) else flags_in(value)
         for flag in (flag for flag in held if flag not in given):
-            raise InputError(f"{name} holds --{flag}, which no pasted command uses. {INSTEAD}")
+            raise InputError(f"{name} holds --{flag}, which no pasted command uses. {_INSTEAD}")
 
 
-def _servers(commands: list[Command]) -> Iterator[ServerCommand]:
+def _servers(commands: list[Command]) -> Iterator[Pasted]:
     version = None
     for place, outer in enumerate(commands):
         command = _inside_container(outer)
@@ -226,7 +217,7 @@ def _servers(commands: list[Command]) -> Iterator[ServerCommand]:
             yield server._replace(version=server.version or version)
 
 
-def _started_by(command: Command) -> Iterator[ServerCommand]:
+def _started_by(command: Command) -> Iterator[Pasted]:
     words, environment = command.words, dict(command.environment)
     if words[:1] in (["echo"], ["printf"], ["pkill"], ["pgrep"], ["grep"]):
         return
@@ -242,7 +233,7 @@ def _started_by(command: Command) -> Iterator[ServerCommand]:
                 raise InputError(f"{flag} stands before the pasted command. Put it after the command.")
         if _after_vllm(words[start:]):
             raise InputError(_TWO_SERVERS)
-        yield ServerCommand(words[start:], environment | assignments(words[:start]))
+        yield Pasted(words[start:], environment | assignments(words[:start]))
     elif command.image is not None and _has_only_arguments(command):
         is_vllms = re.search(r"vllm(?![\w/-]*(router|exporter|proxy))", command.image)
         if (is_vllms and words) or _ONLY_VLLMS.search(" ".join(words).replace("_", "-")):
@@ -254,7 +245,7 @@ def _script_among(words: list[str]) -> int | None:
     has_shell = has_runner = False
     for place, word in enumerate(words):
         follows_c = has_shell and re.fullmatch(r"-[a-z]*c|--", words[place - 1]) and not word.startswith("-")
-        if follows_c or (has_runner and STARTS_VLLM.search(word.removeprefix("--wrap="))):
+        if follows_c or (has_runner and _STARTS_VLLM.search(word.removeprefix("--wrap="))):
             return place
         has_shell = bool(_SHELL.fullmatch(word)) or (has_shell and not _PROGRAM.fullmatch(word))
         has_runner |= bool(_RUNS_TEXT.fullmatch(word))
@@ -266,37 +257,37 @@ def _has_only_arguments(command: Command) -> bool:
     return first.startswith("-") or not (command.replaces_entry_point or _PROGRAM.fullmatch(first))
 
 
-def _image_server(command: Command) -> ServerCommand:
+def _image_server(command: Command) -> Pasted:
     words, image = command.words, command.image or ""
-    server = ServerCommand(
+    server = Pasted(
         words[words[:1] == ["serve"] :], dict(command.environment), named_version(image), bool(image)
     )
     _refuse_unused_variables(server, by_name="vllm/vllm-openai" not in image)
     return server
 
 
-def _only_flags(commands: list[Command]) -> ServerCommand:
+def _only_flags(commands: list[Command]) -> Pasted:
     """No command names vLLM, so the first must be its arguments."""
     command, *others = map(_inside_container, commands)
     for flag in (flag for other in others for flag in flags_in(" ".join(other.words))):
         if command.image is None and any(map(FLAG.match, command.words)):
             raise _parted(f"--{flag}")
-        raise InputError(f"The pasted text does not start vLLM, though it has --{flag}. {INSTEAD}")
+        raise InputError(f"The pasted text does not start vLLM, though it has --{flag}. {_INSTEAD}")
     start = next((place for place, word in enumerate(command.words) if not ASSIGNMENT.match(word)), len(command.words))
     words = command.words[start:]
     if not _has_only_arguments(command._replace(words=words)):
         program = spelt_out(Path(words[0]).name) if _PROGRAM.fullmatch(words[0]) else "entry point"
-        raise InputError(f"The pasted {program} command does not start vLLM itself. {INSTEAD}")
+        raise InputError(f"The pasted {program} command does not start vLLM itself. {_INSTEAD}")
     if others and not (command.image is None and flags_in(" ".join(words))):
         last = [word for word in others[-1].words if word not in ("exec", "eval", "nohup")]
         _refuse_unknown_words(["", *last[:1]])
-        raise InputError(f"The pasted text does not start vLLM. {INSTEAD}")
+        raise InputError(f"The pasted text does not start vLLM. {_INSTEAD}")
     if command.image is not None:
         if not words and len(commands[0].words) < 2:
-            raise InputError(f"The pasted container has no command, so its flags are those of its image. {INSTEAD}")
+            raise InputError(f"The pasted container has no command, so its flags are those of its image. {_INSTEAD}")
         return _image_server(command)
     environment = {**command.environment, **assignments(command.words[:start])}
-    return ServerCommand(words[words[:1] == ["serve"] :], environment, is_whole=False)
+    return Pasted(words[words[:1] == ["serve"] :], environment, is_whole=False)
 
 
 def _refuse_lost_line(words: list[str]) -> None:
@@ -315,7 +306,7 @@ def _parted(flag: str) -> InputError:
 def _unpacked(words: list[str]) -> Iterator[str]:
     """A manifest's item may hold a flag together with its value."""
     for previous, word in zip(["", *words], words, strict=False):
-        if FLAG_AND_MORE.match(word):
+        if _FLAG_AND_MORE.match(word):
             yield from split_words(word)
         elif word.strip() or _takes_value(previous):
             yield word

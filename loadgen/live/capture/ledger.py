@@ -16,8 +16,7 @@ from loadgen.analysis.run.captured import CAPTURED, NO_USAGE_CURE
 from loadgen.core.errors import InputError
 from loadgen.core.files import write_atomically
 from loadgen.core.records import TOO_LONG, Outcome, RunInfo, StepRecord, TaskRecord
-from loadgen.core.run_folder import OPEN_TASKS, RunWriter
-from loadgen.core.workload_file import line_of
+from loadgen.core.run_folder import OPEN_TASKS, RunWriter, line_of
 from loadgen.live.agent import Clock
 from loadgen.live.capture.transcript import MAX_BODY_BYTES, Copy, Omission, Transcript
 from loadgen.live.http.failure import CUT_STREAM, STREAM_ERROR, http_failure, reply_failure

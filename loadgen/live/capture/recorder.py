@@ -21,8 +21,7 @@ from loadgen.live.capture.ledger import Ledger
 from loadgen.live.concurrency import accompanied
 from loadgen.live.http.client import Client
 from loadgen.live.settings import Metering
-from loadgen.live.telemetry.energy import Meter, NoEnergy
-from loadgen.live.telemetry.meters import open_meters
+from loadgen.live.telemetry.energy import Meter, NoEnergy, open_meters
 from loadgen.live.telemetry.monitor import Monitor
 
 NICENESS = 5  # where cores are short, tokens pass first

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError
 from loadgen.core.run_folder import read_run
+from loadgen.report import conclusion
+from loadgen.report.conclusion import Contest, plan_check_lines, reasons
 from loadgen.report.document import (
     FILES,
     MARKDOWN,
@@ -29,10 +31,8 @@ from loadgen.report.document import (
 from loadgen.report.html import palette
 from loadgen.report.lossless import answers_section
 from loadgen.report.requirements import requirement_lines
-from loadgen.report.run.text import reuse_chart
-from loadgen.report.study import conclusion, tables
-from loadgen.report.study.plan_check import plan_check_lines
-from loadgen.report.study.sentences import Contest, reasons
+from loadgen.report.run_text import reuse_chart
+from loadgen.report.study import tables
 from loadgen.report.units import counted, number, signed_percent, whole
 from loadgen.study.results import ArmReport, Study
 

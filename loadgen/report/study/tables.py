@@ -9,9 +9,9 @@ from loadgen.analysis.comparison.results import Comparison, Difference
 from loadgen.analysis.run.summary import Percentiles, Summary
 from loadgen.core.files import decode_json, read_text
 from loadgen.core.records import RunInfo
+from loadgen.report.conclusion import interval_meaning, interval_text
 from loadgen.report.document import Block, Paragraph, Table
 from loadgen.report.run.document import load_command
-from loadgen.report.study.sentences import interval_meaning, interval_text
 from loadgen.report.units import joined, number, percent, seconds, signed_percent, whole
 from loadgen.study.results import ArmReport, Rank, Study
 

@@ -17,8 +17,7 @@ from loadgen.live.settings import with_scheme
 from loadgen.sim.acceptance.given import GivenAcceptance, read_acceptance
 from loadgen.sim.fleet.routing import Deployment
 from loadgen.study.arm import Arm
-from loadgen.study.scenario.keys import ArmKeys, ArmSimulationKeys, ScenarioFile
-from loadgen.study.scenario.paths import at_key, beside, model_in
+from loadgen.study.scenario_file import ArmKeys, ArmSimulationKeys, ScenarioFile, at_key, beside, model_in
 from loadgen.workload.load import Load
 
 T = TypeVar("T")

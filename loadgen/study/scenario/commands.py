@@ -8,10 +8,10 @@ from pathlib import Path
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.releases.flag_table import SPELLINGS
+from loadgen.core.vllm.releases.release import SPELLINGS
 from loadgen.core.vllm.server_settings import ServerSettings
 from loadgen.live.launcher import ServerCommands
-from loadgen.study.scenario.keys import ServerKeys
+from loadgen.study.scenario_file import ServerKeys
 
 DEFAULT_PORT = 8000
 

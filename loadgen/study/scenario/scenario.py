@@ -11,8 +11,7 @@ from loadgen.core.errors import InputError
 from loadgen.core.settings import Settings, option
 from loadgen.core.user_files import UserFile, read_user_file
 from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.releases.flag_table import long_name
-from loadgen.core.vllm.releases.release import Release, choose_release
+from loadgen.core.vllm.releases.release import Release, choose_release, long_name
 from loadgen.core.vllm.server_settings import speculative_config
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.settings import Endpoint, Metering, Sampling
@@ -24,9 +23,20 @@ from loadgen.study.folder import is_study, read_study
 from loadgen.study.requirements import rules_for_a_study
 from loadgen.study.scenario.arms import Versions, make_arms, with_flags
 from loadgen.study.scenario.commands import DEFAULT_PORT, Commands
-from loadgen.study.scenario.keys import MAX_LAUNCHES, ArmKeys, LosslessKeys, ScenarioFile
-from loadgen.study.scenario.paths import SHIPPED, at_key, beside, card_in, families_in, find_scenario, model_in
 from loadgen.study.scenario.simulated_server import SimulatedServer
+from loadgen.study.scenario_file import (
+    MAX_LAUNCHES,
+    SHIPPED,
+    ArmKeys,
+    LosslessKeys,
+    ScenarioFile,
+    at_key,
+    beside,
+    card_in,
+    families_in,
+    find_scenario,
+    model_in,
+)
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload
 from loadgen.workload.traces.text_replay import TextWorkload

@@ -13,11 +13,10 @@ from loadgen.core.errors import InputError, listed, require_range
 from loadgen.core.files import writing
 from loadgen.core.records import ServerInfo
 from loadgen.core.result import Result
-from loadgen.core.run_folder import read_info
+from loadgen.core.run_folder import line_of, read_info
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm.releases.release import choose_release
 from loadgen.core.warnings import Caveat
-from loadgen.core.workload_file import line_of
 from loadgen.workload.compaction import ContextCost, ContextCosts
 from loadgen.workload.load import MAX_AGENTS, Load
 from loadgen.workload.long_shapes import LONG_SHAPES

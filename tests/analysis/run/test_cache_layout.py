@@ -8,7 +8,7 @@ from loadgen.analysis.run.cache_layout import stated_match_unit
 from loadgen.analysis.run.summarize import summarize
 from loadgen.core.records import Run, RunInfo, ServerInfo, StepRecord
 from loadgen.core.shape import StepSize, growing_task
-from loadgen.report.run.text import cache_verdict
+from loadgen.report.run_text import cache_verdict
 
 HYBRID = {"mamba_cache_mode": "align", "mamba_block_size": "784", "effective_attention_block_size": "784"}
 

@@ -9,7 +9,7 @@ import pytest
 from loadgen import InputError, Load
 from loadgen.analysis.run.summarize import summarize
 from loadgen.core.records import Run, RunInfo, StepRecord, TaskRecord
-from loadgen.report.run.text import load_verdict, subtitle
+from loadgen.report.run_text import load_verdict, subtitle
 from loadgen.workload.sources import agent_count, make_workload
 
 SLOTS, SERVICE_S = 4, 1.0

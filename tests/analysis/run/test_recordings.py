@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import astuple
 
 from loadgen import read_summary
-from loadgen.report.run.text import cache_verdict, rows
+from loadgen.report.run_text import cache_verdict, rows
 from tests.places import RECORDINGS, SHARED
 
 OFFLOAD = SHARED / "measured/h100/llama-8b-offload/suite-16-agents"

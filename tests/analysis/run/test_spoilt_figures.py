@@ -6,7 +6,7 @@ from loadgen.analysis.run.summarize import summarize
 from loadgen.analysis.run.warnings import distortions
 from loadgen.core.records import Run, RunInfo, Sample, ServerInfo, StepRecord, TaskRecord
 from loadgen.core.vllm import counters
-from loadgen.report.run.text import headline
+from loadgen.report.run_text import headline
 
 OURS = {counters.PROMPT_TOKENS: 10_000, counters.OUTPUT_TOKENS: 1000, counters.REQUESTS: 10, counters.PREEMPTIONS: 3}
 

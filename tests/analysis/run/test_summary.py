@@ -4,7 +4,7 @@ from loadgen.analysis.run.reuse import Reuse, bucket, reusable_tokens
 from loadgen.analysis.run.summarize import summarize
 from loadgen.core.records import Run, RunInfo, Sample, ServerInfo, StepRecord, TaskRecord
 from loadgen.core.vllm import counters
-from loadgen.report.run.text import cache_verdict, rows
+from loadgen.report.run_text import cache_verdict, rows
 from loadgen.report.spreadsheet import summary_cells
 
 DRAFTING = {counters.DRAFTS: 10, counters.DRAFT_TOKENS: 10, counters.ACCEPTED_TOKENS: 8}

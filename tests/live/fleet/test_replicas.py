@@ -12,9 +12,9 @@ import loadgen
 from loadgen.core.run_folder import read_run
 from loadgen.core.vllm import counters
 from loadgen.live.http.discovery import STAND_IN_OWNER
-from loadgen.live.telemetry.meters import DcgmMeter
+from loadgen.live.telemetry.energy import DcgmMeter
 from loadgen.live.telemetry.metrics import SIMULATED_JOULES
-from loadgen.report.run.text import rows
+from loadgen.report.run_text import rows
 from tests.mock_vllm import MockVllm, Say, for_ever, tokens_of
 from tests.warehouse import FAMILY, solver
 

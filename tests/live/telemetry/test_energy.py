@@ -7,8 +7,7 @@ import pynvml
 import pytest
 
 from loadgen import InputError, Metering
-from loadgen.live.telemetry.energy import EnergyLog, NoEnergy, Reading
-from loadgen.live.telemetry.meters import NvmlMeter, dcgm_meters
+from loadgen.live.telemetry.energy import EnergyLog, NoEnergy, NvmlMeter, Reading, dcgm_meters
 from tests.mock_vllm import MockVllm, Say
 
 
@@ -110,7 +109,7 @@ def test_a_local_card_is_not_metered_for_a_server_elsewhere(cards, measure, monk
     def not_ours(*_arguments, **_options):
         raise OSError
 
-    monkeypatch.setattr("loadgen.live.telemetry.meters.socket", SimpleNamespace(getaddrinfo=not_ours, SOCK_STREAM=1))
+    monkeypatch.setattr("loadgen.live.telemetry.energy.socket", SimpleNamespace(getaddrinfo=not_ours, SOCK_STREAM=1))
     summary = measure()
     assert summary.joules is summary.joules_per_task is summary.mean_watts is None
     assert "on another machine" in summary.warnings[-1]

@@ -5,7 +5,7 @@ from loadgen.analysis.comparison.compare import compare_runs
 from loadgen.analysis.run.summarize import summarize
 from loadgen.core.accuracy import Calibration
 from loadgen.core.run_folder import write_run
-from loadgen.report.study.sentences import Contest, reasons, verdict
+from loadgen.report.conclusion import Contest, reasons, verdict
 from loadgen.report.units import signed_percent
 from tests.analysis.made_up_runs import MTP, made_up_run
 from tests.places import RECORDINGS

@@ -3,8 +3,8 @@ import csv
 import pytest
 
 from loadgen.core.accuracy import Calibration
+from loadgen.report.conclusion import subtitle
 from loadgen.report.spreadsheet import study_csv
-from loadgen.report.study.conclusion import subtitle
 from loadgen.report.study.tables import work_table
 from tests.report.studies import recorded_study
 

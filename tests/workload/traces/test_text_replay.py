@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from loadgen import InputError, Load
+from loadgen.core.run_folder import line_of
 from loadgen.core.shape import StepSize, shared_tokens
-from loadgen.core.workload_file import line_of
 from loadgen.workload.conversation import Reply
 from loadgen.workload.messages import ToolCall
 from loadgen.workload.sources import make_workload

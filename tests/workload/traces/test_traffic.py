@@ -10,8 +10,7 @@ import pytest
 
 from loadgen import inspect_trace
 from loadgen.core.records import RunInfo, ServerInfo, StepRecord
-from loadgen.core.run_folder import OPEN_TASKS, RunWriter
-from loadgen.core.workload_file import line_of
+from loadgen.core.run_folder import OPEN_TASKS, RunWriter, line_of
 from loadgen.workload.traces.dialects.bodies import call_of
 from loadgen.workload.traces.misses.diagnosis import Diagnosis, MissTally
 from loadgen.workload.traces.notes import Notes

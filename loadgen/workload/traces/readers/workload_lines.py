@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from loadgen.core.run_folder import TaskLine, shapes_of
 from loadgen.core.shape import TaskShape
-from loadgen.core.workload_file import TaskLine, shapes_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import MAX_TOKENS, Record
 

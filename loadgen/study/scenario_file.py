@@ -1,20 +1,35 @@
-"""The keys of a scenario's YAML file. docs/reference/study.md explains each."""
+"""A scenario's YAML file: where it is, its keys, and the paths in it, which count from its own folder.
 
+docs/reference/study.md explains each key.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, fields
+from importlib.resources import files
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, create_model
 
-from loadgen.core.errors import MAX_SECONDS, InputError
+from loadgen.core.errors import MAX_SECONDS, InputError, suggest
+from loadgen.core.files import read_text
 from loadgen.core.user_files import UserFile
+from loadgen.core.vllm.flags import mask_pasted
 from loadgen.core.vllm.releases.release import choose_release
 from loadgen.live.settings import Endpoint, Metering, Sampling
 from loadgen.sim.fleet.routing import MAX_REPLICAS, SimulatedRouting
 from loadgen.sim.simulate import MAX_SEEDS
+from loadgen.sim.sizing.cards import find_card
+from loadgen.sim.sizing.presets import MODELS
 from loadgen.workload.load import Load
+from loadgen.workload.long_shapes import LONG_SHAPES
+from loadgen.workload.suite.families import BUILT_IN, DEFAULT_SUITE
 
 MAX_ARMS = 200
 MAX_LAUNCHES = 50
+
+SHIPPED = Path(str(files("loadgen.scenarios")))
 
 
 def _keys_of(name: str, settings: type[Any], *, without: str = "", **more: Any) -> type[UserFile]:
@@ -140,3 +155,57 @@ class ScenarioFile(UserFile):
     reverse_controls: bool = False
     launches: Annotated[int, Field(ge=1, le=MAX_LAUNCHES)] = 1
     simulation: Annotated[SimulationKeys, _MAY_BE_EMPTY] = SimulationKeys()
+
+
+def shipped_scenarios() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def find_scenario(name: Path | str) -> Path:
+    if (path := Path(name).expanduser()).is_file() or path.suffix in (".yaml", ".yml"):
+        return path
+    if str(name) not in shipped_scenarios():
+        raise InputError(f"{name} is neither a file nor a shipped scenario. {suggest(str(name), shipped_scenarios())}")
+    return SHIPPED / f"{name}.yaml"
+
+
+def scenario_text(name: Path | str) -> str:
+    """A shipped scenario's own files are named in full, so that a copy finds them from anywhere."""
+    path = find_scenario(name)
+    text = mask_pasted(read_text(path))
+    for file in SHIPPED.glob("*/*") if path.parent == SHIPPED else ():
+        text = text.replace(f": {file.relative_to(SHIPPED)}\n", f": {file}\n")
+    return text
+
+
+def beside(scenario: Path, name: Path | str) -> Path:
+    return (scenario.parent / Path(name).expanduser()).absolute()
+
+
+def model_in(folder: Path, name: str | None) -> str | None:
+    return _file_or_name(folder, name, lambda word: word.lower() in MODELS)
+
+
+def card_in(folder: Path, name: str | None) -> str | None:
+    return _file_or_name(folder, name, find_card)
+
+
+def families_in(folder: Path, names: str) -> str:
+    built_in = {DEFAULT_SUITE, *BUILT_IN, *LONG_SHAPES}
+    return ",".join(str(_file_or_name(folder, name.strip(), built_in.__contains__)) for name in names.split(","))
+
+
+def _file_or_name(folder: Path, name: str | None, is_built_in: Callable[[str], object]) -> str | None:
+    """A built-in name wins over a file or folder that is called the same. `./name` is always a path."""
+    if name and not is_built_in(name) and (path := folder / Path(name).expanduser()).exists():
+        return str(path.absolute())
+    return name
+
+
+@contextmanager
+def at_key(path: Path, key: str = "") -> Iterator[None]:
+    """Name the file and the key in any error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(": ".join(filter(None, (str(path), key, str(error))))) from error

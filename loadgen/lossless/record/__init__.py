@@ -1,1 +1,0 @@
-"""Recording one server's answers."""
