@@ -259,9 +259,7 @@ def _has_only_arguments(command: Command) -> bool:
 
 def _image_server(command: Command) -> Pasted:
     words, image = command.words, command.image or ""
-    server = Pasted(
-        words[words[:1] == ["serve"] :], dict(command.environment), named_version(image), bool(image)
-    )
+    server = Pasted(words[words[:1] == ["serve"] :], dict(command.environment), named_version(image), bool(image))
     _refuse_unused_variables(server, by_name="vllm/vllm-openai" not in image)
     return server
 
