@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from loadgen import inspect_trace
-from loadgen.workload.traces.log_files import open_log
+from loadgen.workload.traces.formats import open_log
 from loadgen.workload.traces.notes import Notes
 
 LOGS = Path(__file__).parents[1] / "tests/workload/traces/logs"

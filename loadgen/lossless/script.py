@@ -20,7 +20,7 @@ from loadgen.workload.apis.replies import ChatMessage
 from loadgen.workload.messages import Message
 from loadgen.workload.plain import WORDS
 from loadgen.workload.suite.families import Suite
-from loadgen.workload.traces.chat_format import Tools, tool_schemas, turn_of
+from loadgen.workload.traces.calls import Tools, tool_schemas, turn_of
 from loadgen.workload.traces.records import Record, read_records
 
 OWN_PROMPT_TOKENS = 512

@@ -24,7 +24,7 @@ from loadgen.workload.apis import CHAT, api_at
 from loadgen.workload.apis.replies import ReplyReader
 from loadgen.workload.sources import AGENTS_FOR_ARRIVALS
 from loadgen.workload.traces.calls import Call
-from loadgen.workload.traces.dialects.bodies import answered, text_of
+from loadgen.workload.traces.dialects import answered, text_of
 from loadgen.workload.traces.misses.diagnosis import MissTally
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, parsed

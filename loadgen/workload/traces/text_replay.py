@@ -1,6 +1,7 @@
 """A trace with text, sent as it was recorded. The model's replies are dropped, and no tool is ever run."""
 
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import accumulate
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from loadgen.core.shape import (
     Origin,
+    Prompt,
     Segment,
     StepShape,
     StepSize,
@@ -19,6 +21,7 @@ from loadgen.core.shape import (
     conversations,
     first_tokens,
     shared_tokens,
+    tokens_in,
 )
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.workload.apis import CHAT, HISTORY_FIELDS
@@ -28,7 +31,6 @@ from loadgen.workload.load import Load
 from loadgen.workload.messages import Message
 from loadgen.workload.plain import filler
 from loadgen.workload.replay import ReplayWorkload
-from loadgen.workload.traces.ruler import Ruler
 from loadgen.workload.traces.tasks.digests import SYSTEM_ROLES, DigestedCall
 from loadgen.workload.traces.tasks.whole_log import Dialogue
 from loadgen.workload.traces.trace import TextTrace
@@ -37,6 +39,43 @@ REPLY_ROOM = 2  # times the longest reply in the log, for a request that states 
 SALT_CHARS = 16  # a logged salt is a secret, so only its hash is sent
 COUNTING_SLACK = 0.95  # of the context: the server counts later text a little otherwise than the first prompt
 SUMMARISE = "Summarise this conversation, so that the work can go on from the summary alone."
+
+
+class Ruler:
+    """A server tells only where each prompt ends. Places in between are interpolated, and once placed they stay."""
+
+    def __init__(self) -> None:
+        self._marks: dict[str, list[tuple[int, int]]] = defaultdict(lambda: [(0, 0)])  # a segment's: ours, the server's
+
+    def measured(self, prompt: Prompt, tokens: int) -> Prompt:
+        """The prompt, stretched to the `tokens` that the server counted in it."""
+        scale = tokens / tokens_in(prompt)
+        stretched = []
+        for segment in prompt[:-1]:
+            length = min(self._place(segment, scale), tokens)
+            stretched.append(Segment(segment.id, length))
+            tokens -= length
+        self._mark(prompt[-1], tokens)
+        return tuple(segment for segment in (*stretched, Segment(prompt[-1].id, tokens)) if segment.tokens)
+
+    def length(self, prefix: Prompt) -> int:
+        """The server's count for the start of a prompt that was measured."""
+        return sum(self._place(segment, 1.0) for segment in prefix)
+
+    def _place(self, segment: Segment, scale: float) -> int:
+        marks = self._marks[segment.id]
+        index = bisect_left(marks, (segment.tokens, 0))
+        ours, theirs = marks[index - 1]
+        if index < len(marks):
+            scale = (marks[index][1] - theirs) / (marks[index][0] - ours)
+        return self._mark(segment, theirs + round(scale * (segment.tokens - ours)))
+
+    def _mark(self, segment: Segment, length: int) -> int:
+        marks = self._marks[segment.id]
+        index = bisect_left(marks, (segment.tokens, 0))
+        if index == len(marks) or marks[index][0] != segment.tokens:
+            marks.insert(index, (segment.tokens, length))
+        return marks[index][1]
 
 
 class TextWorkload(ReplayWorkload):

@@ -1,10 +1,12 @@
 """From a file or a folder to its tasks, whatever the format."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from math import inf
 from pathlib import Path
 from statistics import fmean
+from sys import intern
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,17 +19,15 @@ from loadgen.workload.load import Load
 from loadgen.workload.logged_text import TextSample, TextStep
 from loadgen.workload.replay import Provenance
 from loadgen.workload.tokens import token_counter
-from loadgen.workload.traces.formats import FORMATS, Arrivals, Batches, Shapes
-from loadgen.workload.traces.log_files import open_log
+from loadgen.workload.traces.calls import Call
+from loadgen.workload.traces.formats import FORMATS, Arrivals, Batches, Shapes, open_log
+from loadgen.workload.traces.misses.breaks import mended_steps
 from loadgen.workload.traces.misses.causes import causes_named
 from loadgen.workload.traces.misses.diagnosis import MISSES_FILE, Diagnosis, MissTally
-from loadgen.workload.traces.misses.mending import mended_steps
-from loadgen.workload.traces.models import Models
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record
-from loadgen.workload.traces.tasks.arrivals import MOST_OPEN_TASKS, arriving_tasks
 from loadgen.workload.traces.tasks.digests import UNLOGGED_TOKENS, Digester
-from loadgen.workload.traces.tasks.traffic import Traffic
+from loadgen.workload.traces.tasks.traffic import MOST_OPEN_ARRIVALS, Traffic, arriving_tasks
 from loadgen.workload.traces.tasks.whole_log import Dialogue, LogTasks
 
 SESSIONS = "sessions"  # the --trace-format of a workload.jsonl that is to be measured in a window
@@ -41,6 +41,8 @@ _ESTIMATED = (
     "The trace's token counts are estimated from its text. Forced reply lengths and simulations rest on them; a real "
     "server's own counts do not. Give the model's --tokenizer."
 )
+
+MODELS_NAMED = 5
 
 
 class Trace:
@@ -133,7 +135,7 @@ class Trace:
                     (task for calls in batches for task in self.joined.of(calls, reader.keeps_arrivals)), limit
                 )
             case Arrivals():
-                traffic = Traffic(self.format, self.tally, self.notes, self.mend, MOST_OPEN_TASKS)
+                traffic = Traffic(self.format, self.tally, self.notes, self.mend, MOST_OPEN_ARRIVALS)
                 calls = self._models.chosen(reader.read(self._records, self.notes))
                 return ((shape, None) for shape in arriving_tasks(calls, traffic, limit, self.notes))
 
@@ -178,3 +180,35 @@ def _reuses_replies(tasks: Sequence[tuple[TaskShape, Dialogue]]) -> bool:
     pairs = (pair for shape, _ in tasks for steps in conversations(shape.steps) for pair in pairwise(steps))
     reused = sum(before.output.tokens for before, step in pairs if before.output.id in dict(step.prompt))
     return reused > MOST_REUSED_REPLIES * sum(step.prompt_tokens for shape, _ in tasks for step in shape.all_steps)
+
+
+class Models:
+    def __init__(self, wanted: str | None) -> None:
+        self._wanted = wanted and _plain(wanted)
+        self._calls = Counter[str]()
+
+    def chosen(self, calls: Iterable[Call]) -> Iterator[Call]:
+        for call in calls:
+            if call.model:
+                call.model = _plain(call.model)
+                self._calls[call.model] += not call.failed
+            if self._wanted in (None, call.model):
+                yield call
+
+    def conclude(self, notes: Notes) -> None:
+        """Once the calls are read."""
+        calls = +self._calls
+        named = ", ".join(f"{name} ({count:,})" for name, count in calls.most_common(MODELS_NAMED))
+        named = "".join(filter(str.isprintable, named)) or "none that it names"
+        if self._wanted and self._wanted not in calls:
+            raise InputError(f"--trace-model: the log has no call to {self._wanted}. Its calls go to {named}.")
+        if len(calls) > 1 and not self._wanted:
+            notes.add(
+                f"The log holds calls to {len(calls):,} models, and the figures are for one server that takes them "
+                f"all. Most go to {named}. --trace-model chooses one."
+            )
+
+
+def _plain(name: str) -> str:
+    """Gateways put the provider before a name in some records and not in others."""
+    return intern(name.rpartition("/")[2][:80])

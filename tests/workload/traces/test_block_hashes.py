@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from loadgen import InputError
 from loadgen.core.shape import conversations, shared_tokens
-from loadgen.workload.traces.tasks import arrivals
+from loadgen.workload.traces.tasks import traffic
 from tests.workload.traces.samples import RECORDS, hashed, mooncake, sent, shapes, warned, workload_of
 
 
@@ -59,7 +59,7 @@ def test_mooncake_lines_arrive_in_seconds_from_the_first(tmp_path, scale, times)
 
 
 def test_a_mooncake_line_may_be_only_so_late(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrivals, "MOST_LINES_LATE", 2)
+    monkeypatch.setattr(traffic, "MOST_LINES_LATE", 2)
     lines = {second: mooncake(1000 * second, 1 + second, [second]) for second in range(6)}
     tasks = shapes(workload_of(tmp_path, [lines[second] for second in (1, 2, 0, 4, 5, 3)]))
     assert [(task.arrival_s, task.steps[0].prompt_tokens) for task in tasks] == [(n, n + 1) for n in range(6)]

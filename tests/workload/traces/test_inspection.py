@@ -6,7 +6,7 @@ import pytest
 
 from loadgen import InputError, Load, inspect_trace, simulate
 from loadgen.workload.sources import make_workload
-from loadgen.workload.traces.survey import KvNeed, Sizes
+from loadgen.workload.traces.inspection import KvNeed, Sizes
 from loadgen.workload.traces.tasks import prefix_tree
 from tests.workload.traces.samples import RECORDS, mooncake, shapes, warned, write
 

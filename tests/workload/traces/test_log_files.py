@@ -9,7 +9,8 @@ import pytest
 
 from loadgen import InputError, Load, inspect_trace
 from loadgen.workload.sources import make_workload
-from loadgen.workload.traces import records, table_rows
+from loadgen.workload.traces import records
+from loadgen.workload.traces.readers import tables
 from tests.workload.traces.samples import LOGS, RECORDS, dialogue, requests_of, say, warned, write
 
 COUNTS = {"mooncake": (3, 3), "kv-cache-tester": (1, 3)}
@@ -167,7 +168,7 @@ AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
     [(AZURE, "1"), (AZURE, ","), (AZURE, '"\n",'), ('{"messages": "', "a"), ('[{"messages": [', "0,")],
 )
 def test_an_endless_record_is_refused_before_it_is_held(tmp_path, monkeypatch, start, filling):
-    for module in (records, table_rows):
+    for module in (records, tables):
         monkeypatch.setattr(module, "MAX_RECORD_CHARS", 50_000)
     monkeypatch.setattr(records, "CHUNK_CHARS", 1000)
     (tmp_path / "t").write_text(start + filling * 5_000_000)

@@ -8,8 +8,8 @@ import pytest
 
 from loadgen import InputError, Load, inspect_trace
 from loadgen.workload.sources import make_workload
+from loadgen.workload.traces.inspection import Survey
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.survey import Survey
 from tests.workload.traces.samples import TOOLS, dialogue, requests_of, say, sent, warned, words, write
 
 TWO_TOOLS = [*TOOLS, {"type": "function", "function": {"name": "mend", "description": words("mend", 40)}}]

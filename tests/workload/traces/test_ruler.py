@@ -1,5 +1,5 @@
 from loadgen.core.shape import Segment
-from loadgen.workload.traces.ruler import Ruler
+from loadgen.workload.traces.text_replay import Ruler
 
 
 def test_a_place_between_two_measured_prompts_is_interpolated():

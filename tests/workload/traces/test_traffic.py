@@ -11,7 +11,7 @@ import pytest
 from loadgen import inspect_trace
 from loadgen.core.records import RunInfo, ServerInfo, StepRecord
 from loadgen.core.run_folder import OPEN_TASKS, RunWriter, line_of
-from loadgen.workload.traces.dialects.bodies import call_of
+from loadgen.workload.traces.dialects import call_of
 from loadgen.workload.traces.misses.diagnosis import Diagnosis, MissTally
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record

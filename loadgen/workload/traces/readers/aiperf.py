@@ -9,9 +9,8 @@ from msgspec import Struct
 
 from loadgen.core.shape import Segment
 from loadgen.workload.plain import WORDS
-from loadgen.workload.traces.calls import Call, CallUsage
-from loadgen.workload.traces.chat_format import reply_turn
-from loadgen.workload.traces.dialects.bodies import call_of
+from loadgen.workload.traces.calls import Call, CallUsage, reply_turn
+from loadgen.workload.traces.dialects import call_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.readers.block_hashes import BlockIds, BlockScope, fitting_scope
 from loadgen.workload.traces.records import Record, Time, Tokens, found

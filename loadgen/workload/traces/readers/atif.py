@@ -5,10 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from loadgen.workload.traces.calls import Call
-from loadgen.workload.traces.chat_format import Turn, result_turn
-from loadgen.workload.traces.dialects.frameworks import loose_turns
-from loadgen.workload.traces.dialects.usage import usage_of
+from loadgen.workload.traces.calls import Call, Turn, result_turn
+from loadgen.workload.traces.dialects import loose_turns, usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.readers.transcript import NO_REPLY, Transcript
 from loadgen.workload.traces.records import Record, found

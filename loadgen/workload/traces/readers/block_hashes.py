@@ -12,8 +12,8 @@ from loadgen.core.shape import Prompt, Segment, StepShape, TaskShape, first_toke
 from loadgen.workload.traces.calls import Call, CallUsage
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, Time, Tokens
-from loadgen.workload.traces.tasks.arrivals import by_arrival
 from loadgen.workload.traces.tasks.prefix_tree import Position, PrefixTree
+from loadgen.workload.traces.tasks.traffic import by_arrival
 
 MOONCAKE_BLOCK = 512
 BAILIAN_BLOCK = 16

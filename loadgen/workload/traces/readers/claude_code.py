@@ -7,10 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from loadgen.workload.traces.calls import Call, CallUsage
-from loadgen.workload.traces.chat_format import Turn, reply_turn
-from loadgen.workload.traces.dialects.frameworks import logged_reply
-from loadgen.workload.traces.dialects.usage import usage_of
+from loadgen.workload.traces.calls import Call, CallUsage, Turn, reply_turn
+from loadgen.workload.traces.dialects import logged_reply, usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, found
 

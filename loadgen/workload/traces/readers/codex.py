@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 
 from loadgen.workload.traces.calls import Call, CallUsage
-from loadgen.workload.traces.dialects.usage import usage_of
+from loadgen.workload.traces.dialects import usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, found, lists_in
 

@@ -8,10 +8,8 @@ from msgspec import Struct, field
 
 from loadgen.workload.apis.replies import ChatMessage
 from loadgen.workload.messages import call_id
-from loadgen.workload.traces.calls import Call
-from loadgen.workload.traces.chat_format import Tools, turn_of
-from loadgen.workload.traces.dialects.bodies import turns_of
-from loadgen.workload.traces.dialects.frameworks import loose_turns
+from loadgen.workload.traces.calls import Call, Tools, turn_of
+from loadgen.workload.traces.dialects import loose_turns, turns_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.readers.transcript import NO_REPLY, Transcript, calls_in
 from loadgen.workload.traces.records import Record, Time, found, lists_in, unquoted

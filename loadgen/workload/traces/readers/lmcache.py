@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from loadgen.workload.traces.calls import Call, CallUsage
-from loadgen.workload.traces.dialects.frameworks import logged_reply, logged_text
+from loadgen.workload.traces.dialects import logged_reply, logged_text
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, Time, Tokens
 

@@ -4,9 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from loadgen.workload.traces.calls import Call
-from loadgen.workload.traces.dialects.bodies import call_of
-from loadgen.workload.traces.dialects.frameworks import logged_text
-from loadgen.workload.traces.dialects.usage import usage_of
+from loadgen.workload.traces.dialects import call_of, logged_text, usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, Time, found, lists_in
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from loadgen.workload.apis import api_at
 from loadgen.workload.traces.calls import Call, CallUsage
-from loadgen.workload.traces.dialects.bodies import call_of, is_request
-from loadgen.workload.traces.dialects.usage import usage_of
+from loadgen.workload.traces.dialects import call_of, is_request, usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, Time, found
 

@@ -1,18 +1,53 @@
-"""What tracers have in common: a tree of spans, in which an agent below another one is its sub-agent."""
+"""Tracers' trees of spans: OpenTelemetry's GenAI spans, also OpenLLMetry's and OpenInference's, and Langfuse's."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from sys import intern
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from loadgen.core.errors import InputError
-from loadgen.workload.traces.calls import Call, CallText
-from loadgen.workload.traces.chat_format import Turn
-from loadgen.workload.traces.dialects.bodies import options_of
+from loadgen.workload.traces.calls import Call, CallText, CallUsage, Turn
+from loadgen.workload.traces.dialects import logged_reply, logged_text, options_of, usage_of
 from loadgen.workload.traces.notes import Notes
+from loadgen.workload.traces.records import Record, Tokens, found, unquoted
 
 MOST_DEPTH = 200
 NO_SPAN = "Records that are no spans {} were skipped."
+
+_LISTS = (
+    "resourceSpans",
+    "resource_spans",
+    "batches",
+    "scopeSpans",
+    "scope_spans",
+    "instrumentationLibrarySpans",
+    "spans",
+)
+_KINDS = ("gen_ai.operation.name", "openinference.span.kind", "llm.request.type", "traceloop.span.kind")
+_CALLS = ("chat", "text_completion", "generate_content", "completion", "llm", "responses")
+_AGENTS = ("invoke_agent", "execute_tool", "agent", "tool")
+_GROUPS = ("create_agent", "invoke_workflow", "workflow", "task", "chain")  # these too may repeat their calls' usage
+_COUNTS = {
+    "prompt_tokens": ("input_tokens", "prompt_tokens", "prompt"),
+    "completion_tokens": ("output_tokens", "completion_tokens", "completion"),
+    "cached_tokens": (
+        *("cache_read.input_tokens", "cache_read_input_tokens", "input_tokens.cached", "cached_tokens"),
+        *("details.cache_read_tokens", "prompt_details.cache_read"),
+    ),
+    "cache_creation_input_tokens": ("cache_creation.input_tokens", "cache_creation_input_tokens"),
+    "reasoning_tokens": ("reasoning.output_tokens", "reasoning_tokens", "completion_details.reasoning"),
+    "total_tokens": ("total_tokens", "total"),
+}
+_OPTIONS = {"max_tokens": "gen_ai.request.max_tokens", "n": "gen_ai.request.choice.count"}
+_ERROR = (2, "STATUS_CODE_ERROR", "ERROR", "Error")
+
+Attributes = dict[str, Any]
+
+_CACHED = (
+    *("input_cached_tokens", "input_cache_read", "cache_read_input_tokens", "prompt_details.cache_read"),
+    *("input_cached", "cached_tokens"),
+)
 
 
 class Span(NamedTuple):
@@ -63,3 +98,195 @@ def _ancestors(name: str, parents: dict[str, str | None]) -> Iterator[str]:
         if (parent := parents.get(name)) is None:
             return
         yield (name := parent)
+
+
+def tells_otlp(fields: dict[str, Any]) -> bool:
+    return any(isinstance(fields.get(key), list) for key in _LISTS) or bool(
+        "attributes" in fields and found(fields, "spanId", "span_id", "context.span_id")
+    )
+
+
+def read_otlp(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
+    return calls_among([_otlp_span(span, notes) for span in _spans_in(record, notes)] for record in records)
+
+
+def _spans_in(record: Record, notes: Notes) -> Iterator[Record]:
+    if key := next((key for key in _LISTS if key in record.fields), None):
+        for fields in record.read(list[dict[str, Any]], record.fields[key] or []):
+            yield from _spans_in(record._replace(fields=fields), notes)
+    elif "name" in record.fields or "attributes" in record.fields:
+        yield record
+    else:
+        notes.add(NO_SPAN, record.where)
+
+
+def _otlp_span(record: Record, notes: Notes) -> Span:
+    attributes = _attributes(record.fields.get("attributes"), record)
+    trace = record.name("traceId", "trace_id", "context.trace_id")
+    name, parent = (
+        record.name("spanId", "span_id", "context.span_id"),
+        record.name("parentSpanId", "parent_span_id", "parent_id"),
+    )
+    usage = _otlp_usage(attributes, record)
+    kind = str(_first(attributes, *_KINDS)).lower()
+    generated = usage.output_tokens and kind not in (*_AGENTS, *_GROUPS)
+    call = _otlp_call(record, attributes, usage, trace, notes) if kind in _CALLS or generated else None
+    return Span(f"{trace}/{name or id(call)}", parent and f"{trace}/{parent}", kind in _AGENTS, call)
+
+
+def _otlp_call(record: Record, attributes: Attributes, usage: CallUsage, trace: str | None, notes: Notes) -> Call:
+    fields = record.fields
+    for event in record.read(list[dict[str, Any]], fields.get("events") or []):
+        attributes = _attributes(event.get("attributes"), record) | attributes
+    model = _first(attributes, "gen_ai.request.model", "llm.model_name", "gen_ai.response.model")
+    host = _first(attributes, "server.address")
+    call = Call(
+        where=record.where,
+        usage=usage,
+        failed=found(fields, "status.code", "status.status_code", "status_code") in _ERROR
+        or "error.type" in attributes,
+        start_s=record.seconds(found(fields, "startTimeUnixNano", "start_time_unix_nano", "start_time"), "start time"),
+        end_s=record.seconds(found(fields, "endTimeUnixNano", "end_time_unix_nano", "end_time"), "end time"),
+        session=str(_first(attributes, "gen_ai.conversation.id", "session.id") or trace),
+        model=intern(str(model)) if model else None,
+        replica=host and f"{host}:{attributes.get('server.port')}",
+    )
+    asked = _first(attributes, "gen_ai.input.messages", "gen_ai.prompt", "ai.prompt.messages") or _listed(
+        attributes, "gen_ai.prompt.", "llm.input_messages."
+    )
+    said = _first(attributes, "gen_ai.output.messages", "gen_ai.output.text", "gen_ai.completion")
+    said = said or _listed(attributes, "gen_ai.completion.", "llm.output_messages.")
+    tools = attributes.get("gen_ai.tool.definitions") or _listed(attributes, "llm.request.functions.", "llm.tools.")
+    system = attributes.get("gen_ai.system_instructions")
+    options = {
+        option: record.read(int, attributes[name]) for option, name in _OPTIONS.items() if attributes.get(name)
+    } or unquoted(attributes.get("llm.invocation_parameters"))
+    add_text(
+        call,
+        lambda: logged_text(asked, record, system=system, tools=tools),
+        lambda: logged_reply(said, record),
+        options,
+        notes,
+    )
+    return call
+
+
+def _otlp_usage(attributes: Attributes, record: Record) -> CallUsage:
+    counts = {
+        count: _first(
+            attributes, *(f"{group}.{name}" for group in ("gen_ai.usage", "llm.token_count") for name in names)
+        )
+        for count, names in _COUNTS.items()
+    }
+    return usage_of(counts, record)
+
+
+def _first(attributes: Attributes, *names: str) -> Any:
+    return next((attributes[name] for name in names if attributes.get(name) is not None), None)
+
+
+def _attributes(logged: object, record: Record) -> Attributes:
+    if isinstance(logged, dict):
+        return logged
+    pairs = record.read(list[dict[str, Any]], logged or [])
+    return {str(pair.get("key")): _value(pair.get("value"), record) for pair in pairs}
+
+
+def _value(typed: object, record: Record) -> object:
+    """OTLP wraps each value in the name of its type."""
+    kind, value = next(iter(record.read(dict[str, Any], typed or {}).items()), ("", None))
+    if kind.startswith("kvlist"):
+        return _attributes(found(value, "values"), record)
+    return [_value(item, record) for item in found(value, "values") or ()] if kind.startswith("array") else value
+
+
+def _listed(attributes: Attributes, *prefixes: str) -> list[Any]:
+    """A list that was flattened into keys such as `gen_ai.prompt.0.role`."""
+    tree: dict[str, Any] = {}
+    for key, value in attributes.items():
+        for prefix in filter(key.startswith, prefixes):
+            *path, last = key.removeprefix(prefix).split(".", 12)
+            branch = tree
+            for step in path:
+                branch = inner if isinstance(inner := branch.setdefault(step, {}), dict) else {}
+            branch[last] = value
+    return listed if isinstance(listed := _unflattened(tree), list) else []
+
+
+def _unflattened(tree: object) -> object:
+    if not isinstance(tree, dict):
+        return tree
+    if places := sorted(filter(str.isdecimal, tree), key=int):
+        return [_unflattened(tree[place]) for place in places]
+    if wrapped := found(tree, "message", "message_content", "tool_call", "tool.json_schema"):
+        return _unflattened(wrapped)
+    plain = {"content" if key == "contents" else key: _unflattened(value) for key, value in tree.items()}
+    return plain | ({"parameters": found(plain, "parameters")} if "parameters" in plain else {})
+
+
+def tells_langfuse(fields: dict[str, Any]) -> bool:
+    return ("messages" not in fields and bool(found(fields, "observations", "trace.observations"))) or (
+        fields.get("type") in ("GENERATION", "SPAN", "AGENT", "TOOL") and bool(found(fields, "traceId", "trace_id"))
+    )
+
+
+def read_langfuse(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
+    return calls_among(list(_observations(record, notes)) for record in records)
+
+
+def _observations(record: Record, notes: Notes) -> Iterator[Span]:
+    session = record.name("trace.sessionId", "sessionId", "session_id")
+    observations = found(record.fields, "observations", "trace.observations") or [record.fields]
+    for place, fields in enumerate(record.read(list[dict[str, Any]], observations)):
+        seen, kind = record._replace(fields=fields), str(fields.get("type")).upper()
+        trace, parent = seen.name("traceId", "trace_id"), seen.name("parentObservationId", "parent_observation_id")
+        notes.add(NO_SPAN, record.where, times=not (trace or "id" in fields))
+        call = _generation(seen, session or trace, notes) if "GENERATION" in kind else None
+        name = seen.name("id") or f"{record.where} {place}"
+        yield Span(f"{trace}/{name}", parent and f"{trace}/{parent}", kind in ("AGENT", "TOOL"), call)
+
+
+def _generation(record: Record, session: str | None, notes: Notes) -> Call:
+    fields = record.fields
+    call = Call(
+        where=record.where,
+        usage=_langfuse_usage(record),
+        failed=fields.get("level") == "ERROR",
+        start_s=record.seconds(found(fields, "startTime", "start_time"), "startTime"),
+        end_s=record.seconds(found(fields, "endTime", "end_time"), "endTime"),
+        session=session,
+        model=record.name("model", "providedModelName", "provided_model_name"),
+    )
+    asked, tools = found(fields, "input"), found(fields, "metadata.tools", "modelParameters.tools")
+    add_text(
+        call,
+        lambda: logged_text(asked, record, tools=tools),
+        lambda: logged_reply(found(fields, "output"), record),
+        found(fields, "modelParameters", "model_parameters"),
+        notes,
+    )
+    return call
+
+
+def _langfuse_usage(record: Record) -> CallUsage:
+    """Langfuse's kinds of token do not overlap, so the prompt is the sum of all that have `input` in their name."""
+    fields = record.fields
+    logged = record.read(dict[str, Any], found(fields, "usageDetails", "usage_details") or {})
+    if "prompt_tokens" in logged:
+        return usage_of(logged, record)
+    details = record.read(dict[str, Tokens | None], logged)
+    prompt, output = (sum(n or 0 for key, n in details.items() if side in key) for side in ("input", "output"))
+    if (
+        prompt + output
+        > (details.get("total") or prompt + output)
+        >= (details.get("input") or 0) + (details.get("output") or 0)
+    ):
+        output = details.get("output") or 0  # an integration that left the parts in the whole, as older ones do
+        prompt = min(prompt, (details.get("total") or 0) - output)
+    counts = {
+        "prompt_tokens": prompt or found(fields, "inputUsage", "usage.input", "promptTokens", "usage.promptTokens"),
+        "completion_tokens": output
+        or found(fields, "outputUsage", "usage.output", "completionTokens", "usage.completionTokens"),
+        "cached_tokens": next((details[key] for key in _CACHED if key in details), None),
+    }
+    return usage_of(counts, record)

@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from loadgen.workload.tokens import TokenCounter
 from loadgen.workload.traces.calls import Call, CallText, CallUsage
-from loadgen.workload.traces.dialects.frameworks import loose_turns
-from loadgen.workload.traces.dialects.usage import usage_of
+from loadgen.workload.traces.dialects import loose_turns, usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.readers.transcript import NO_REPLY, Transcript
 from loadgen.workload.traces.records import Record, Time, found

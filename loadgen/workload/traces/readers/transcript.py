@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from loadgen.workload.traces.calls import Call, CallText
-from loadgen.workload.traces.chat_format import Tools, Turn, tool_schemas
+from loadgen.workload.traces.calls import Call, CallText, Tools, Turn, tool_schemas
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record
 

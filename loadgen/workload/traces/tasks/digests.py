@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from loadgen.workload.apis import APIS
 from loadgen.workload.messages import Message
 from loadgen.workload.tokens import Markup, Piece, TokenCounter, message_pieces, tool_pieces
-from loadgen.workload.traces.calls import Call, CallText, Settings
-from loadgen.workload.traces.chat_format import Turn
+from loadgen.workload.traces.calls import Call, CallText, Settings, Turn
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import unquoted
 

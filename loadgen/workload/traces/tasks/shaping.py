@@ -19,8 +19,7 @@ from loadgen.workload.traces.misses.breaks import (
     opening_key,
     system_of,
 )
-from loadgen.workload.traces.misses.diagnosis import MissTally
-from loadgen.workload.traces.misses.server import Visit, suspect_between
+from loadgen.workload.traces.misses.diagnosis import MissTally, Visit, suspect_between
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.tasks.digests import Digest, DigestedCall
 from loadgen.workload.traces.tasks.prefix_tree import Position, PrefixTree
