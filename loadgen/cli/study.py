@@ -15,11 +15,11 @@ from loadgen.report.files import PAGE
 from loadgen.report.progress import ProgressDisplay
 from loadgen.report.study.document import dry_run_document, study_document
 from loadgen.report.terminal import print_note
-from loadgen.study.dry_run import dry_run as rehearse
 from loadgen.study.folder import read_study
 from loadgen.study.results import Study
-from loadgen.study.scenario.scenario import Overrides
+from loadgen.study.scenario import Overrides
 from loadgen.study.scenario_file import scenario_text
+from loadgen.study.study import dry_run as rehearse
 
 
 @command(first="--simulate --dry-run --show --model --card --trace --agents --launches --out --json")

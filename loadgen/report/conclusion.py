@@ -15,7 +15,17 @@ from loadgen.core.accuracy import STATUS_WORDS
 from loadgen.report.document import Paragraph
 from loadgen.report.run_text import provenance
 from loadgen.report.speculation import break_even_sentence
-from loadgen.report.units import counted, joined, number, percent, seconds, signed_percent, size_of_change, vllm
+from loadgen.report.units import (
+    counted,
+    joined,
+    joined_labels,
+    number,
+    percent,
+    seconds,
+    signed_percent,
+    size_of_change,
+    vllm,
+)
 from loadgen.study.results import ArmReport, PlanCheck, Recommendation, Study
 
 NOTABLE_SHARE = 0.1  # of steps, moved from one reuse bucket to another
@@ -203,7 +213,7 @@ def _for_a_baseline(study: Study, advice: Recommendation, contest: Contest) -> s
 def _ties(study: Study, advice: Recommendation) -> Iterator[str]:
     noise = "the simulator's error" if study.source == "simulated" else "the noise"
     if labels := [study.details[name].label for name in advice.ties]:
-        yield f"The gap to {joined(labels)} is within {noise}."
+        yield f"The gap to {joined_labels(labels)} is within {noise}."
 
 
 def _origin(arms: Sequence[Summary]) -> str:
@@ -257,9 +267,9 @@ def reasons(contest: Contest) -> list[str]:
     return [*_credit(comparison), *_causes(contest), *_reverse_control(comparison), *_conditions(comparison)]
 
 
-def interval_meaning(comparison: Comparison) -> str:
+def interval_meaning(comparison: Comparison, study: Study) -> str:
     if comparison.interval_basis == "simulator_error":
-        unsure = comparison.acceptance_basis in ("assumed", "from_text")
+        unsure = any(each.acceptance_basis in ("assumed", "from_text") for each in study.comparisons.values())
         return f"Ranges come from the simulator's own error{', and from any acceptance that it estimated' * unsure}."
     if comparison.provisional:
         return "Ranges are at 95%, and provisional until each server has been launched more than once."

@@ -46,6 +46,12 @@ def vllm(*versions: str | None) -> str | None:
     return f"vLLM {' and '.join(known)}" if known else None
 
 
+def joined_labels(labels: Sequence[str]) -> str:
+    """In quotes, where an "and" or a comma of their own would blur where one ends."""
+    is_blurred = len(labels) > 1 and any(" and " in label or ", " in label for label in labels)
+    return joined([f'"{label}"' for label in labels] if is_blurred else labels)
+
+
 def joined(items: Sequence[object], last: str = "and") -> str:
     *first, final = [str(item) for item in items] or [""]
     return f"{', '.join(first)} {last} {final}" if first else final

@@ -10,9 +10,8 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
 from loadgen.core.vllm.server_settings import read_settings, speculative_config
 from loadgen.core.warnings import Caveat, Kind
-from loadgen.study.arm import Arm
+from loadgen.study.arms import CONTROL_PREFIXES, Arm
 from loadgen.study.results import Role
-from loadgen.study.scenario.arms import CONTROL_PREFIXES
 
 BLOCKS_FLAG = "num-gpu-blocks-override"
 SEQUENCES_FLAG = "max-num-seqs"

@@ -31,13 +31,12 @@ from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.fleet.parallel_jobs import open_runner
 from loadgen.lossless.compare import compare_lossless
 from loadgen.lossless.results import LosslessComparison
-from loadgen.study.arm import Arm, Job
+from loadgen.study.arms import Arm, Job, distinct_flags, other_choices
 from loadgen.study.break_even import add_break_even
 from loadgen.study.controls import Controls
 from loadgen.study.folder import AGENTS, LOSSLESS, LOSSLESS_FLOOR, LaunchRecord, launch_folder, plain_folder
 from loadgen.study.results import ArmReport, PlanCheck, Study, ranked
-from loadgen.study.scenario.arms import distinct_flags, other_choices
-from loadgen.study.scenario.scenario import Overrides, Scenario
+from loadgen.study.scenario import Overrides, Scenario
 from loadgen.study.scenario_file import KEYS_BY_FLAG, PredictionKeys
 
 STEADY_HOST = 0.1  # how far one stream's speed may differ between two launches of the same server

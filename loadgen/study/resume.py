@@ -19,9 +19,9 @@ from loadgen.analysis.run.summarize import summarize
 from loadgen.core.records import Run
 from loadgen.core.run_folder import read_run
 from loadgen.core.secrets import mask_arguments, mask_values
-from loadgen.study.arm import Arm, Bench
+from loadgen.study.arms import Arm, Bench
 from loadgen.study.folder import AGENTS, LAUNCH_FORMAT, STUDY_FILE, LaunchRecord, read_launch
-from loadgen.study.scenario.scenario import Scenario
+from loadgen.study.scenario import Scenario
 from loadgen.workload.load import Load
 from loadgen.workload.sources import is_steady, make_workload
 

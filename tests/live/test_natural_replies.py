@@ -4,7 +4,7 @@ import pytest
 
 from loadgen import Load, Sampling
 from loadgen.live.http.dialect import Dialect
-from loadgen.study.scenario.scenario import Overrides, load_scenario
+from loadgen.study.scenario import Overrides, load_scenario
 from loadgen.workload.sources import make_workload
 from tests.mock_vllm import Say
 

@@ -6,7 +6,7 @@ from loadgen.core.vllm.releases.release import RELEASES
 from loadgen.sim.sizing.cards import CARDS
 from loadgen.sim.sizing.model_config import load_model
 from loadgen.sim.sizing.start_up import size_server
-from loadgen.study.arm import Arm
+from loadgen.study.arms import Arm
 from loadgen.study.controls import plan_controls, resized
 
 COMMON = Flags.parse(

@@ -246,7 +246,7 @@ def test_changed_answers_override_a_speed_win(lab, command, monkeypatch, fault, 
         record_directly(PlantedServer(fault if is_fast else None, speculating=is_fast), folder, limit)
         return overview(read_recording(folder))
 
-    monkeypatch.setattr("loadgen.study.real_bench.record_lossless", record)
+    monkeypatch.setattr("loadgen.study.benches.record_lossless", record)
     with MockVllm(script=slowly) as slow, MockVllm() as fast:
         arms = {"slow": {"url": slow.url}, "fast": {"url": fast.url}}
         lab.write(arms, lossless={"limit": 40}, workload={"plain": True, "agents": 1, "limit": 12})
@@ -264,7 +264,7 @@ def test_an_arm_whose_answers_were_not_recorded_is_run_again(lab, monkeypatch):
     def refuse(*_, **__):
         raise loadgen.ServerError("No logprobs today.")
 
-    monkeypatch.setattr("loadgen.study.real_bench.record_lossless", refuse)
+    monkeypatch.setattr("loadgen.study.benches.record_lossless", refuse)
     with MockVllm() as server:
         for _ in range(2):
             study = lab.run({"only": {"url": server.url}}, lossless=True)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import loadgen
-from loadgen.study import simulated_bench
+from loadgen.study import benches
 from loadgen.study.resume import digest, read_by_command, read_by_load
 from tests.mock_vllm import MockVllm
 
@@ -51,13 +51,17 @@ def test_a_project_that_moved_keeps_its_arms_until_the_simulator_changes(project
     file = scenario(project, **SIMULATED)
     loadgen.run_study(file, simulate=True, out=project / "out")
     moved = project.rename(tmp_path / "elsewhere")
-    installed = shutil.copytree(simulated_bench.OWN_CODE, tmp_path / "site", ignore=shutil.ignore_patterns("*.pyc"))
-    monkeypatch.setattr(simulated_bench, "OWN_CODE", installed)
+    installed = shutil.copytree(benches.OWN_CODE, tmp_path / "site", ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(benches, "OWN_CODE", installed)
     loadgen.run_study(moved / "s.yaml", simulate=True, out=moved / "out")
     assert not was_redone(moved / "out")
     write(installed / "sim/engine/scheduler.py", "# another rule")
     loadgen.run_study(moved / "s.yaml", simulate=True, out=moved / "out")
     assert was_redone(moved / "out")
+
+
+def test_all_the_code_that_decides_a_simulated_arm_is_where_its_digest_looks():
+    assert all((benches.OWN_CODE / part).exists() for part in benches._SIMULATOR)
 
 
 def test_an_edited_model_config_is_run_again(project):

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from loadgen import InputError
-from loadgen.study.scenario.scenario import Overrides, load_scenario
+from loadgen.study.scenario import Overrides, load_scenario
 from loadgen.study.scenario_file import shipped_scenarios
 
 ARMS = "arms:\n  base:\n  mtp: --spec-method mtp --spec-tokens 1\n"

@@ -6,8 +6,8 @@ import pytest
 import loadgen
 from loadgen.core.records import ServerInfo
 from loadgen.core.vllm.kv_pool import KvPool
-from loadgen.study.scenario.checks import why_unservable
-from loadgen.study.scenario.scenario import load_scenario
+from loadgen.study.checks import why_unservable
+from loadgen.study.scenario import load_scenario
 from loadgen.study.scenario_file import shipped_scenarios
 
 SMALL = {

@@ -37,7 +37,7 @@ from loadgen.report.units import counted, number, signed_percent, whole
 from loadgen.study.results import ArmReport, Study
 
 if TYPE_CHECKING:
-    from loadgen.study.dry_run import DryRun
+    from loadgen.study.study import DryRun
 
 _ROLE_COLOURS = {
     "baseline": palette.SLATE,

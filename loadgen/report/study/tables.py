@@ -12,7 +12,7 @@ from loadgen.core.records import RunInfo
 from loadgen.report.conclusion import interval_meaning, interval_text
 from loadgen.report.document import Block, Paragraph, Table
 from loadgen.report.run.document import load_command
-from loadgen.report.units import joined, number, percent, seconds, signed_percent, whole
+from loadgen.report.units import joined, joined_labels, number, percent, seconds, signed_percent, whole
 from loadgen.study.results import ArmReport, Rank, Study
 
 Columns = Mapping[str, Callable[[str, Summary], str]]  # each cell, from an arm's name and its summary
@@ -85,7 +85,7 @@ def ranking_table(study: Study) -> Table:
 
 def verdict_note(study: Study) -> str:
     """What the ranges mean, and the break-evens where there is more than the conclusion's one."""
-    notes = list(dict.fromkeys(interval_meaning(each) for each in study.comparisons.values() if each.interval))
+    notes = dict.fromkeys(interval_meaning(each, study) for each in study.comparisons.values() if each.interval)
     return " ".join([*(_break_evens(study) if len(study.comparisons) > 1 else ()), *notes])
 
 
@@ -98,7 +98,7 @@ def _break_evens(study: Study) -> Iterator[str]:
     settled = {name: (each.change or 0) > 0 for name, each in drafting.items() if not each.break_even_length}
     for outcome, wins in (("win", True), ("lose", False)):
         if names := [name for name in settled if settled[name] == wins]:
-            yield f"In simulation, {joined(names)} would {outcome} at any acceptance."
+            yield f"In simulation, {joined_labels(names)} would {outcome} at any acceptance."
 
 
 def differences(study: Study) -> Iterator[Block]:

@@ -1,11 +1,12 @@
 import csv
 
 import pytest
+from msgspec.structs import replace
 
 from loadgen.core.accuracy import Calibration
 from loadgen.report.conclusion import subtitle
 from loadgen.report.spreadsheet import study_csv
-from loadgen.report.study.tables import work_table
+from loadgen.report.study.tables import verdict_note, work_table
 from tests.report.studies import recorded_study
 
 
@@ -34,6 +35,17 @@ def test_a_study_is_as_calibrated_as_its_least_trusted_arm(study):
     for summary, status in zip(study.arms.values(), ("calibrated", "extrapolated", "calibrated"), strict=True):
         summary.source, summary.calibration = "simulated", Calibration(status=status)
     assert subtitle(study).startswith("simulated, extrapolated")
+
+
+def test_the_note_says_once_where_ranges_come_from_and_keeps_labels_apart(study):
+    losing = replace(study.comparisons["mtp"], interval_basis="simulator_error", speculation="mtp-1", change=-0.5)
+    study.comparisons = {"mtp": losing, "both": replace(losing, acceptance_basis="assumed")}
+    study.details["mtp"].label = "MTP 1"
+    study.details["both"] = replace(study.details["mtp"], label="MTP 1 and offload")
+    assert verdict_note(study) == (
+        'In simulation, "MTP 1" and "MTP 1 and offload" would lose at any acceptance. '
+        "Ranges come from the simulator's own error, and from any acceptance that it estimated."
+    )
 
 
 def test_the_csv_holds_every_stream_count(study):

@@ -1,23 +1,27 @@
-"""From the keys of a scenario to its arms."""
+"""An arm, which is one server setting under one load, and the commands that start and stop its server."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from loadgen.core.errors import InputError, suggest
-from loadgen.core.secrets import mask_arguments
+from loadgen.core.records import RunInfo
+from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.pasted import named_version
-from loadgen.core.vllm.releases.release import UNSTATED, Release, choose_release
-from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.core.vllm.releases.release import SPELLINGS, UNSTATED, Release, choose_release
+from loadgen.core.vllm.server_settings import ServerSettings, speculative_config
 from loadgen.core.vllm.start_up_log import logs_acceptance
+from loadgen.live.launcher import ServerCommands
 from loadgen.live.settings import with_scheme
 from loadgen.sim.acceptance.given import GivenAcceptance, read_acceptance
-from loadgen.sim.fleet.routing import Deployment
-from loadgen.study.arm import Arm
-from loadgen.study.scenario_file import ArmKeys, ArmSimulationKeys, ScenarioFile, at_key, beside, model_in
+from loadgen.sim.fleet.routing import ONE_SERVER, Deployment
+from loadgen.study.folder import LaunchRecord
+from loadgen.study.results import Role
+from loadgen.study.scenario_file import ArmKeys, ArmSimulationKeys, ScenarioFile, ServerKeys, at_key, beside, model_in
 from loadgen.workload.load import Load
 
 T = TypeVar("T")
@@ -27,6 +31,63 @@ CONTROL_PREFIXES = {"control": "control-", "reverse_control": "reverse-control-"
 _ARM_NAME = re.compile(r"\w[\w.+=@,-]{0,63}")
 _TAKEN_NAMES = ("earlier", "study.json", "report.html", "report.md", "report.csv")
 _KV_SIZES = ("num-gpu-blocks-override", "kv-cache-memory-bytes")
+
+DEFAULT_PORT = 8000
+
+_PLACEHOLDERS = ("model", "port", "flags")
+_PLACEHOLDER = re.compile(r"""(?<![$\{])(["']?)\{(\w+)\}\1""")  # not ${NAME}, {{.Go}} or JSON
+_VARIABLE = re.compile(r"[A-Z_][A-Z_\d]*=\S*$")
+_SETTINGS = {*ServerSettings.__struct_encode_fields__, "spec-method", "spec-model", "spec-tokens"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arm:
+    name: str
+    label: str
+    role: Role
+    flags: Flags | None  # None: a server that is already up, of which nothing was said
+    real_flags: Flags = field(default_factory=Flags)  # without those that are only for the simulator
+    release: Release  # to simulate. Of a real server it is a guess, until the server says
+    stated_version: str | None = None  # by the command line or by a key
+    written_for: str = UNSTATED  # the release in whose blocks its flags count
+    load: Load
+    url: str | None = None
+    start: str | None = None  # in place of the scenario's commands
+    stop: str | None = None
+    deployment: Deployment = ONE_SERVER
+    baseline: str | None = None
+    acceptance: GivenAcceptance | None = None  # for the simulator
+    most_kv_tokens: int | None = None  # a control's KV size is the largest that does not exceed this
+
+    @property
+    def work(self) -> object:
+        """Equal for two arms that would give the same result."""
+        return self.flags, self.release, self.url, self.start, self.deployment, self.load, self.acceptance
+
+
+class Job(NamedTuple):
+    """One launch of one arm."""
+
+    arm: Arm
+    number: int
+    folder: Path
+
+
+class Bench(Protocol):
+    def check(self, arms: Sequence[Arm]) -> None:
+        """Raise whatever would stop every arm, before any starts."""
+
+    def settings(self, arm: Arm) -> dict[str, Any]:
+        """What decides the arm's result, beside its flags, its load and files."""
+
+    def files(self, arm: Arm) -> list[Path]:
+        """The files and folders that its server reads."""
+
+    def server_is_unchanged(self, arm: Arm, earlier: RunInfo) -> bool:
+        """For a server that the study does not start, and so cannot know by its files."""
+
+    def measure(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, LaunchRecord]]:
+        """Fill each job's folder, and yield how it went."""
 
 
 class Versions(NamedTuple):
@@ -150,3 +211,69 @@ def _check(name: str, arm: ArmKeys, arms: dict[str, ArmKeys]) -> None:
         raise InputError(f"its baseline {arm.baseline} is not an arm. {suggest(arm.baseline, arms)}")
     if arm.url and (arm.start or arm.stop):
         raise InputError("a server with a url is already up. Give the arm either a url or its start and stop.")
+
+
+@dataclass(frozen=True)
+class Commands:
+    keys: ServerKeys
+    model: str | None
+    port: int
+    directory: Path
+
+    def __post_init__(self) -> None:
+        for key, template in (("start", self.keys.start), ("stop", self.keys.stop or "")):
+            for _, name in _PLACEHOLDER.findall(template):
+                if name not in _PLACEHOLDERS:
+                    raise InputError(f"server.{key} holds {{{name}}}. {suggest(name, _PLACEHOLDERS)}")
+        words = self._words()
+        for spelling in (re.split("[=.]", word)[0].replace("_", "-") for word in words if word.startswith("-")):
+            if spelling in SPELLINGS and SPELLINGS[spelling][0] in _SETTINGS:
+                raise InputError(
+                    f"server.start sets {spelling}, where the controls and the simulator cannot see it. "
+                    "Move it to `flags`."
+                )
+        if "--port" in self.keys.start and "{port}" not in self.keys.start and str(self.port) not in self.keys.start:
+            raise InputError(f"server.start names another port than {self.port}. Write {{port}}, and set server.port.")
+
+    def launch(self, flags: Flags) -> ServerCommands:
+        keys = self.keys
+        start = keys.start if "{flags}" in keys.start else f"{keys.start.rstrip()} {{flags}}"
+        return ServerCommands(
+            start=self._filled(start, flags),
+            stop=keys.stop and self._filled(keys.stop, flags),
+            directory=self.directory,
+            environment={**flags.environment, **flags.secret_environment},
+            host=keys.host,
+            port=self.port,
+            start_timeout=keys.start_timeout,
+            stop_timeout=keys.stop_timeout,
+        )
+
+    def shown(self, flags: Flags) -> str:
+        variables = (f"{name}={shlex.quote(value)}" for name, value in flags.environment.items())
+        return mask_text(" ".join([*variables, self.launch(flags).start]))
+
+    def to_record(self, flags: Flags) -> list[str]:
+        """The flags, after their own variables and those that the start command sets."""
+        variables = [word for word in self._words() if _VARIABLE.match(word)]
+        return Flags.parse(variables).override(flags.with_environment()).with_environment()
+
+    def program(self) -> list[str]:
+        """The start command without its variables."""
+        words = (word for word in self._words() if word not in ("env", "-e", "--env", "{flags}"))
+        return mask_arguments([word for word in words if not _VARIABLE.match(word)])
+
+    def _words(self) -> list[str]:
+        try:
+            return [word.removeprefix("--env=") for word in shlex.split(self.keys.start.replace("\\\n", " "))]
+        except ValueError as error:
+            raise InputError(f"server.start is not a whole shell command: {error}.") from error
+
+    def _filled(self, template: str, flags: Flags) -> str:
+        """Each value is quoted for the shell, so quotes that the user put around a placeholder are dropped."""
+        values = {
+            "model": shlex.quote(flags.model or self.model or "MODEL"),
+            "port": str(self.port),
+            "flags": shlex.join(flags.without("port").arguments(as_typed=True)),
+        }
+        return _PLACEHOLDER.sub(lambda match: values[match[2]], template).strip()

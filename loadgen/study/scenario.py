@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,15 @@ from loadgen.core.vllm.server_settings import speculative_config
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.settings import Endpoint, Metering, Sampling
 from loadgen.sim.fleet.routing import MAX_REPLICAS, Deployment, SimulatedRouting
-from loadgen.sim.resolve import resolve_hardware
+from loadgen.sim.logged_memory import with_logged_memory
+from loadgen.sim.recorded_run import RecordedRun
+from loadgen.sim.resolve import resolve_hardware, resolve_setup
 from loadgen.sim.resolve_names import require_same_model
-from loadgen.study.arm import Arm
+from loadgen.sim.setup import Setup
+from loadgen.sim.sizing.model_config import load_model
+from loadgen.study.arms import DEFAULT_PORT, Arm, Commands, Versions, make_arms, with_flags
 from loadgen.study.folder import is_study, read_study
 from loadgen.study.requirements import rules_for_a_study
-from loadgen.study.scenario.arms import Versions, make_arms, with_flags
-from loadgen.study.scenario.commands import DEFAULT_PORT, Commands
-from loadgen.study.scenario.simulated_server import SimulatedServer
 from loadgen.study.scenario_file import (
     MAX_LAUNCHES,
     SHIPPED,
@@ -40,6 +42,37 @@ from loadgen.study.scenario_file import (
 from loadgen.workload.load import Load
 from loadgen.workload.sources import make_workload
 from loadgen.workload.traces.text_replay import TextWorkload
+
+
+@dataclass(frozen=True)
+class SimulatedServer:
+    """They stay names until a simulation starts, since a study of real servers may have none, or need none."""
+
+    scenario: Path
+    model: str | None
+    card: str | None
+    profile: Path | None
+
+    @cached_property
+    def shared(self) -> Setup:
+        if self.model is None:
+            raise InputError(f"{self.scenario}: the key model is missing. Add it, or give --model.")
+        if self.card is None and self.profile is None:
+            raise InputError(f"{self.scenario}: the key card is missing. Add it, or give --card or --profile.")
+        return resolve_setup(self.model, self.card, self.profile)
+
+    def setup(self, flags: Flags, release: Release) -> Setup:
+        """With an arm's flags, which may name a model of their own."""
+        model = load_model(flags.model) if flags.model else self.shared.model
+        return with_logged_memory(Setup(model, self.shared.hardware, flags, release))
+
+    def setup_like(self, arm_model: str | None, recording: RecordedRun) -> Setup:
+        """The card that a real run was metered on wins over the scenario's."""
+        card, profile = self.card, self.profile
+        metered = recording.card if recording.run.info.source == "measured" else None
+        if metered and not (profile and resolve_hardware(None, profile).card == metered):
+            card = profile = None
+        return resolve_setup(arm_model or self.model, card, profile, (), recording)
 
 
 @dataclass(frozen=True, kw_only=True)

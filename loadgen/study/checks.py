@@ -12,8 +12,9 @@ from loadgen.core.vllm.pasted import named_version
 from loadgen.core.vllm.releases.release import Release, installed_version, nearest_release
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.sizing.presets import MODELS
-from loadgen.study.arm import Arm
-from loadgen.study.scenario.scenario import Scenario
+from loadgen.study.arms import Arm
+from loadgen.study.controls import BLOCKS_FLAG
+from loadgen.study.scenario import Scenario
 from loadgen.workload.long_shapes import LONG_SHAPES
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
@@ -22,8 +23,6 @@ _NOT_PLAIN_HTTP = ("uds", "ssl-certfile")
 _FOR_A_SHELL = re.compile(r"\$[A-Za-z_{(]|~/")
 _VLLM_ITSELF = re.compile(r"vllm serve|vllm-openai|vllm\.entrypoints")
 _CONTAINER = re.compile(r"\b(docker|podman) run\b")
-
-_BLOCKS = "num-gpu-blocks-override"
 
 
 def why_unservable(scenario: Scenario, arm: Arm) -> str | None:
@@ -139,11 +138,11 @@ def _release_problems(release: Release, scenario: Scenario, arm: Arm) -> Iterato
         foreign = foreign_flags(flags.without(*scenario.other_flags), release, "set vllm_version to")
         yield from (sentence for _, sentence in foreign)
     written_for = nearest_release(arm.written_for)
-    if flags.text(_BLOCKS) and not arm.most_kv_tokens and written_for != release:
+    if flags.text(BLOCKS_FLAG) and not arm.most_kv_tokens and written_for != release:
         before, now = (_block_size(scenario, flags, each) for each in (written_for, release))
         if before != now:
             yield (
-                f"--{_BLOCKS} counts blocks, and they have another size on {release} than on {written_for}, which the "
+                f"--{BLOCKS_FLAG} counts blocks, and they have another size on {release} than on {written_for}, which the "
                 f"scenario is taken to be written for. Set `vllm_version: {written_for.version}` to stay on that "
                 f"release, or `vllm_version: {release.version}` if the count is right for this one. "
                 "--kv-cache-memory-bytes means the same on both."

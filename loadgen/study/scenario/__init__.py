@@ -1,1 +1,0 @@
-"""A study's YAML file, and the arms and commands that it stands for."""
