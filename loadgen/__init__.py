@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from loadgen.analysis.run.summarize import read_summary as read_summary
     from loadgen.analysis.run.summary import Summary as Summary
     from loadgen.api import compare as compare
+    from loadgen.api import diagnose as diagnose
     from loadgen.api import plan as plan
     from loadgen.api import read_steps as read_steps
     from loadgen.api import run_study as run_study
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from loadgen.core.errors import Interrupted as Interrupted
     from loadgen.core.errors import LoadgenError as LoadgenError
     from loadgen.core.errors import ServerError as ServerError
+    from loadgen.diagnosis.results import Diagnosis as Diagnosis
+    from loadgen.diagnosis.results import read_diagnosis as read_diagnosis
     from loadgen.live.capture.capture import capture as capture
     from loadgen.live.run import run as run
     from loadgen.live.settings import Endpoint as Endpoint
@@ -51,8 +54,9 @@ _HOMES = {
     "analysis.comparison.results": ("Comparison",),
     "analysis.run.summarize": ("read_summary",),
     "analysis.run.summary": ("Summary",),
-    "api": ("compare", "plan", "read_steps", "run_study", "write_report"),
+    "api": ("compare", "diagnose", "plan", "read_steps", "run_study", "write_report"),
     "core.errors": ("InputError", "Interrupted", "LoadgenError", "ServerError"),
+    "diagnosis.results": ("Diagnosis", "read_diagnosis"),
     "live.capture.capture": ("capture",),
     "live.run": ("run",),
     "live.settings": ("Endpoint", "Metering", "Sampling"),

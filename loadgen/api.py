@@ -13,6 +13,8 @@ from loadgen.analysis.run.summarize import read_summary
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError, Interrupted
 from loadgen.core.run_folder import read_run
+from loadgen.diagnosis.diagnose import diagnose as diagnose_without_reports
+from loadgen.diagnosis.results import DIAGNOSIS_FILE, Diagnosis, read_diagnosis
 from loadgen.planning.plan import plan as plan_without_reports
 from loadgen.planning.results import PLAN_FILE, Plan, read_plan
 from loadgen.report import files
@@ -24,7 +26,7 @@ from loadgen.study.results import Study
 from loadgen.study.study import run_study as study_without_reports
 
 P = ParamSpec("P")
-R = TypeVar("R", Study, Plan)
+R = TypeVar("R", Study, Plan, Diagnosis)
 
 
 def _with_reports(work: Callable[P, R], reopen: Callable[[Path], R]) -> Callable[P, R]:
@@ -46,6 +48,7 @@ def _with_reports(work: Callable[P, R], reopen: Callable[[Path], R]) -> Callable
 
 run_study = _with_reports(study_without_reports, read_study)
 plan = _with_reports(plan_without_reports, read_plan)
+diagnose = _with_reports(diagnose_without_reports, read_diagnosis)
 
 
 def compare(
@@ -91,8 +94,8 @@ def write_report(
     markdown: Path | str | None = None,
     csv: Path | str | None = None,
     require: Rules = None,
-) -> Summary | Study | Plan:
-    """Open a run's, a study's or a plan's folder, save it in the forms that are given a path, and return it.
+) -> files.Stored:
+    """Open any result's folder, save it in the forms that are given a path, and return it.
 
     `require` fills its `requirements`, in place of those that a study stored.
     """
@@ -100,12 +103,19 @@ def write_report(
     paths = destinations([folder], html=html, markdown=markdown, csv=csv)
     if inner := sorted([*folder.glob("agents/run.json"), *folder.glob("launch-*/agents/run.json")]):
         raise InputError(f"{folder} is part of a study. Give the study's folder, or a run such as {inner[0].parent}.")
-    read = read_plan if (folder / PLAN_FILE).exists() else read_study if is_study(folder) else read_summary
-    result = read(folder)
+    result = _read_result(folder)
     if require:
         _judge(result, require)
     files.export(result, paths)
     return result
+
+
+def _read_result(folder: Path) -> files.Stored:
+    if (folder / DIAGNOSIS_FILE).exists():
+        return read_diagnosis(folder)
+    if (folder / PLAN_FILE).exists():
+        return read_plan(folder)
+    return read_study(folder) if is_study(folder) else read_summary(folder)
 
 
 def _judge(result: object, require: Rules) -> None:

@@ -20,6 +20,7 @@ from loadgen.core.errors import InputError, LoadgenError
 from loadgen.core.secrets import mask_text
 
 COMMANDS = {
+    "diagnose": "Say what holds a running server back, and what each cure would gain, from its metrics alone.",
     "inspect": "Show a workload's shape, the KV size that it needs, and why it misses the prefix cache.",
     "plan": "Find the best `vllm serve` line for a model, a card and a workload, and count the cards needed.",
     "study": "Rank several server settings and recommend one, with controls that say why. Options win over the file.",

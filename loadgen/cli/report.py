@@ -11,7 +11,7 @@ from loadgen.cli.command import command
 
 @command()
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run, a study or a plan.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run, a study, a plan or a diagnosis.")],
     html: options.Html = None,
     markdown: options.Markdown = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the figures, a row an arm.")] = None,

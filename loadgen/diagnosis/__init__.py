@@ -1,0 +1,1 @@
+"""What limits a running server, from its metrics alone, and what each cure would gain."""
