@@ -1,9 +1,9 @@
-"""How near does plan's search come to the best of an exhaustive grid? The target is 3%.
+"""How near do a plan's `best_flags` come to the best of an exhaustive grid? The target is 3%.
 
-Usage: python benchmarks/plan_search.py [CASE NUMBER...]      (about twenty minutes for all)
+Usage: python benchmarks/plan_search.py [CASE NUMBER...]      (one to three minutes of CPU for each)
 
-The best of several hundred noisy runs is partly luck. So the grid's eight best lines and the advised one are all
-simulated again, on other tasks, and those rates are compared.
+The best of several hundred short windows is partly luck. So the grid's ten best lines and the plan's are all simulated
+again, for far longer and on other sessions, and those rates are compared.
 """
 
 import sys
@@ -13,19 +13,16 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from loadgen.planning.tasks import TaskSupply
-
 import loadgen
-from loadgen.analysis.run.summarize import summarize
-from loadgen.core.shape import TaskShape
 from loadgen.sim.resolve import resolve_setup
 from loadgen.sim.simulation import Simulation
+from loadgen.workload.sessions import Sessions
+from loadgen.workload.sources import sessions_of
 
 TARGET = 0.03
-FINALISTS = 8
-HAVE_FLASHATTENTION_3 = ("h100-sxm", "h200-sxm")
-GRID_TASKS = 144
-FINAL_TASKS = 1152  # with a quarter as many, two lines of a thrashing server differ by 2% through luck alone
+FINALISTS = 10
+GRID_STEPS, FINAL_STEPS = 300, 4000
+NO_LIMIT = loadgen.Goals(max_ttft=3600)  # the grid knows none either
 
 
 class Case(NamedTuple):
@@ -33,66 +30,71 @@ class Case(NamedTuple):
     model: str
     card: str
     agents: int
+    tasks: str = "default"
+    version: str = "0.36"
 
 
 CASES = (
-    Case("hybrid, tight", "qwen3.5-27b-int4", "rtx-4090", 4),
-    Case("hybrid, roomy", "qwen3.5-27b-int4", "rtx-5090", 4),
-    Case("dense, tight", "qwen3-8b", "l4", 12),
-    Case("dense, roomy", "llama-3.1-8b", "h100-sxm", 12),
-    Case("experts", "qwen3-30b-a3b-fp8", "l40s", 12),
-    Case("window, tight", "gemma-3-27b-int4", "rtx-5090", 8),
-    Case("window, roomy", "gpt-oss-20b", "l40s", 16),
-    Case("dense, tight", "llama-3.1-8b", "rtx-4090", 16),
-    Case("hybrid, tight", "qwen3.5-9b", "rtx-4090", 6),
-    Case("experts, tight", "qwen3-30b-a3b-fp8", "a100-40gb", 24),
-    Case("window, tight", "gemma-3-12b", "rtx-5090", 8),
-    Case("hybrid, roomy", "qwen3.5-9b", "l40s", 8),
+    Case("hybrid", "qwen3.5-27b-int4", "rtx-4090", 4),
+    Case("hybrid", "qwen3.5-27b-int4", "h100-sxm", 8),
+    Case("hybrid", "qwen3.5-35b-a3b-fp8", "h100-sxm", 24, "coding", "0.32"),
+    Case("dense", "llama-3.1-8b", "rtx-4090", 16),
     # The search was improved with the cases above in view, and never with these.
-    Case("hybrid, roomy", "qwen3.5-27b-int4", "h100-sxm", 8),
-    Case("experts, roomy", "qwen3-30b-a3b-fp8", "h200-sxm", 16),
-    Case("dense, tight", "qwen3-8b", "rtx-5090", 32),
+    Case("hybrid", "qwen3.5-9b", "l40s", 8, "coding", "0.32"),
+    Case("experts", "qwen3-30b-a3b-fp8", "h200-sxm", 16, "coding", "0.32"),
+    Case("hybrid", "qwen3.5-9b", "rtx-5090", 12),
+    Case("window", "gpt-oss-20b", "l4", 12),
 )
 
 
 def grid(case: Case) -> Iterator[str]:
-    hybrid, window = case.kind.startswith("hybrid"), case.kind.startswith("window")
-    drafts = ["--spec-method suffix --spec-tokens 4", "--spec-method ngram --spec-tokens 3"]
+    hybrid, is_new, is_long = case.kind == "hybrid", case.version != "0.32", case.tasks == "coding"
+    drafts = ["--spec-method ngram --spec-tokens 3", *["--spec-method suffix --spec-tokens 4"] * is_new]
     drafts += [f"--spec-method mtp --spec-tokens {depth}" for depth in range(1, 5)] * hybrid
+    keeping = "--use-replayssm" if hybrid and is_new else "--prefix-cache-retention-interval None"
     axes = (
         ["", *drafts],
-        ["", *["--prefix-match-unit 64"] * hybrid],
-        ["", *["--use-replayssm"] * hybrid, *["--prefix-cache-retention-interval None"] * window],
-        ["", *["--attention-backend FLASHINFER"] * (case.card not in HAVE_FLASHATTENTION_3)],
-        [f"--max-num-batched-tokens {tokens}" for tokens in (512, 1024, 2048, 8192)],
-        [f"--max-num-seqs {sequences}" for sequences in (case.agents // 2, 3 * case.agents // 4, case.agents, 32, 256)],
+        ["", *[f"--prefix-match-unit {64 if is_new else 16}"] * hybrid],
+        ["", *[keeping] * (case.kind in ("hybrid", "window"))],
+        ["", *["--attention-backend FLASHINFER"] * (not case.card.startswith("h"))],
+        [f"--max-num-batched-tokens {tokens}" for tokens in ((2048, 8192, 16384) if is_long else (512, 2048, 8192))],
+        [f"--max-num-seqs {sequences}" for sequences in (3 * case.agents // 4, case.agents, 64)],
     )
-    return (" ".join(["--max-model-len 8192", *flags]) for flags in product(*axes))
+    return (" ".join([f"--max-model-len {131072 if is_long else 8192}", *flags]) for flags in product(*axes))
 
 
-def rate(case: Case, flags: str | list[str], tasks: list[TaskShape]) -> float:
+def rate(case: Case, flags: str | list[str], sessions: Sessions, steps: int, seed: int) -> float:
     try:
-        setup = resolve_setup(case.model, case.card, None, flags)
+        setup = resolve_setup(case.model, case.card, None, flags, None, case.version)
         simulation = Simulation(server=setup.start(), hardware=setup.hardware, agents=case.agents, sampled=False)
-        return summarize(simulation.run(tasks)).steady_tasks_per_hour or 0
+        return simulation.window(sessions, seed).measure(steps=steps).rate.value
     except loadgen.InputError:
         return 0
 
 
-def shortfall(case: Case, grid_tasks: list[TaskShape], final_tasks: list[TaskShape]) -> float:
+def shortfall(case: Case) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        sweep = loadgen.Sweep(agents=case.agents, map=False)
-        (advice,) = loadgen.plan(case.model, cards=case.card, sweep=sweep, workers=1, out=Path(folder, "plan")).advice
-    lines = sorted(grid(case), key=lambda flags: -rate(case, flags, grid_tasks))
-    best, line = max((rate(case, flags, final_tasks), flags) for flags in lines[:FINALISTS])
-    advised = rate(case, advice.flags, final_tasks)
-    print(f"{case.kind}: {case.model} on {case.card}, {case.agents} agents: {advised / best - 1:+.1%}")
-    print(f"  advised {advised:7,.0f}  {' '.join(word for gain in advice.gains for word in gain.flags) or 'defaults'}")
-    print(f"  of {len(lines):4} {best:7,.0f}  {' '.join(line.split())}", flush=True)
-    return 1 - advised / best
+        (advice,) = loadgen.plan(
+            case.model,
+            loadgen.Load(tasks=case.tasks),
+            cards=case.card,
+            vllm_version=case.version,
+            sweep=loadgen.Sweep(agents=case.agents, map=False),
+            goals=NO_LIMIT,
+            workers=1,
+            out=Path(folder, "plan"),
+        ).advice
+    sessions = sessions_of(loadgen.Load(tasks=case.tasks, seed=1))  # the plan has seed 0
+    lines = sorted(grid(case), key=lambda flags: -rate(case, flags, sessions, GRID_STEPS, 1))
+    best, line = max((rate(case, flags, sessions, FINAL_STEPS, 2), flags) for flags in lines[:FINALISTS])
+    found = rate(case, advice.best_flags, sessions, FINAL_STEPS, 2)
+    changes = " ".join(word for gain in (*advice.gains, *advice.worth_measuring) for word in gain.flags)
+    print(f"{case.model} on {case.card}, {case.agents} agents, {case.tasks}, {case.version}: {found / best - 1:+.1%}")
+    print(f"  the plan {found:7,.0f}  {changes or 'defaults'}")
+    print(f"  of {len(lines):5} {best:7,.0f}  {' '.join(line.split())}", flush=True)
+    return 1 - found / best
 
 
 if __name__ == "__main__":
-    tasks = TaskSupply(loadgen.Load(seed=1), None).take(GRID_TASKS + FINAL_TASKS)  # the plans have seed 0
     chosen = [CASES[int(number) - 1] for number in sys.argv[1:]] or CASES
-    sys.exit(max(shortfall(case, tasks[:GRID_TASKS], tasks[GRID_TASKS:]) for case in chosen) > TARGET)
+    sys.exit(max(map(shortfall, chosen)) > TARGET)

@@ -13,7 +13,16 @@ from loadgen.planning import fleet
 from loadgen.planning.candidate import CHOSEN_FLAGS, NO_SPECULATION, SPECULATION, Candidate
 from loadgen.planning.capacity import CROWDED, DOUBLING_PAYS, Capacities, Trial, best_of
 from loadgen.planning.costs import add_costs
-from loadgen.planning.levers import BACKEND, OFFLOAD, Offer, moves_from, offers_at, typed_difference, ways_to_start
+from loadgen.planning.levers import (
+    BACKEND,
+    GPUS,
+    OFFLOAD,
+    Offer,
+    moves_from,
+    offers_at,
+    typed_difference,
+    ways_to_start,
+)
 from loadgen.planning.options import MAX_AGENTS
 from loadgen.planning.question import Question, left_out_at
 from loadgen.planning.reasons import why_work_differs
@@ -148,7 +157,7 @@ class Answer:
         priced += (self._gain(*each) for each in fleet.other_routings(question, self.capacities, advised))
         priced += self._mended()
         self._add_priced(advice, priced)
-        wider = [new for _, new, _ in offered if new and new.cards != advised.cards]
+        wider = [new for offer, new, _ in offered if new and offer.lever == GPUS]
         others = [*filter(None, self._search.capacities(variants_of(candidate, question))), *wider]
         fleet.add_fleet(advice, question, self.capacities, advised, others)
         add_costs(advice, question)
@@ -182,7 +191,7 @@ class Answer:
             verdict=ratio.verdict,
             why=why_work_differs(new, old),
             needs=needs,
-            agents=new.load if one_server else None,
+            agents=new.promised_load if one_server else None,
             capacity_per_hour=new.rate if one_server else None,
             within_limits=new.within,
             cards=self.question.cards_for(new) if new.within else None,
@@ -246,7 +255,7 @@ class Answer:
         drafts, ratio = rates_of(server, known), trial.over(other) if trial.within == other.within else None
         published = published_for(server) if drafts else None
         return Rival(
-            **choice_of(trial.candidate, self.card.name, trial.load),
+            **choice_of(trial.candidate, self.card.name, trial.promised_load),
             flags=mask_arguments(typed_difference(trial.candidate, other.candidate)),
             capacity_per_hour=trial.rate,
             change=ratio.change if ratio else None,

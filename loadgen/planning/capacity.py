@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from hashlib import sha256
-from importlib.metadata import version
 from math import log, log2, sqrt
 from typing import Literal, TypeVar
 
 import msgspec
 
+from loadgen import __version__
 from loadgen.analysis.estimate import Estimate, simulated_ratio
 from loadgen.analysis.run.steady_window import PRECISION
 from loadgen.analysis.run.summarize import summarize
@@ -35,6 +35,7 @@ Effort = Literal["quick", "sure", "arrivals"]  # the last plays tasks as they ar
 WINDOW_STEPS = {"quick": (200, 5), "sure": (800, 16)}  # the least, and for each agent
 STEPS_A_PERSON = {"quick": 1, "sure": 3}  # beyond the least
 UNSETTLED_STEPS = 3  # times as many, at most, while a long window's interval is wide
+USABLE_PRECISION = 0.3  # people are counted by their latency, and their rate need only be near
 LEAST_ARRIVALS = 192  # with fewer, an overload of a quarter cannot be told from chance
 
 NEARLY_BEST = 0.97  # more agents only make each task slower, where they add less than this leaves
@@ -101,6 +102,10 @@ class Trial(Point):
         return self.fill > CROWDED or self.counts_people  # whose idle contexts count too
 
     @property
+    def promised_load(self) -> int:
+        return max(1, round(self.room * self.load))
+
+    @property
     def pressure(self) -> float:
         """A guess at its load as a multiple of its capacity. Latency rises far more steeply than the load."""
         by_memory = 0 if self.candidate.server.model.settings.kv_connector else self.fill / FULL
@@ -117,7 +122,7 @@ class Trial(Point):
     @property
     def _estimate(self) -> Estimate:
         luck = log(CLOSE_PEOPLE) / 2
-        people = Estimate.within(self.room * self.load, luck, luck, None)
+        people = Estimate.within(self.promised_load, luck, luck, None)
         return (people if self.counts_people else self.summary.rate).scaled(1 / self.cards)
 
 
@@ -313,8 +318,9 @@ class Capacities:
             return simulation.run(self._arriving(candidate, load), self.load.seed)
         window, steps = simulation.window(self.sessions, self.load.seed), self.steps_for(load, effort)
         window.advance(None, None, steps, whole_tasks=bool(self.goals.max_task_time))
-        may_go_on = (effort == "sure" or not self.hurries) and not (self.load.limit or self.sessions.people)
-        if may_go_on and self.fill(candidate, load) > FULL:
+        if self.sessions.people:
+            window.advance(USABLE_PRECISION, None, UNSETTLED_STEPS * steps, whole_tasks=False)
+        elif (effort == "sure" or not self.hurries) and not self.load.limit and self.fill(candidate, load) > FULL:
             window.advance(PRECISION, None, UNSETTLED_STEPS * steps, whole_tasks=False)
         return window.run
 
@@ -336,7 +342,7 @@ class Capacities:
     def _traffic_key(self) -> str:
         sessions = self.sessions
         pace = (sessions.people, sessions.think_s, sessions.follow_ups, bool(self.goals.max_task_time))
-        settings = (version("agent-loadgen"), self.load.seed, pace, self.solve_rate)
+        settings = (__version__, self.load.seed, pace, self.solve_rate)
         return sha256(repr(settings).encode() + msgspec.msgpack.encode(sessions.shapes)).hexdigest()[:32]
 
     @cached_property

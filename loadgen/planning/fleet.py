@@ -88,7 +88,14 @@ def _with_real_pauses(advice: Advice, question: Question, capacities: Capacities
     if (served := people.capacity(one, per_hour * task_s / 3600, "quick")) is None or not served.within:
         return None
     advice.people_per_replica, advice.serves_more_people = served.load, served.load == MOST_PEOPLE
-    return served if served.rate < per_hour and not advice.serves_more_people else None
+    if advice.serves_more_people or (question.replicas_for(served) or 0) <= (question.replicas_for(advised) or 0):
+        return None
+    advice.paused_people = ceil((question.demand or 0) / served.rate * served.load)
+    for gain in filter(
+        None, (advice.start, *advice.gains, *advice.worth_measuring, *advice.gains_not_taken, *advice.no_gains)
+    ):
+        gain.cards = None  # which were counted without the pauses
+    return served
 
 
 def _add_people(

@@ -17,7 +17,7 @@ from loadgen.core.warnings import Caveat, Kind
 from loadgen.planning.candidate import POOL_FLAGS, SPECULATION_FLAGS, Candidate
 from loadgen.planning.capacity import Capacities, Trial, ladder
 from loadgen.planning.memory import Memory
-from loadgen.planning.options import MAX_AGENTS, Goals, Sweep
+from loadgen.planning.options import Goals, Sweep
 from loadgen.planning.speculations import known_acceptance, real_speculation, speculation_names, with_speculation
 from loadgen.sim.fleet.routing import Deployment
 from loadgen.sim.logged_memory import with_logged_memory
@@ -34,6 +34,7 @@ from loadgen.workload.sessions import Sessions
 from loadgen.workload.sources import sessions_of
 
 USUAL_AGENTS = (1, 2, 4, 8, 16, 32)
+PEOPLE_AT_ONCE = 128  # that a server is ready for from the start
 PEOPLES_TTFT_S = 3.0
 LONG_PAUSE_S = 10.0  # a wait of this length is a person's, not a tool's
 MAX_ROWS = 10_000
@@ -104,7 +105,7 @@ class Question:
         """For the people or the demand, if the real server is `speed` times as fast."""
         share = speed / trial.candidate.deployment.replicas
         if users := self.goals.users:
-            return ceil(users / (share * trial.room * trial.load)) if trial.counts_people else 1
+            return ceil(users / (share * trial.promised_load)) if trial.counts_people else 1
         return ceil(self.demand / (share * trial.rate * (1 - self.goals.headroom))) if self.demand else None
 
     def cards_for(self, trial: Trial) -> int | None:
@@ -149,7 +150,7 @@ def ask(
         deployment=Deployment(sweep.replicas, sweep.routing),
         acceptance=known_acceptance(sweep, names, as_given, traffic.recording, sessions),
         context=context,
-        agents=min(goals.users or max(sweep.agents or [0]) // sweep.replicas or USUAL_AGENTS[-1], MAX_AGENTS),
+        agents=max(sweep.agents or [0]) // sweep.replicas or min(goals.users or USUAL_AGENTS[-1], PEOPLE_AT_ONCE),
     )
     yours = [replace(template, setup=replace(card.setup, flags=flags)) for card in opened]
     only_keys = sweep.speculation and "num_speculative_tokens" not in (speculative_config(first.flags) or {})

@@ -7,6 +7,7 @@ from loadgen.planning.capacity import Trial
 
 NOTICEABLE = 0.03
 LUCK_OF_PREFILL = 0.1  # two windows hold somewhat different steps
+MUCH_SLOWER = 1.25
 UNEVEN = 1.5  # times an even share of the requests
 
 
@@ -14,16 +15,19 @@ def why_work_differs(ours: Trial, theirs: Trial) -> str:
     """A clause to follow "since", for two lines that are each at their own best load."""
     more_work, more_cards = ours.room * ours.work / (theirs.room * theirs.work), ours.cards / theirs.cards
     helps, who = more_work >= more_cards, "people" if ours.counts_people else "agents"
-    if ours.within != theirs.within:
-        return f"the limits are missed {'without' if ours.within else 'with'} it"
     if reason := _routing(ours.summary, theirs.summary, helps=helps):
         return reason
+    if ours.within != theirs.within:
+        return f"the limits are missed {'without' if ours.within else 'with'} it"
     if 1 <= more_work < more_cards:
         return f"{more_cards:g} times the GPUs do only {more_work:.1f} times the work"
     if _apart(ours.load / ours.cards, theirs.load / theirs.cards) and (ours.load / theirs.load > more_cards) == helps:
         room = _cache_change(ours.summary, theirs.summary, helps, blocks=False)
         if (room and (ours.crowded or theirs.crowded)) or ours.counts_people:
-            return f"{room}a server takes {ours.load:,} {who} within the limits, in place of {theirs.load:,}"
+            counts = f"{ours.promised_load:,} {who} within the limits, in place of {theirs.promised_load:,}"
+            slower = (ours.load / ours.rate) / (theirs.load / theirs.rate)
+            price = f", though each gets through tasks {slower:.1f} times as slowly" * (slower > MUCH_SLOWER)
+            return f"{room}a server takes {counts}{price * ours.counts_people}"
     return why_rates_differ(ours.summary, theirs.summary, faster=helps)
 
 

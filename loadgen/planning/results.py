@@ -197,6 +197,7 @@ class Advice(Choice, kw_only=True):
     api_cost_per_month: float | None = None
     break_even_tasks_per_month: float | None = None  # with more, these cards cost less than the API
     people_per_replica: int | None = None  # where the log holds people's pauses
+    paused_people: int | None = None  # behind the demand, where their pauses and not the GPU set the count
     serves_more_people: bool = False  # no limit was reached with that many
     summary: Summary | None = None  # of the advised line, which is no row where the search has changed a flag
     command: str | None = None

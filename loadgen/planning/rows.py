@@ -46,17 +46,18 @@ class Rows:
         self.candidates = [with_speculation(each, name) for each in variants for name in question.speculations]
 
     def simulate(self) -> None:
-        """Where the user named no loads, they double for as long as that pays."""
-        startable = [each for each in self.candidates if not each.refusal]
-        points = list(product(startable, reversed(self._loads)))
-        self._capacities.each(f"Simulating {self._card}", lambda point: self._simulate(*point), points)
-        if self._loads and not self._question.sweep.agents:
-            further = self._capacities.each(f"Simulating {self._card}", self._double, startable)
-            self._loads = sorted({*self._loads, *(load for loads in further for load in loads)})
+        if self._question.sweep.agents:
+            self.add(self.candidates, self._loads, "quick")
+        elif self._loads:
+            startable = [each for each in self.candidates if not each.refusal]
+            tried = self._capacities.each(f"Simulating {self._card}", self._double, startable)
+            self._loads = sorted({*self._loads, *(load for loads in tried for load in loads)})
 
     def add(self, candidates: list[Candidate], loads: list[int], effort: Effort) -> None:
         self._loads = sorted({*self._loads, *loads})
-        points = [(each, load, effort) for each, load in product(candidates, loads) if not each.refusal]
+        points = [
+            (each, load, effort) for each, load in product(candidates, sorted(loads, reverse=True)) if not each.refusal
+        ]
         self._capacities.each(f"Simulating {self._card}", lambda point: self._simulate(*point), points)
 
     def trials(self, candidate: Candidate) -> list[Trial]:
@@ -83,12 +84,15 @@ class Rows:
         return trial
 
     def _double(self, candidate: Candidate) -> list[int]:
-        trials, loads = [self._capacities.trial(candidate, load) for load in self._loads[-2:]], []
-        while (before := trials[-2]) and (last := trials[-1]) and 2 * last.load <= MAX_AGENTS:
-            if not last.within or last.rate < DOUBLING_PAYS * before.rate:
+        """Through the usual loads, unless it has slowed down beyond the limits, and on for as long as that pays."""
+        loads, before = [self._loads[0]], 0.0
+        while (trial := self._simulate(candidate, loads[-1])) and 2 * trial.load <= MAX_AGENTS:
+            pays = trial.within and trial.rate > DOUBLING_PAYS * before
+            if not pays and (
+                trial.load >= self._loads[-1] or (not trial.within and trial.rate < DOUBLING_PAYS * before)
+            ):
                 break
-            loads.append(2 * last.load)
-            trials.append(self._simulate(candidate, loads[-1]))
+            loads, before = [*loads, 2 * trial.load], trial.rate
         return loads
 
     def _row(self, trial: Trial, baseline: Trial | None) -> Row:

@@ -16,6 +16,7 @@ LEAST_GAIN = 1.01  # a flag that gains less is not worth its place in a line
 FAR_BEHIND = 0.93  # in a short window. Such a move is not tried again, nor such a line at length
 HOPELESS = 0.8  # of a line that drafts, against the best without, after a round of its own
 PLAINLY_SMALL = 1.04  # a gain that no longer window will lift above the error
+WIDER_MAY_PAY = 1.2  # the error is far larger between numbers of GPUs
 MOST_ROUNDS = 4
 FINALISTS = 3
 MORE_SLACK = 0.7  # of the strain
@@ -113,10 +114,12 @@ class Search:
         levers = [lever for lever in levers_at(at, self._question) if lever.name == GPUS and lever.needs]
         if not (self._question.is_of_a_fleet and levers and (self._question.cards_for(at) or inf) > at.cards):
             return at
-        wider = self.glances([at.candidate.changed(GPUS, levers[0].values[0])], at, walks=True)
-        return (
-            self._widened(wider[0]) if wider and wider[0].beats(at) and self._needs_no_more_cards(wider[0], at) else at
-        )
+        glances = self.glances([at.candidate.changed(GPUS, levers[0].values[0])], at, walks=True)
+        if not glances or _is_behind(glances[0], at, WIDER_MAY_PAY):
+            return at
+        narrow, wide = self.capacities([at.candidate, glances[0].candidate])
+        pays = narrow and wide and wide.beats(narrow) and self._needs_no_more_cards(wide, narrow)
+        return self._widened(glances[0]) if pays else at
 
     def _climb(self, at: Trial, rival: Trial | None = None) -> list[Trial]:
         """Every line that it met, the best first. Each round tries every move, and then the helpful ones together."""
@@ -134,7 +137,7 @@ class Search:
             if not helpful:
                 break
             before, at = at, max(tried, key=_merit)
-            at = best_of(self._capacities.around(at.candidate, at.room * at.load))
+            at = best_of(self._capacities.around(at.candidate, at.promised_load))
             met[at.candidate] = at = _promise(at) if at.counts_people else at
             self.stage = f"Best so far on {self._card}: {at.rate:,.0f} tasks an hour"
             if not _is_behind(before, at, 1 / LEAST_GAIN) or (rival and _is_behind(at, rival, HOPELESS)):

@@ -13,6 +13,7 @@ from loadgen.report.plan.phrases import (
     deeds,
     limits_phrase,
     load_phrase,
+    people,
     signed,
     span,
     typed,
@@ -115,7 +116,8 @@ def _load(plan: Plan, advice: Advice) -> Iterator[str]:
     goals, summary = plan.goals, advice.people.fleet if advice.people else plan.summary_of(advice)
     if advice.meets_limits is False:
         yield decision(plan, advice) + (f" {fleet}" if (fleet := _fleet(plan, advice)) else "")
-    times = [(name, p95) for name in goals.limits if summary and (p95 := p95_of(summary, name)) is not None]
+    figures = {**goals.limits, **({"tpot_s": 0} if advice.people else {})}
+    times = [(name, p95) for name in figures if summary and (p95 := p95_of(summary, name)) is not None]
     latency = joined([f"{LATENCIES[name]} takes {seconds(p95)}" for name, p95 in times])
     if advice.people:
         yield f"People pause for {seconds(goals.think_time)} between tasks, and at p95 {latency}."
@@ -126,11 +128,13 @@ def _load(plan: Plan, advice: Advice) -> Iterator[str]:
             else f"At p95 {latency}."
         )
     if advice.meets_limits and times:
-        limits = joined([seconds(goals.limits[name]) for name, _ in times])
-        yield f"The limit is {limits}{'' if goals.has_limits else ', unless you set `--max-ttft`'}."
+        limits = limits_phrase(goals).removesuffix(" at p95")
+        yield f"The plan keeps {limits}{'' if goals.has_limits else ', unless you set a limit such as `--max-ttft`'}."
     if advice.people_per_replica and not advice.people:
-        people = f"{'at least' if advice.serves_more_people else 'about'} {advice.people_per_replica:,} people"
-        yield f"With the pauses that the log holds, one server takes {people}."
+        bound = "at least" if advice.serves_more_people else "about"
+        yield f"With the pauses that the log holds, one server takes {bound} {people(advice.people_per_replica)}."
+    if advice.paused_people:
+        yield f"That sets the count of cards, and `--users {advice.paused_people}` finds the flags that suit such people."
     yield from _count(plan, advice)
 
 

@@ -40,6 +40,8 @@ from loadgen.report.plan.speculation import speculation_blocks, what_acceptance_
 from loadgen.report.plan.tables import cards_table, grid, measured_rows, table_of, variants_table
 from loadgen.report.units import counted, joined, number, percent, seconds, vllm, whole
 
+NEXT_TO_NOTHING = 0.05  # a lever that changes less needs no reason
+
 
 def plan_document(plan: Plan) -> Document:
     source = next((row.summary.source for row in plan.rows if row.summary), plan.source)  # `serve` is a simulation
@@ -134,7 +136,7 @@ def _priced(plan: Plan, advice: Advice, gain: Gain) -> tuple[str, str]:
     if gain.change is None:
         return "0%" if gain.needs else "Needed", f"{what}, since {gain.why}."
     outcome = _outcome(plan, gain) if gain not in advice.no_gains else ""
-    why = f"since {gain.why}" if gain.verdict != "inconclusive" or gain not in advice.no_gains else ""
+    why = f"since {gain.why}" if abs(gain.change) > NEXT_TO_NOTHING or gain not in advice.no_gains else ""
     said = ", ".join(filter(None, (outcome, why)))
     return judged(gain.change, gain.verdict), f"{what}: {said}." if said else f"{what}."
 

@@ -62,7 +62,11 @@ def setting_label(plan: Plan, choice: Choice) -> str:
 
 
 def load_phrase(plan: Plan, count: int) -> str:
-    return counted(count, "agent") if not plan.goals.users else "1 person" if count == 1 else f"{count:,} people"
+    return people(count) if plan.goals.users else counted(count, "agent")
+
+
+def people(count: int) -> str:
+    return "1 person" if count == 1 else f"{count:,} people"
 
 
 def signed(change: float | None) -> str:
@@ -83,7 +87,7 @@ def money(value: float | None) -> str:
 
 def about(value: float | None) -> str:
     """To three figures, since no rate or bill here is known better."""
-    return UNKNOWN if value is None else number(float(f"{value:.3g}"))
+    return UNKNOWN if value is None else number(float(f"{value:.3g}")).removesuffix(".0")
 
 
 def span(ends: tuple[float, float]) -> str:

@@ -6,7 +6,7 @@ from loadgen.core.vllm.draft_methods import method_named
 from loadgen.core.vllm.draft_rates import length_of
 from loadgen.planning.results import Advice, Cell, ContextCell, MtpMap, Plan, Rival, Strip
 from loadgen.report.document import FILES, Block, Paragraph, Shaded, Table
-from loadgen.report.plan.phrases import judged, short
+from loadgen.report.plan.phrases import about, judged, short
 from loadgen.report.speculation import break_even_sentence, method_label
 from loadgen.report.units import UNKNOWN, counted, joined, number, whole
 
@@ -55,11 +55,19 @@ def speculation_blocks(plan: Plan, advice: Advice) -> Iterator[Block]:
     helpers = next((" ".join(rival.flags[2:]) for rival in rivals if rival.flags[2:]), None)
     yield Table(
         "Each speculation against none",
-        ["Speculation", "People" if advice.people else "Agents", "Change", "Tokens a step", "Ties at", "Verdict"],
+        [
+            "Speculation",
+            "People" if advice.people else "Agents",
+            "Tasks/h",
+            "Change",
+            "Tokens a step",
+            "Ties at",
+            "Verdict",
+        ],
         [_row(rival, advice) for rival in rivals],
         "Each line is at its own best load. A change in brackets is within the simulator's error."
         + (f" Those that draft also have `{helpers}`." if helpers else ""),
-        words=(0, 5),
+        words=(0, 6),
         chosen=next((place for place, rival in enumerate(rivals) if rival.speculation == advice.speculation), None),
     )
     if mtp_map := advice.mtp_map:
@@ -81,6 +89,7 @@ def _row(rival: Rival, advice: Advice) -> list[str]:
     return [
         method_label(rival.speculation),
         whole(rival.agents),
+        about(rival.capacity_per_hour),
         judged(rival.change, rival.verdict),
         length,
         tie,
