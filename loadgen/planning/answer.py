@@ -338,4 +338,6 @@ class Answer:
         if sessions.shapes != question.sessions.shapes:
             mended = replace(self.capacities, sessions=sessions).capacity(advised.candidate, ceil(advised.load))
             if mended:
-                yield self._gain(mended, advised, "if your agent stops breaking the cache (`loadgen inspect` says how)")
+                yield self._gain(
+                    mended, advised, "if your agent stops breaking the cache in the ways that `loadgen inspect` shows"
+                )

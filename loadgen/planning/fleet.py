@@ -31,7 +31,7 @@ def other_routings(question: Question, capacities: Capacities, advised: Trial) -
     )
     for routing, trial in zip(routings[1:], others, strict=True):
         if trial and yours:
-            yield trial, yours, f"with a balancer that {ROUTINGS[routing]} (`--routing {routing}`)"
+            yield trial, yours, f"with a balancer that {ROUTINGS[routing]}, which is `--routing {routing}`"
 
 
 def _behind(routing: SimulatedRouting, replicas: int, capacities: Capacities, advised: Trial) -> Trial | None:
@@ -91,9 +91,8 @@ def _with_real_pauses(advice: Advice, question: Question, capacities: Capacities
     if advice.serves_more_people or (question.replicas_for(served) or 0) <= (question.replicas_for(advised) or 0):
         return None
     advice.paused_people = ceil((question.demand or 0) / served.rate * served.load)
-    for gain in filter(
-        None, (advice.start, *advice.gains, *advice.worth_measuring, *advice.gains_not_taken, *advice.no_gains)
-    ):
+    levers = (*advice.gains, *advice.worth_measuring, *advice.gains_not_taken, *advice.no_gains)
+    for gain in filter(None, (advice.start, *levers)):
         gain.cards = None  # which were counted without the pauses
     return served
 

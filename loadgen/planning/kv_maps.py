@@ -25,7 +25,7 @@ def sweep_kv(capacities: Capacities, own: Trial) -> KvSweep:
         return own if factor == 1 else capacities.trial(_scaled(own.candidate, own.candidate, factor), own.load)
 
     trials: dict[float, Trial] = {}
-    for factor in FACTORS:
+    for factor in sorted({*FACTORS, 0.7}):
         if trial := at(factor):
             trials[factor] = trial
             if factor >= 1 and _is_roomy(trial):

@@ -29,7 +29,7 @@ MATCH_UNITS = (64, 16)  # some kernels can save a state from inside a prefill on
 TOKEN_BUDGETS = (512, 1024, 2048, 4096, 8192, 16384, 32768)
 SHORT_PROMPT = 16_000
 LEAST_SHORTENED = 16_384  # no agent works in less context
-OTHER_ANSWERS = "if other answers are acceptable (`--allow-lossy`; `loadgen lossless` checks them)"
+OTHER_ANSWERS = "if other answers are acceptable"
 
 
 class Lever(NamedTuple):
@@ -140,7 +140,7 @@ def _memory(at: Trial, question: Question) -> Iterator[Lever]:
     server, sweep = at.candidate.server, question.sweep
     if "kv-transfer-config" not in server.flags and server.engine.prefix_caching:
         gib = f"{sweep.host_memory or USUAL_HOST_GIB:g}"
-        needs = None if sweep.host_memory else f"with {gib} GiB of host memory (`--host-memory {gib}`)"
+        needs = None if sweep.host_memory else f"with {gib} GiB of host memory"
         yield Lever(OFFLOAD, _typed(OFFLOAD, gib), needs, large=True)
     if not sweep.kv_dtypes and not server.model.settings.kv_cache_dtype.startswith("fp8") and server.card.fp8:
         yield Lever(CACHE_TYPE, _typed(CACHE_TYPE, "fp8"), OTHER_ANSWERS, large=True)

@@ -87,10 +87,8 @@ class Rows:
         """Through the usual loads, unless it has slowed down beyond the limits, and on for as long as that pays."""
         loads, before = [self._loads[0]], 0.0
         while (trial := self._simulate(candidate, loads[-1])) and 2 * trial.load <= MAX_AGENTS:
-            pays = trial.within and trial.rate > DOUBLING_PAYS * before
-            if not pays and (
-                trial.load >= self._loads[-1] or (not trial.within and trial.rate < DOUBLING_PAYS * before)
-            ):
+            rises = trial.rate > DOUBLING_PAYS * before
+            if not ((rises or trial.within) if trial.load < self._loads[-1] else (rises and trial.within)):
                 break
             loads, before = [*loads, 2 * trial.load], trial.rate
         return loads

@@ -66,6 +66,7 @@ def lead(plan: Plan) -> Iterator[str]:
         return
     best, *others = ranked(plan)
     yield " ".join(_load(plan, best))
+    yield " ".join(_count(plan, best))
     yield " ".join(_against_an_api(plan, best))
     if others:
         yield _against_the_second(plan, best, others[0])
@@ -109,6 +110,7 @@ def _fleet(plan: Plan, advice: Advice) -> str | None:
     who = load_phrase(plan, users) if users else f"{about(plan.goals.demand or plan.rate)} tasks an hour"
     what = counted(advice.replicas_needed, "such server") if plan.source == "measured" else counted(cards, "card")
     cost = "" if advice.cost_per_month is None else f", at about {about(advice.cost_per_month)} a month"
+    who = f"With the pauses that the log holds, {who}" if advice.paused_people else who
     return f"{who} need{'s' * (users == 1)} {what}{cost}."
 
 
@@ -130,19 +132,18 @@ def _load(plan: Plan, advice: Advice) -> Iterator[str]:
     if advice.meets_limits and times:
         limits = limits_phrase(goals).removesuffix(" at p95")
         yield f"The plan keeps {limits}{'' if goals.has_limits else ', unless you set a limit such as `--max-ttft`'}."
+
+
+def _count(plan: Plan, advice: Advice) -> Iterator[str]:
     if advice.people_per_replica and not advice.people:
         bound = "at least" if advice.serves_more_people else "about"
         yield f"With the pauses that the log holds, one server takes {bound} {people(advice.people_per_replica)}."
     if advice.paused_people:
-        yield f"That sets the count of cards, and `--users {advice.paused_people}` finds the flags that suit such people."
-    yield from _count(plan, advice)
-
-
-def _count(plan: Plan, advice: Advice) -> Iterator[str]:
+        yield f"These flags suit agents that never pause, and `--users {advice.paused_people}` finds those for people."
     if (ends := advice.cards_needed or advice.replicas_range) and ends[0] != ends[1]:
         yield f"Within the error, the count is {span(ends)}."
     if advice.replicas_needed and not advice.people:
-        yield f"It keeps {percent(plan.goals.headroom)} of each server spare."
+        yield f"The count keeps {percent(plan.goals.headroom)} of each server spare."
     if (advice.replicas_needed or plan.replicas) > 1 and plan.source == "simulated":
         yield f"It assumes a balancer that {ROUTINGS[plan.routing]}."
     if advice.people and advice.people.bottleneck:

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from loadgen.analysis.run.limits import LATENCIES, p95_of
 from loadgen.core.accuracy import STATUS_WORDS
+from loadgen.planning.levers import OFFLOAD, OTHER_ANSWERS
 from loadgen.planning.results import Advice, Gain, LoadPoint, Plan
 from loadgen.planning.serve_command import CHECKPOINT
 from loadgen.report.document import (
@@ -99,7 +100,14 @@ def _card(plan: Plan, advice: Advice) -> Iterator[Block]:
     smaller = [_priced(plan, advice, gain) for gain in advice.worth_measuring]
     yield Section("Worth measuring, but within the simulator's error", [Facts(smaller)])
     levers = [_priced(plan, advice, gain) for gain in advice.gains_not_taken]
-    yield Section("What would change the answer", [Facts(levers), Paragraph(what_acceptance_would_change(advice))])
+    yield Section(
+        "What would change the answer",
+        [
+            Facts(levers),
+            Paragraph(" ".join(_consents(advice)), "quiet"),
+            Paragraph(what_acceptance_would_change(advice)),
+        ],
+    )
     yield Section("What would not help", [Facts([_priced(plan, advice, gain) for gain in advice.no_gains])])
     yield Section("More and fewer " + ("people" if advice.people else "agents"), list(_loads(plan, advice)))
     yield Section("Speculation", list(speculation_blocks(plan, advice)))
@@ -124,6 +132,13 @@ def _command_notes(plan: Plan, advice: Advice) -> Iterator[str]:
         yield f"Set MODEL to your checkpoint of {plan.model}."
 
 
+def _consents(advice: Advice) -> Iterator[str]:
+    if any(gain.needs == OTHER_ANSWERS for gain in advice.gains_not_taken):
+        yield "`--allow-lossy` lets the plan advise what may change the answers, and `loadgen lossless` checks them."
+    if any(f"--{OFFLOAD}" in gain.flags for gain in advice.gains_not_taken):
+        yield "`--host-memory` lets it advise offload."
+
+
 def _steps(plan: Plan, advice: Advice) -> Iterator[tuple[str, str]]:
     if advice.start and advice.gains:
         missed = " That misses the limits." * (advice.start.within_limits is False)
@@ -138,7 +153,7 @@ def _priced(plan: Plan, advice: Advice, gain: Gain) -> tuple[str, str]:
     outcome = _outcome(plan, gain) if gain not in advice.no_gains else ""
     why = f"since {gain.why}" if abs(gain.change) > NEXT_TO_NOTHING or gain not in advice.no_gains else ""
     said = ", ".join(filter(None, (outcome, why)))
-    return judged(gain.change, gain.verdict), f"{what}: {said}." if said else f"{what}."
+    return judged(gain.change, gain.verdict), f"{what}{': ' if outcome else ', ' * bool(why)}{said}."
 
 
 def _outcome(plan: Plan, gain: Gain) -> str:
@@ -177,12 +192,12 @@ def _loads(plan: Plan, advice: Advice) -> Iterator[Block]:
     chosen = next((place for place, point in enumerate(points) if point.agents == advice.agents), None)
     note = "Times are at p95" + ", and first tokens are those of later steps" * (first_token == "later_ttft_s") + "."
     if points[1:]:
-        yield table_of("The advised line", columns, points, chosen=chosen, words=(len(columns) - 1,), note=note)
+        yield table_of("The advised line", columns, points, chosen=chosen, words=(0, len(columns) - 1), note=note)
         for name, limit in limits.items():
-            series = {"The advised line": [(point.agents, point.p95_s.get(name)) for point in points]}
+            series = {"": [(point.agents, point.p95_s.get(name)) for point in points]}
             yield LineChart(f"{capitalised(LATENCIES[name])}, at p95", series, who, y_text=seconds, limit=limit)
     if (sweep := advice.kv_sweep) and sweep.points[1:]:
-        series = {"The advised line": [(point.kv_cache_tokens, point.tasks_per_hour) for point in sweep.points]}
+        series = {"": [(point.kv_cache_tokens, point.tasks_per_hour) for point in sweep.points]}
         note = f"With {load_phrase(plan, sweep.agents)}. This card has {short(sweep.kv_cache_tokens)}."
         yield LineChart("Tasks an hour against the KV size", series, "KV tokens", evenly=True, x_text=short, note=note)
 
