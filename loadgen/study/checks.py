@@ -11,7 +11,7 @@ from loadgen.core.vllm.flags import Flags, foreign_flags
 from loadgen.core.vllm.pasted import named_version
 from loadgen.core.vllm.releases.release import Release, installed_version, nearest_release
 from loadgen.core.warnings import Caveat, Kind
-from loadgen.sim.sizing.presets import MODELS
+from loadgen.sim.sizing.model_config import is_preset
 from loadgen.study.arms import Arm
 from loadgen.study.controls import BLOCKS_FLAG
 from loadgen.study.scenario import Scenario
@@ -74,7 +74,7 @@ def _problems(scenario: Scenario, arm: Arm) -> Iterator[str]:
     model = flags.model or commands.model
     if "{model}" in server.start and model is None:
         yield "the key model is missing. Add it, or give --model."
-    if "{model}" in server.start and model in MODELS:
+    if "{model}" in server.start and model and is_preset(model):
         yield (
             f"{model} is one of the simulator's presets, which vLLM cannot load. Give --model your checkpoint's "
             "folder or Hugging Face id, or add --simulate."

@@ -19,8 +19,7 @@ from loadgen.live.settings import Endpoint, Metering, Sampling
 from loadgen.sim.fleet.routing import MAX_REPLICAS, Deployment, SimulatedRouting
 from loadgen.sim.logged_memory import with_logged_memory
 from loadgen.sim.recorded_run import RecordedRun
-from loadgen.sim.resolve import resolve_hardware, resolve_setup
-from loadgen.sim.resolve_names import require_same_model
+from loadgen.sim.resolve import require_same_model, resolve_hardware, resolve_setup
 from loadgen.sim.setup import Setup
 from loadgen.sim.sizing.model_config import load_model
 from loadgen.study.arms import DEFAULT_PORT, Arm, Commands, Versions, make_arms, with_flags

@@ -21,7 +21,7 @@ from loadgen.live.settings import Endpoint, Metering, Sampling
 from loadgen.sim.fleet.routing import MAX_REPLICAS, SimulatedRouting
 from loadgen.sim.simulate import MAX_SEEDS
 from loadgen.sim.sizing.cards import find_card
-from loadgen.sim.sizing.presets import MODELS
+from loadgen.sim.sizing.model_config import is_preset
 from loadgen.workload.load import Load
 from loadgen.workload.long_shapes import LONG_SHAPES
 from loadgen.workload.suite.families import BUILT_IN, DEFAULT_SUITE
@@ -183,7 +183,7 @@ def beside(scenario: Path, name: Path | str) -> Path:
 
 
 def model_in(folder: Path, name: str | None) -> str | None:
-    return _file_or_name(folder, name, lambda word: word.lower() in MODELS)
+    return _file_or_name(folder, name, lambda word: is_preset(word, folder))
 
 
 def card_in(folder: Path, name: str | None) -> str | None:

@@ -6,7 +6,7 @@ import pytest
 
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.flags import Flags
-from loadgen.sim.resolve_names import require_same_model
+from loadgen.sim.resolve import require_same_model
 from loadgen.sim.sizing.presets import MODELS
 from tests.places import SHARED
 

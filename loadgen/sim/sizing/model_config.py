@@ -47,11 +47,18 @@ class ModelConfig:
         return _from_hub(self.name, revision) if self.on_hub and revision else self
 
 
+def is_preset(name: str, folder: Path = Path()) -> bool:
+    """A checkpoint's folder wins over the preset of its name, since that is what vLLM would load."""
+    return name.lower() in MODELS and not (folder / name / "config.json").is_file()
+
+
 def load_model(name: str | Path, given_as: str = "--model") -> ModelConfig:
     """A preset, a config.json, its folder or a Hugging Face id."""
     name = str(name)
-    if name.lower() in MODELS:
+    if is_preset(name):
         return ModelConfig(name.lower(), MODELS[name.lower()])
+    if name.lower() in MODELS:  # a result names its model, and must not pass this one off as the preset
+        name = str(Path(name).absolute())
     path = Path(name).expanduser()
     if path.exists() or path.suffix == ".json":
         return _from_files(name, path / "config.json" if path.is_dir() else path, on_hub=False)

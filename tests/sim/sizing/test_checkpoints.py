@@ -196,6 +196,15 @@ def test_the_context_that_vllm_derives(changes, flags, default, longest):
     assert (server.engine.max_model_len, server.model.longest_context) == (default, longest)
 
 
+def test_a_checkpoints_folder_wins_over_the_preset_of_its_name_and_another_folder_does_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "qwen3.6-27b-int4").mkdir()
+    assert load_model(folder.name).name == folder.name
+    (folder / "config.json").write_bytes(CONFIG.read_bytes())
+    assert load_model(folder.name) == load_model(folder) != load_model("qwen3.6-27b-fp8")
+    assert load_model(folder.name).content == load_model(CONFIG).content
+
+
 def test_models_and_cards_by_name_or_file(tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr(
