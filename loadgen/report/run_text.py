@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-
 from msgspec.structs import astuple
-
 from loadgen.analysis.run.summary import Percentiles, ReplicaLoad, Summary
 from loadgen.core.accuracy import STATUS_WORDS
 from loadgen.core.records import MemoryUse
@@ -12,6 +10,12 @@ from loadgen.core.vllm.releases.release import nearest_release
 from loadgen.report.document import Bar, BarChart, Span
 from loadgen.report.html import palette
 from loadgen.report.units import UNKNOWN, counted, number, percent, seconds, vllm, whole
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from loadgen.analysis.requirements import Rule
+from loadgen.analysis.run.summary import Requirement
+from loadgen.report.document import Paragraph
+from loadgen.report.units import joined
 
 MOST_REPLICAS_SHOWN = 8
 
@@ -355,3 +359,40 @@ def memory_sentence(memory: MemoryUse) -> str:
         f"{memory.overhead_gib:.1f} and the KV cache {memory.kv_cache_gib:.1f} "
         f"({_MEMORY_BASIS[memory.kv_cache_basis]}). vLLM leaves {memory.unclaimed_gib:.1f} unused.{cure}"
     )
+
+
+def requirement_lines(
+    requirements: Sequence[Requirement], source: str, labels: Mapping[str, str]
+) -> Iterator[Paragraph]:
+    """The arms with the same outcome share a line, and the misses come last."""
+    outcomes = defaultdict(list)
+    for each in sorted(requirements, key=lambda each: not each.passed):
+        outcomes[each.rule, each.passed, each.reason].append(each)
+    for (rule, passed, reason), arms in outcomes.items():
+        found = joined([_finding(each, labels.get(each.arm or "", "")) for each in arms])
+        lead = f"{'Passed' if passed else 'Failed'} --require '{rule}'{' (simulated)' * (source == 'simulated')}"
+        text = f"{lead}{f' for {found}' * bool(found)}. {reason}" if reason else f"{lead}: {found}."
+        yield Paragraph(text, "good" if passed else "bad")
+
+
+def _finding(found: Requirement, label: str) -> str:
+    if found.reason or found.figure is None:
+        return label
+    subject = f"{label} has" if label else "it is"
+    if found.baseline is None:
+        return f"{subject} {_judged_value(found, found.figure)}"
+    both = f"{_rounded(found.figure)} against {_rounded(found.baseline)}"
+    return f"{subject} {both}" if found.value is None else f"{subject} {_judged_value(found, found.value)}x ({both})"
+
+
+def _judged_value(found: Requirement, value: float) -> str:
+    """With the digits that it takes to show on which side of the limit it lies."""
+    rule = Rule.parse(found.rule)
+    enough = (digits for digits in range(3, 17) if rule.allows(float(f"{value:.{digits}g}")) == found.passed)
+    return _rounded(value, next(enough, 17))
+
+
+def _rounded(value: float, digits: int = 3) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:,.{max(digits, len(f'{abs(value):.0f}'))}g}"

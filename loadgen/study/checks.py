@@ -142,8 +142,8 @@ def _release_problems(release: Release, scenario: Scenario, arm: Arm) -> Iterato
         before, now = (_block_size(scenario, flags, each) for each in (written_for, release))
         if before != now:
             yield (
-                f"--{BLOCKS_FLAG} counts blocks, and they have another size on {release} than on {written_for}, which the "
-                f"scenario is taken to be written for. Set `vllm_version: {written_for.version}` to stay on that "
+                f"--{BLOCKS_FLAG} counts blocks, and they have another size on {release} than on {written_for}, which "
+                f"the scenario is taken to be written for. Set `vllm_version: {written_for.version}` to stay on that "
                 f"release, or `vllm_version: {release.version}` if the count is right for this one. "
                 "--kv-cache-memory-bytes means the same on both."
             )

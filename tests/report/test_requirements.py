@@ -10,7 +10,7 @@ from loadgen.analysis.requirements import COUNTED_KINDS, judge, read_rules
 from loadgen.analysis.run.summary import Percentiles
 from loadgen.core.errors import InputError
 from loadgen.live.http import failure
-from loadgen.report.requirements import requirement_lines
+from loadgen.report.run_text import requirement_lines
 from tests.report.studies import MTP, PLAIN, recorded_study
 
 SERVER = {"model": "qwen3.5-27b-int4", "card": "h100-sxm"}

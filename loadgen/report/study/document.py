@@ -30,7 +30,7 @@ from loadgen.report.document import (
 )
 from loadgen.report.html import palette
 from loadgen.report.lossless import answers_section
-from loadgen.report.requirements import requirement_lines
+from loadgen.report.run_text import requirement_lines
 from loadgen.report.run_text import reuse_chart
 from loadgen.report.study import tables
 from loadgen.report.units import counted, number, signed_percent, whole
