@@ -19,9 +19,8 @@ from loadgen.planning.plan import plan as plan_without_reports
 from loadgen.planning.results import PLAN_FILE, Plan, read_plan
 from loadgen.report import files
 from loadgen.report.saving import destinations
-from loadgen.study.compare import compare_as_study
+from loadgen.study.compare import add_requirements, compare_as_study, rules_for_a_study
 from loadgen.study.folder import is_study, read_study
-from loadgen.study.requirements import add_requirements, rules_for_a_study
 from loadgen.study.results import Study
 from loadgen.study.study import run_study as study_without_reports
 

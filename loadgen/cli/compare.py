@@ -37,7 +37,7 @@ def compare(
     """--model, --card and --profile serve only to simulate the acceptance at which speculation would break even."""
     from loadgen.cli.output import show
     from loadgen.report.files import save_comparison
-    from loadgen.report.study.document import comparison_document
+    from loadgen.report.study import comparison_document
     from loadgen.study.compare import compare_as_study
 
     study = compare_as_study(

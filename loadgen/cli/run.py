@@ -45,7 +45,7 @@ def run(
     from loadgen.live.probe import run_probe
     from loadgen.live.telemetry.exporter import Exporter
     from loadgen.report.progress import ProgressDisplay
-    from loadgen.report.run.document import probe_document, run_document
+    from loadgen.report.run import probe_document, run_document
 
     if metrics_url and len(metrics_url) not in (1, len(urls)):
         raise InputError("Give one --metrics-url for each --url, in the same order, or one that covers them all.")

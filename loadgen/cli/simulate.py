@@ -35,7 +35,7 @@ def simulate(
     solve_rate: options.SolveRate = None,
 ) -> None:
     from loadgen.cli.output import show
-    from loadgen.report.run.document import run_document
+    from loadgen.report.run import run_document
     from loadgen.sim import simulate as simulator
 
     summary = simulator.simulate(

@@ -13,7 +13,7 @@ from loadgen.cli.output import show
 from loadgen.core.errors import InputError, Interrupted
 from loadgen.report.files import PAGE
 from loadgen.report.progress import ProgressDisplay
-from loadgen.report.study.document import dry_run_document, study_document
+from loadgen.report.study import dry_run_document, study_document
 from loadgen.report.terminal import print_note
 from loadgen.study.folder import read_study
 from loadgen.study.results import Study

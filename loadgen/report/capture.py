@@ -6,7 +6,7 @@ from pathlib import Path
 from loadgen.core.observer import Observer
 from loadgen.live.capture.capture import Capture
 from loadgen.report.document import TERMINAL, Bullets, Document, Paragraph
-from loadgen.report.run.document import run_document
+from loadgen.report.run import run_document
 from loadgen.report.terminal import console, print_note, print_warnings, printable
 
 

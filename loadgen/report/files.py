@@ -10,10 +10,10 @@ from loadgen.report.diagnosis import diagnosis_csv, diagnosis_document
 from loadgen.report.document import Document
 from loadgen.report.plan.document import plan_document
 from loadgen.report.plan.tables import plan_csv
-from loadgen.report.run.document import run_document
+from loadgen.report.run import run_document
 from loadgen.report.saving import destinations, save, save_text
 from loadgen.report.spreadsheet import run_csv, study_csv
-from loadgen.report.study.document import comparison_document, study_document
+from loadgen.report.study import comparison_document, study_document
 from loadgen.study.results import Study
 
 PAGE = "report.html"

@@ -1,21 +1,19 @@
 """A run's figures in words, what they mean, and its reuse as a chart, which a study shows too."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
+
 from msgspec.structs import astuple
-from loadgen.analysis.run.summary import Percentiles, ReplicaLoad, Summary
+
+from loadgen.analysis.requirements import Rule
+from loadgen.analysis.run.summary import Percentiles, ReplicaLoad, Requirement, Summary
 from loadgen.core.accuracy import STATUS_WORDS
 from loadgen.core.records import MemoryUse
 from loadgen.core.vllm.releases.release import nearest_release
-from loadgen.report.document import Bar, BarChart, Span
+from loadgen.report.document import Bar, BarChart, Paragraph, Span
 from loadgen.report.html import palette
-from loadgen.report.units import UNKNOWN, counted, number, percent, seconds, vllm, whole
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from loadgen.analysis.requirements import Rule
-from loadgen.analysis.run.summary import Requirement
-from loadgen.report.document import Paragraph
-from loadgen.report.units import joined
+from loadgen.report.units import UNKNOWN, counted, joined, number, percent, seconds, vllm, whole
 
 MOST_REPLICAS_SHOWN = 8
 

@@ -32,7 +32,7 @@ from loadgen.live.fleet.parallel_jobs import open_runner
 from loadgen.lossless.compare import compare_lossless
 from loadgen.lossless.results import LosslessComparison
 from loadgen.study.arms import Arm, Job, distinct_flags, other_choices
-from loadgen.study.break_even import add_break_even
+from loadgen.study.compare import add_break_even
 from loadgen.study.controls import Controls
 from loadgen.study.folder import AGENTS, LOSSLESS, LOSSLESS_FLOOR, LaunchRecord, launch_folder, plain_folder
 from loadgen.study.results import ArmReport, PlanCheck, Study, ranked

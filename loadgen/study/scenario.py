@@ -23,8 +23,8 @@ from loadgen.sim.resolve import require_same_model, resolve_hardware, resolve_se
 from loadgen.sim.setup import Setup
 from loadgen.sim.sizing.model_config import load_model
 from loadgen.study.arms import DEFAULT_PORT, Arm, Commands, Versions, make_arms, with_flags
+from loadgen.study.compare import rules_for_a_study
 from loadgen.study.folder import is_study, read_study
-from loadgen.study.requirements import rules_for_a_study
 from loadgen.study.scenario_file import (
     MAX_LAUNCHES,
     SHIPPED,

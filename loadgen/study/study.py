@@ -21,6 +21,7 @@ from loadgen.live.telemetry.exporter import Exporter
 from loadgen.study.arms import Arm, Bench, Job
 from loadgen.study.benches import RealBench, SimulatedBench
 from loadgen.study.checks import flag_warnings, version_started, why_not_on, why_unservable
+from loadgen.study.compare import add_requirements
 from loadgen.study.controls import BLOCKS_FLAG, SEQUENCES_FLAG, plan_controls
 from loadgen.study.findings import Findings
 from loadgen.study.folder import (
@@ -34,7 +35,6 @@ from loadgen.study.folder import (
     save_study,
     shelve,
 )
-from loadgen.study.requirements import add_requirements
 from loadgen.study.results import Study
 from loadgen.study.resume import Resume
 from loadgen.study.scenario import Overrides, Scenario, load_scenario

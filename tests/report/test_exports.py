@@ -14,11 +14,10 @@ from loadgen.core.errors import InputError
 from loadgen.core.files import pretty_json
 from loadgen.core.records import RunInfo, ServerInfo
 from loadgen.core.run_folder import read_run
-from loadgen.report.run.document import run_commands
+from loadgen.report.run import run_commands
 from loadgen.report.saving import as_markdown, escaped
 from loadgen.report.spreadsheet import csv_text, study_csv
-from loadgen.report.study.document import study_document
-from loadgen.report.study.tables import commands
+from loadgen.report.study import commands, study_document
 from tests.report.studies import HOSTILE, MTP, hostile_study, recorded_study
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from loadgen.core.accuracy import Calibration
 from loadgen.report.conclusion import subtitle
 from loadgen.report.spreadsheet import study_csv
-from loadgen.report.study.tables import verdict_note, work_table
+from loadgen.report.study import verdict_note, work_table
 from tests.report.studies import recorded_study
 
 

@@ -29,8 +29,7 @@ from loadgen.report.document import (
     Tile,
     Tiles,
 )
-from loadgen.report.run_text import requirement_lines
-from loadgen.report.run_text import headline, reuse_chart, rows, simulation_notes, subtitle, verdicts
+from loadgen.report.run_text import headline, requirement_lines, reuse_chart, rows, simulation_notes, subtitle, verdicts
 from loadgen.report.units import counted, number, percent, seconds, whole
 from loadgen.workload.load import Load
 

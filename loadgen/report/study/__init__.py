@@ -1,1 +1,0 @@
-"""Views of a study and of a comparison."""
