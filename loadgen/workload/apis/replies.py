@@ -110,10 +110,11 @@ class Usage(Struct, gc=False):
         if not prompt:  # loggers write zeros where a stream brought no usage
             return Counts(None, output or None, None)
         apart, uncounted = (cached or 0) + written, (self.total_tokens or 0) - prompt - (output or 0)
-        if left_out := apart > prompt or 0 < apart in (uncounted, uncounted - self._reasoning):
+        reasoning = self._reasoning
+        if left_out := apart > prompt or (0 < apart in (uncounted, uncounted - reasoning) and uncounted != reasoning):
             prompt, uncounted = prompt + apart, uncounted - apart
-        if output is not None and (self._reasoning > output or 0 < uncounted == (self._reasoning or uncounted)):
-            output += self._reasoning or uncounted
+        if output is not None and (reasoning > output or uncounted >= max(1, reasoning)):
+            output += reasoning or uncounted
         return Counts(prompt, output, cached, written, left_out)
 
     @property

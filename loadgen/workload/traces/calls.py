@@ -63,6 +63,12 @@ class Turn(Struct, frozen=True, gc=False, cache_hash=True):
 def turn_of(message: ChatMessage, record: Record) -> Turn:
     if message.role not in ROLES:
         raise record.fault(f"a message's role is not one of OpenAI's. {suggest(message.role[:40], ROLES)}")
+    if (
+        isinstance(message.content, str)
+        and message == ChatMessage(message.role, message.content)
+        and message.role != "function"
+    ):
+        return Turn(message.role, message.content)
     try:
         texts = texts_in(message.content)
     except (ValidationError, UnicodeError) as error:

@@ -1,6 +1,6 @@
 """Requests, replies and token counts as calls: in the three APIs, and as frameworks and tracers rewrite them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,22 +30,16 @@ _SETTINGS = (
 _RESPONSES_KEYS = ("instructions", "previous_response_id", "tools", "max_output_tokens", "reasoning", "store", "stream")
 
 _OTHER_NAMES = {  # Gemini's, Bedrock's, the AI SDK's and Ollama's
-    "prompt_tokens": ("promptTokenCount", "prompt_token_count", "promptTokens", "prompt_eval_count"),
-    "input_tokens": ("inputTokens",),
-    "output_tokens": (
-        "candidatesTokenCount",
-        "candidates_token_count",
-        "completionTokens",
-        "outputTokens",
-        "eval_count",
-    ),
-    "cached_tokens": ("cachedContentTokenCount", "cached_content_token_count", "cachedInputTokens"),
-    "cache_read_input_tokens": ("cacheReadInputTokens",),
-    "cache_creation_input_tokens": ("cacheWriteInputTokens",),
-    "reasoning_tokens": ("thoughtsTokenCount", "thoughts_token_count", "reasoningTokens"),
-    "total_tokens": ("totalTokenCount", "total_token_count", "totalTokens"),
+    "prompt_tokens": "promptTokenCount prompt_token_count promptTokens prompt_eval_count",
+    "input_tokens": "inputTokens",
+    "output_tokens": "candidatesTokenCount candidates_token_count completionTokens outputTokens eval_count",
+    "cached_tokens": "cachedContentTokenCount cached_content_token_count cachedInputTokens",
+    "cache_read_input_tokens": "cacheReadInputTokens",
+    "cache_creation_input_tokens": "cacheWriteInputTokens",
+    "reasoning_tokens": "thoughtsTokenCount thoughts_token_count reasoningTokens",
+    "total_tokens": "totalTokenCount total_token_count totalTokens",
 }
-_NAMES = {other: name for name, others in _OTHER_NAMES.items() for other in others}
+_NAMES = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
 
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
@@ -72,6 +66,8 @@ def call_of(request: object, response: object, record: Record, api: Api | None =
     if request:
         call.api = (api or _api_of(request, response)).name
         call.request = text_of(request, record, call.api)
+    if call.request and isinstance(choices := found(response, "choices"), list):  # a logger may leave `n` out
+        call.request.choices = max(call.request.choices, min(len(choices), MOST_CHOICES))
     return call
 
 
@@ -184,7 +180,10 @@ def _blaming(record: Record) -> Iterator[None]:
         raise record.invalid(error) from error
 
 
-def usage_of(usage: object, record: Record) -> CallUsage:
+def usage_of(usage: object, record: Record, paths: Mapping[str, str] | None = None) -> CallUsage:
+    """Under the names of any API or SDK. For a program with names of its own, `paths` says where each count stands."""
+    if paths:
+        usage = {name: found(usage, path) for name, path in paths.items()}
     if isinstance(usage, dict) and not _NAMES.keys().isdisjoint(usage):
         usage = {_NAMES.get(name, name): count for name, count in usage.items()}
     return CallUsage(*record.read(Usage, usage or {}).counts())

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.files import open_text
@@ -46,11 +47,17 @@ START_CHARS = 2**14
 SAMPLE_RECORDS = 1000
 SAMPLE_CHARS = 4 * 2**20
 REMEMBERED_RECORDS = 500_000
+FILES_NAMED = 3
 
 _LOG_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|traj|csv|tsv|parquet|log)(?![a-z])", re.IGNORECASE)
+_NEVER_A_LOG = (".md", ".py", ".sh", ".yaml", ".yml", ".toml", ".lock", ".png", ".jpg", ".html")
 _REQUEST_KEYS = {"model", "stream", "temperature", "max_tokens", "max_completion_tokens", "tool_choice", "timestamp"}
 _IN_DOUBT = "Each record was read as a whole conversation, though {why}. If each is one request, give {flag}."
-_NOT_READ = "Files of the folder that hold no calls in its format {} were skipped."
+_NOT_READ = "Files of the folder that hold no calls in its format were skipped: {names}."
+_NO_HITS = (
+    "The log has 0 cached tokens throughout, which its agent also writes where the server reports none, so they are "
+    "taken as not recorded. vLLM reports them with --enable-prompt-tokens-details."
+)
 _COPIES = "Records that an earlier file holds too {} were counted once."
 _COLUMNS_NEEDED = (
     "Azure's are TIMESTAMP, ContextTokens and GeneratedTokens. "
@@ -84,12 +91,26 @@ class Format(NamedTuple):
     whole_records: bool = True  # none is a part of a longer story, so an equal one in another file is a copy
 
 
-def _by_record(read: CallReader) -> Batches:
-    return Batches(lambda records, notes: (read([record], notes) for record in records))
+def _by_record(read: Callable[[Record, Notes], Iterable[Call]]) -> Batches:
+    return Batches(lambda records, notes: (read(record, notes) for record in records))
 
 
 def _as_a_whole(read: CallReader, *, keeps_arrivals: bool = False) -> Batches:
     return Batches(lambda records, notes: [read(records, notes)], keeps_arrivals)
+
+
+def _agents_own(tells: Telling, read: CallReader) -> Format:
+    """Such files lack the system prompt and the tools, so only their counts are used."""
+
+    def with_known_hits(records: Iterable[Record], notes: Notes) -> list[Call]:
+        calls = list(read(records, notes))
+        if not any(call.usage.cached_tokens for call in calls):
+            notes.add(_NO_HITS, times=sum(call.usage.cached_tokens == 0 for call in calls) > 1)
+            for call in calls:
+                call.usage = replace(call.usage, cached_tokens=None)
+        return calls
+
+    return Format(tells, _as_a_whole(with_known_hits), whole_records=False)
 
 
 def _has(*keys: str) -> Telling:
@@ -98,12 +119,12 @@ def _has(*keys: str) -> Telling:
 
 # The first that tells a record is taken, so each stands before those that are less particular.
 FORMATS = {
-    "qwen-code": Format(qwen_code.tells, _as_a_whole(qwen_code.read), whole_records=False),
-    "gemini-cli": Format(gemini_cli.tells, _as_a_whole(gemini_cli.read), whole_records=False),
-    "opencode": Format(opencode.tells, _as_a_whole(opencode.read), whole_records=False),
-    "pi": Format(pi.tells, _as_a_whole(pi.read), whole_records=False),
-    "claude-code": Format(claude_code.tells, _as_a_whole(claude_code.read), whole_records=False),
-    "codex": Format(codex.tells, _as_a_whole(codex.read), whole_records=False),
+    "qwen-code": _agents_own(qwen_code.tells, qwen_code.read),
+    "gemini-cli": _agents_own(gemini_cli.tells, gemini_cli.read),
+    "opencode": _agents_own(opencode.tells, opencode.read),
+    "pi": _agents_own(pi.tells, pi.read),
+    "claude-code": _agents_own(claude_code.tells, claude_code.read),
+    "codex": _agents_own(codex.tells, codex.read),
     "litellm-spend": Format(litellm.tells_spend, _as_a_whole(litellm.read)),
     "litellm-standard": Format(litellm.tells_standard, _as_a_whole(litellm.read)),
     "openhands": Format(openhands.tells_completion, _as_a_whole(openhands.read_completions)),
@@ -125,6 +146,7 @@ FORMATS = {
     "openhands-events": Format(openhands.tells_events, Batches(openhands.read_events), whole_records=False),
     "sharegpt": Format(conversations.tells_sharegpt, _by_record(conversations.read_sharegpt)),
     "message-list": Format(conversations.tells_list, Batches(conversations.read_lists), whole_records=False),
+    "usage": Format(request_log.has_counts, _as_a_whole(request_log.read)),
     "azure": Format(_has("ContextTokens", "GeneratedTokens"), Arrivals(tables.read_azure)),
     "burstgpt": Format(_has("Request tokens", "Response tokens"), Arrivals(tables.read_burstgpt)),
 }
@@ -165,10 +187,12 @@ def _logs_in(folder: Path, wanted: str | None, notes: Notes) -> list[Path]:
             sample = _sample(_records_of(file))
             if (first := next(sample, None)) is None:
                 empty.add(file)
-            elif name := next(filter(None, (_told(record, wanted) for record in chain([first], sample))), None):
+            elif name := _told(chain([first], sample), wanted):
                 by_format[name].append(file)
         except InputError as error:
             broken[file] = error
+    if len(by_format) > 1:
+        by_format.pop("usage", None)
     if len(by_format) > 1:
         examples = " and ".join(f"{name} (such as {logs[0]})" for name, logs in by_format.items())
         raise InputError(
@@ -179,10 +203,13 @@ def _logs_in(folder: Path, wanted: str | None, notes: Notes) -> list[Path]:
     if not (logs := next(iter(by_format.values()), named)):
         raise InputError(f"{folder} holds no JSON, CSV or Parquet file with a record in it. Name the trace itself.")
     suffixes = set(map(_suffix, logs))
-    for file in sorted(set(named).difference(logs)):
-        if file in broken and _suffix(file) in suffixes:
+    others = sorted(file for file in set(files).difference(logs, empty) if file.suffix.lower() not in _NEVER_A_LOG)
+    for file in others:
+        if file in broken and _suffix(file) in suffixes - {""}:
             raise broken[file]
-        notes.add(_NOT_READ, str(file))
+    names = [str(file.relative_to(folder)) for file in sorted(others, key=lambda file: not _suffix(file))]
+    more = f" and {len(names) - FILES_NAMED:,} more" * (len(names) > FILES_NAMED)
+    notes.add(_NOT_READ.format(names=", ".join(names[:FILES_NAMED]) + more), times=bool(names))
     return logs
 
 
@@ -204,8 +231,15 @@ def _oldest_first(file: Path) -> tuple[list[str], float]:
     return [re.sub(r"[0-9]+", lambda n: n[0].zfill(20), part) for part in (*file.parent.parts, stem)], age or inf
 
 
-def _told(record: Record, wanted: str | None) -> str | None:
-    return format_of(record.fields) if wanted is None else wanted if FORMATS[wanted].tells(record.fields) else None
+def _told(records: Iterable[Record], wanted: str | None = None) -> str | None:
+    """By the first record that tells. Bare counts tell least, since logs of any format may have them on the side."""
+    if wanted:
+        return wanted if any(FORMATS[wanted].tells(record.fields) for record in records) else None
+    name = None
+    for told in filter(None, (format_of(record.fields) for record in records)):
+        if (name := told) != "usage":
+            break
+    return name
 
 
 def _records_of(path: Path) -> Iterator[Record]:
@@ -265,7 +299,7 @@ def _sample(records: Iterator[Record]) -> Iterator[Record]:
 def _format_of(sample: Sequence[Record], file: Path) -> str:
     if not sample:
         raise InputError(f"{file} holds no tasks: it is empty.")
-    if name := next(filter(None, (format_of(record.fields) for record in sample)), None):
+    if name := _told(sample):
         has_sessions = name == "mooncake" and any(FORMATS["aiperf"].tells(record.fields) for record in sample)
         return "aiperf" if has_sessions else name
     raise sample[0].fault(

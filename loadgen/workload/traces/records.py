@@ -47,6 +47,20 @@ class Record(NamedTuple):
         except (msgspec.ValidationError, UnicodeError) as error:
             raise self.invalid(error) from error
 
+    def get(self, *paths: str) -> Any:
+        return found(self.fields, *paths)
+
+    def each(self, objects: object) -> "list[Record]":
+        """A list of objects out of it, as records of the same place."""
+        return [Record(fields, self.where) for fields in self.read(list[dict[str, Any]], objects or [])]
+
+    def time(self, *paths: str) -> float | None:
+        """A negative number, which loggers write for a time that was never set, is none."""
+        for path in paths or ("timestamp",):
+            if (stamp := found(self.fields, path)) is not None:
+                return None if isinstance(stamp, int | float) and stamp < 0 else self.seconds(stamp, path)
+        return None
+
     def seconds(self, stamp: object, name: str = "timestamp") -> float | None:
         """A number of seconds, a Unix time in any unit, or ISO 8601, which without a zone is taken for UTC."""
         if stamp is None:
@@ -64,7 +78,7 @@ class Record(NamedTuple):
 
     def name(self, *paths: str) -> str | None:
         """An id. Many calls have the same one, so it is held once."""
-        return None if (value := found(self.fields, *paths)) is None else intern(str(value))
+        return None if (value := self.get(*paths)) is None else intern(str(value))
 
     def invalid(self, error: Exception) -> InputError:
         return self.fault(f"{_QUOTED_VALUE.sub('', str(error))}. Mend or remove that record.")

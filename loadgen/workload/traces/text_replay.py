@@ -206,7 +206,7 @@ def _tagged(history: Raw | list[Raw], tag: str) -> object:
 def _summarised(messages: list[Message], then: DigestedCall, origin: Origin) -> list[Message]:
     """The opening, a summary and the latest turns. The call before which it was made decides, so that it stays put."""
     replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"] + [len(messages)]
-    scale = (then.call.usage.prompt_tokens or then.counted_tokens) / then.counted_tokens
+    scale = (then.prompt_tokens or then.counted_tokens) / then.counted_tokens
     starts = accumulate((sum(message.tokens) for message in then.messages), initial=then.tokens_before(0))
     dropped = min(sum(scale * start < origin.dropped_tokens for start in starts), len(then.messages))
     recent = next((place for place in replies if place >= dropped), len(messages))

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from math import inf
 from pathlib import Path
-from statistics import fmean
 from sys import intern
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ from loadgen.workload.traces.misses.causes import causes_named
 from loadgen.workload.traces.misses.diagnosis import MISSES_FILE, Diagnosis, MissTally
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record
-from loadgen.workload.traces.tasks.digests import UNLOGGED_TOKENS, Digester
+from loadgen.workload.traces.tasks.digests import Digester
 from loadgen.workload.traces.tasks.traffic import MOST_OPEN_ARRIVALS, Traffic, arriving_tasks
 from loadgen.workload.traces.tasks.whole_log import Dialogue, LogTasks
 
@@ -169,10 +168,8 @@ def read_trace(path: Path, load: Load) -> ShapeTrace | TextTrace:
 
 
 def _text_falls_short(tasks: Sequence[tuple[TaskShape, Dialogue]]) -> bool:
-    """As where a logger left out the tools and the system prompt, or cut long messages."""
-    recorded = fmean(shape.steps[-1].prompt_tokens for shape, _ in tasks)
-    logged = fmean(dialogue.calls[-1].counted_tokens for _, dialogue in tasks)
-    return recorded - logged > max(logged, UNLOGGED_TOKENS)
+    last = [dialogue.calls[-1] for _, dialogue in tasks]
+    return 2 * sum(call.prompt_tokens for call in last if call.lacks_text) > sum(call.prompt_tokens for call in last)
 
 
 def _reuses_replies(tasks: Sequence[tuple[TaskShape, Dialogue]]) -> bool:

@@ -222,3 +222,63 @@ def test_unrelated_codex_sessions_may_have_the_same_totals(tmp_path):
 def test_a_message_with_counts_is_a_call_whatever_its_type(tmp_path):
     messages = [gemini("a", 1, 1000, type="qwen"), gemini("b", 2, 1200), {"id": "c", "type": "info"}]
     assert totals(write(tmp_path, [{"sessionId": "s", "projectHash": "p", "messages": messages}])) == (1, 0, 2, 2200)
+
+
+def test_geminis_messages_without_counts_were_no_calls(tmp_path):
+    tools = gemini("tools", 5, 0, tokens=None, toolCalls=[{"timestamp": START + 5}])
+    summary = [gemini_user(9, [{"text": "<state_snapshot>"}]), gemini("Got it.", 9, 0, tokens=None)]
+    records = [gemini_user(0), gemini("a", 2, 1000), tools, gemini("b", 7, 1200, 992), *summary, gemini("c", 12, 1500)]
+    found = inspect_trace(write(tmp_path, [{"sessionId": "s", "projectHash": "p"}, *records]))
+    assert (found.steps, found.delay_s, [miss.cause for miss in found.misses]) == (3, 3 + 2, ["history_rewritten"])
+    assert not warned(found, "skipped")
+
+
+def test_geminis_total_may_hold_the_tokens_of_its_own_tools(tmp_path):
+    tokens = {"input": 1000, "output": 10, "thoughts": 5, "tool": 11, "total": 1026}
+    assert inspect_trace(write(tmp_path, [gemini("a", 0, 0, tokens=tokens)])).output_tokens == 15
+
+
+def test_qwens_reply_without_counts_has_its_telemetrys(tmp_path):
+    records = [qwen("u", 0, "user"), qwen_event(2, 1000, "fb3fa8d964fb7"), qwen("a", 2, "assistant")]
+    assert totals(write(tmp_path, records)) == (1, 0, 1, 1000)
+
+
+def test_opencode_asks_again_as_soon_as_its_tools_are_done(tmp_path):
+    def event(second, **part):
+        return {"timestamp": (START + second) * 1000, "sessionID": "ses_a", "part": part}
+
+    finish = {"type": "step-finish", "reason": "tool-calls"}
+    records = [
+        *(event(0, type="step-start"), event(3, **opencode_tool(1, 3)), event(3, **finish, tokens={"input": 900})),
+        *(event(9, type="step-start"), event(10, **finish, tokens={"input": 1000})),
+    ]
+    assert inspect_trace(write(tmp_path, records)).delay_s == 2
+
+
+def test_opencodes_stored_messages_are_a_file_each(tmp_path):
+    for name, message in enumerate([{"role": "user"}, opencode(0, 1000)["info"], opencode(10, 1100)["info"]]):
+        write(tmp_path, [message | {"sessionID": "ses_a"}], f"msg_{name}.json")
+    assert totals(tmp_path) == (1, 0, 2, 2100)
+
+
+def test_opencodes_server_lists_a_sessions_messages(tmp_path):
+    listed = [opencode(10 * n, 1000 + n, sessionID="ses_a", id=f"msg_{n}", parentID="msg_u") for n in range(2)]
+    assert totals(write(tmp_path, [listed])) == (1, 0, 2, 2001)
+
+
+def test_pis_events_need_no_heading(tmp_path):
+    ends = [{"type": "message_end", "message": pi("a", 5 * n, 1000 + n)["message"]} for n in range(2)]
+    assert totals(write(tmp_path, [{"type": "agent_start"}, *ends, {"messages": []}])) == (1, 0, 2, 2001)
+
+
+def test_a_codex_fork_that_names_no_original_is_told_by_its_copy(tmp_path):
+    def rollout(name, *seconds):
+        lines = [{"timestamp": START + seconds[0], "type": "session_meta", "payload": {"id": name}}]
+        for number, second in enumerate(seconds, 1):
+            info = {"total_token_usage": {"input_tokens": 1000 * number, "output_tokens": 10 * number}}
+            lines.append({"timestamp": START + second, "type": "event_msg", "payload": {"info": info}})
+        write(tmp_path, lines, f"{name}.jsonl")
+
+    rollout("original", 0, 5, 9)
+    rollout("fork", 60, 60, 60, 70)
+    assert totals(tmp_path) == (2, 0, 4, 4000)

@@ -193,3 +193,17 @@ def test_an_error_shows_none_of_the_log(tmp_path, record):
     with pytest.raises(InputError, match="line 1") as error:
         inspect_trace(write(tmp_path, [record]))
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["gateway.1", "gateway.txt", "old.zip"])
+def test_no_file_that_may_hold_calls_is_left_out_in_silence(tmp_path, name):
+    write(tmp_path, RECORDS["requests"], "gateway")
+    (tmp_path / name).write_text('INFO {"messages": []}')
+    assert warned(inspect_trace(tmp_path), name)
+
+
+def test_bare_counts_beside_a_log_are_not_counted_again(tmp_path):
+    write(tmp_path, RECORDS["requests"], "requests.jsonl")
+    write(tmp_path, [{"request_id": 1, "ts": 5, "prompt_tokens": 90, "completion_tokens": 9}], "costs.jsonl")
+    found = inspect_trace(tmp_path)
+    assert counts(found) == ("requests", 2, 6) and warned(found, "costs.jsonl")

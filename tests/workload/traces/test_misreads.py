@@ -11,6 +11,7 @@ import pytest
 from loadgen import InputError, Load, inspect_trace
 from loadgen.workload.conversation import Reply
 from loadgen.workload.sources import make_workload
+from loadgen.workload.traces.readers import request_log
 from tests.workload.traces.samples import LOGS, say, sent, warned, words, write
 
 NOON = 1_772_452_800
@@ -447,3 +448,128 @@ def test_a_template_that_drops_reasoning_is_no_eviction(read):
                 message["role"] = "tool"
         hit(row, 708) if step == 4 else None
     assert causes(read(rows)) == ["template"]
+
+
+def apart(rows):
+    """Each request and each response on a line of its own."""
+    for row in rows:
+        stamp = {"request_id": row["response"]["id"], "timestamp": row["timestamp"]}
+        yield stamp | {"request": row["request"]}
+        yield stamp | {"timestamp": row["timestamp"] + 2, "response": row["response"]}
+
+
+def test_a_response_on_a_line_of_its_own_belongs_to_its_request(read):
+    rows = chats(apart_s=1, hits=True)
+    found = read(sorted(apart(rows), key=lambda line: line["timestamp"]))
+    assert (totals(found), found.warnings) == (totals(read(rows)), [])
+
+
+def test_one_that_comes_too_late_is_no_second_call(read, monkeypatch):
+    monkeypatch.setattr(request_log, "MOST_AWAITED", 2)
+    assert read(sorted(apart(chats()), key=lambda line: "response" in line)).steps == 12
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [{"http_status": 429, "response": {}}, {"success": False, "response": None}, {"response": "upstream timed out"}],
+)
+def test_a_failure_that_was_never_retried_is_no_step(read, failure):
+    assert totals(read([*chats(), chat("lost")[1] | failure])) == totals(read(chats()))
+
+
+def test_a_probe_for_one_token_may_have_a_long_prompt(read):
+    probes = [chat("probe", 30 * n, steps=1, reply=1)[0] for n in range(5)]
+    assert totals(read(chats() + probes)) == totals(read(chats()))
+
+
+@pytest.mark.parametrize("body", [{"messages": "redacted-by-litellm"}, {"prompt": "Once"}, {}])
+def test_counts_are_read_where_there_are_no_messages(read, body):
+    rows = chats(hits=True)
+    assert totals(read([row | {"request": body} for row in rows])) == totals(read(rows))
+
+
+def test_counts_may_stand_beside_the_request(read):
+    rows = chats(reply=400)
+    flat = [row | row["response"]["usage"] | {"response": None} for row in rows]
+    assert totals(read(flat)) == totals(read(rows))
+
+
+@pytest.mark.parametrize(
+    "row", [{"type": "turn.completed"}, {"start_time": NOON, "model": "m", "num_model_requests": 90}]
+)
+def test_the_counts_of_many_calls_are_not_one_call(read, row):
+    with pytest.raises(InputError, match="no trace"):
+        read([row | {"usage": {"input_tokens": 90_000, "output_tokens": 700}}])
+
+
+def test_a_logger_that_keeps_the_last_messages_is_found_out_by_the_hits(read):
+    rows = chats(hits=True, steps=6, ask=300)
+    clean = read(rows)
+    for row in rows:
+        del row["request"]["messages"][1:-3]
+    found = read(rows)
+    assert (totals(found), found.misses, found.kv_tokens) == (totals(clean), [], clean.kv_tokens)
+
+
+def test_text_that_was_cut_short_is_no_evidence_of_sharing(read):
+    rows = chats(system=3000)
+    for message in (message for row in rows for message in row["request"]["messages"]):
+        message["content"] = message["content"][:60]
+    assert warned(read(rows), "under half")
+
+
+def test_a_latency_in_the_wrong_unit_is_noticed(read):
+    assert warned(read([row | {"latency_s": 2000} for row in chats()]), "unit of its latency")
+
+
+@pytest.mark.parametrize("unset", [{"timestamp": -1}, {"latency_s": -1}])
+def test_a_negative_time_is_missing(read, unset):
+    rows = chats()
+    rows[5] |= unset
+    assert totals(read(rows))[:4] == totals(read(chats()))[:4]
+
+
+def test_a_request_for_several_choices_is_one_task_though_n_was_not_logged(read):
+    (row,) = chat("a", steps=1)
+    row["response"]["choices"] *= 4
+    row["response"]["usage"]["completion_tokens"] *= 4
+    found = read([row])
+    assert (found.tasks - found.subagents, found.steps, found.output_per_step.max) == (1, 4, 40)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_without_sessions_are_joined_across_misses(read, seed):
+    rng, rows = Random(seed), []
+    for _ in range(30):
+        second, prompt, held = rng.uniform(0, 300), rng.randrange(3000, 6000), 2000
+        for _ in range(10):
+            rows.append(spend(round(second, 3), prompt, held if rng.random() > 0.08 else 2000))
+            second, prompt, held = second + 2 + rng.expovariate(1 / 6), prompt + rng.randrange(200, 2500), prompt
+    assert read(rows).tasks == pytest.approx(30, abs=3)
+    titles = [spend(round(rng.uniform(0, 300), 3), rng.randrange(200, 900), 0) for _ in range(30)]
+    assert read(rows + titles).tasks == pytest.approx(60, abs=6)
+
+
+def test_a_new_conversation_of_a_session_extends_only_itself(read):
+    found = read(session("s", 0, 3000) + session("s", 100, 2900, 2000) + session("s", 200, 2800, 2000))
+    assert found.best_cached_fraction == pytest.approx(found.recorded_cached_fraction, abs=0.01)
+
+
+def test_a_sessions_calls_to_a_small_model_are_none_of_its_steps(read):
+    titles = [spend(5 + 10 * n, 400 + n, 0, "s", 1) | {"model": "small"} for n in range(7)]
+    assert read(session("s", 0, 20_000, steps=8, growth=810) + titles).steps_per_task.max == 8
+
+
+def test_cached_and_reasoning_tokens_may_be_as_many_by_chance(read):
+    counts = usage(1000, 50, 32) | {"reasoning_tokens": 32, "total_tokens": 1082}
+    found = read([{"messages": [say("user", "Why?")], "usage": counts, "model": "m"}])
+    assert (found.prompt_tokens, found.output_tokens) == (1000, 82)
+
+
+def test_calls_that_fan_out_in_turn_are_told_by_their_hits(read):
+    found = read([spend(3 * n, 5000 + 37 * n, 496 * bool(n), "s") for n in range(12)])
+    assert (found.tasks, found.best_cached_fraction) == (12, found.recorded_cached_fraction)
+
+
+def test_a_short_session_on_a_server_of_larger_blocks_misses_nothing(read):
+    assert causes(read([spend(9 * n, 10_000 + 1000 * n, (9000 + 1000 * n) // 128 * 128, "s") for n in range(4)])) == []

@@ -29,6 +29,9 @@ class _Turn(Struct, gc=False):
     assistant_responses: str = ""
 
 
+_Session = list[tuple[_Turn, Call]]
+
+
 def tells(fields: dict[str, Any]) -> bool:
     keys = {key for key, value in fields.items() if value is not None}
     if keys & {"parent_chat_id", "response", "usage"}:
@@ -42,11 +45,10 @@ def tells(fields: dict[str, Any]) -> bool:
 
 def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
     scope, records = fitting_scope(records, notes)
-    sessions = defaultdict[str, list[tuple[_Turn, Call]]](list)
+    sessions = defaultdict[str, _Session](list)
     for place, line in enumerate(records):
         name = f"session {session}" if (session := line.name("session_id")) else f"line {place}"
-        for fields in line.read(list[dict[str, Any]], line.fields.get("turns") or [line.fields]):
-            record = line._replace(fields=fields)
+        for record in line.each(line.fields.get("turns") or [line.fields]):
             turn, earlier = record.read(_Turn), sessions[name]
             call = Call(where=line.where, conversation=name, usage=CallUsage(turn.input_length, turn.output_length))
             call.start_s, call.wait_s = (None if ms is None else ms / 1000 for ms in (turn.timestamp, turn.delay))
@@ -64,13 +66,7 @@ def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
 
 
 def _add_lengths(
-    call: Call,
-    turn: _Turn,
-    earlier: list[tuple[_Turn, Call]],
-    record: Record,
-    scope: BlockScope,
-    name: str,
-    notes: Notes,
+    call: Call, turn: _Turn, earlier: _Session, record: Record, scope: BlockScope, name: str, notes: Notes
 ) -> None:
     """A later turn holds only its new tokens, and AIPerf sends the earlier turns and replies before them."""
     tokens, ids = turn.input_length or 0, turn.hash_ids
@@ -90,7 +86,7 @@ def _add_lengths(
         call.hashed = (*opening.hashed, Segment(name, tokens - (opening.usage.prompt_tokens or 0)))
 
 
-def _add_text(call: Call, turn: _Turn, earlier: list[tuple[_Turn, Call]], record: Record, notes: Notes) -> None:
+def _add_text(call: Call, turn: _Turn, earlier: _Session, record: Record, notes: Notes) -> None:
     """`messages` and a `payload` are whole requests, and plain text is added to the conversation."""
     fields = record.fields
     text = next(filter(None, (fields.get("text_input"), fields.get("text"), found(fields, "payload.prompt"))), None)

@@ -37,7 +37,6 @@ class _AtifStep(Struct):
 
 class _AtifTrajectory(Struct):
     steps: list[_AtifStep]
-    subagent_trajectories: list[dict[str, Any]] | None = None
 
 
 def tells(fields: dict[str, Any]) -> bool:
@@ -58,8 +57,8 @@ def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
 
 def _calls(record: Record, parents: dict[str | None, str], notes: Notes) -> Iterator[tuple[str | None, Call]]:
     trajectory, name = record.read(_AtifTrajectory), _id_of(record.fields)
-    transcript = Transcript(found(record.fields, "agent.tool_definitions"), record, notes)
-    embedded = [record._replace(fields=fields) for fields in trajectory.subagent_trajectories or ()]
+    transcript = Transcript(record.get("agent.tool_definitions"), record, notes)
+    embedded = record.each(record.fields.get("subagent_trajectories"))
     parents |= {_id_of(child.fields): transcript.name for child in embedded}
     asked_s = None
     for step in trajectory.steps:
@@ -71,10 +70,8 @@ def _calls(record: Record, parents: dict[str | None, str], notes: Notes) -> Iter
             if step.is_copied_context or step.llm_call_count == 0:
                 transcript.add_context(turn)
             else:
-                calls = transcript.add(
-                    turn, record, usage=usage_of(step.metrics, record), start_s=asked_s, end_s=stamp_s
-                )
-                yield from ((name, call) for call in calls)
+                facts = {"usage": usage_of(step.metrics, record), "start_s": asked_s, "end_s": stamp_s}
+                yield from ((name, call) for call in transcript.add(turn, record, **facts))
         asked_s = stamp_s if step.source == "user" else None  # nothing stamps when a tool's result came
         for result in results:
             if result.content is not None:

@@ -46,7 +46,7 @@ class _SessionLog:
         fields, kind = record.fields, record.fields.get("type")
         if kind is None:
             raise record.fault("each line of a Claude Code session has a `type`. Mend or remove that one.")
-        speaker, stamp_s = self._speaker(record), record.seconds(fields.get("timestamp"))
+        speaker, stamp_s = self._speaker(record), record.time()
         if kind == "assistant":
             self._add_reply(record, speaker, stamp_s)
         elif stamp_s is not None and kind == "user":
@@ -117,7 +117,7 @@ class _SessionLog:
 
 def _with_block(reply: Turn | None, record: Record) -> Turn | None:
     """A line that was written as its stream opened has no true count, so the reply's text has to tell."""
-    block = logged_reply(found(record.fields, "message"), record)
+    block = logged_reply(record.get("message"), record)
     if not (reply and block) or reply == block:
         return reply or block
     return reply_turn(reply.text + block.text, reply.calls + block.calls, reply.reasoning + block.reasoning)

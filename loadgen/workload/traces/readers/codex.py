@@ -42,8 +42,11 @@ def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
     totals_of_family: dict[str, set[CallUsage]] = {}
     for number, rollout in enumerate(sorted(rollouts, key=lambda rollout: rollout.begun_s)):
         family = [rollout.name or str(number), *sorted(rollout.ancestors)]
-        seen = next(filter(None, map(totals_of_family.get, family)), set[CallUsage]())
-        totals_of_family |= dict.fromkeys(family, seen)
+        opening = list({h.total: h.stamp_s for h in rollout.happenings if h.kind == "counted"}.items())[:2]
+        mark = str([total for total, _ in opening])  # tells a copy that names no original
+        is_copy = len(opening) == 2 and opening[1][1] - opening[0][1] < COPYING_GAP_S
+        seen = next(filter(None, map(totals_of_family.get, [*family, *[mark] * is_copy])), set[CallUsage]())
+        totals_of_family |= dict.fromkeys([*family, mark], seen)
         copied = _written_at_once(rollout) - seen
         notes.add(_NO_ORIGINAL, times=len(copied))
         seen |= copied
@@ -63,7 +66,7 @@ def _rollouts(lines: Iterable[Record]) -> list[_Rollout]:
             rollouts[-1].happenings += filter(None, [_happening(record, model)])
             continue
         name, last = record.name("payload.id"), rollouts[-1]
-        stamp_s = record.seconds(record.fields.get("timestamp")) or 0.0
+        stamp_s = record.time() or 0.0
         is_copy = name in (last.name, *last.ancestors) or (name == last.parent and stamp_s >= last.begun_s)
         if not is_copy:
             earlier = [] if last.name else rollouts.pop().happenings
@@ -84,7 +87,7 @@ def _written_at_once(rollout: _Rollout) -> set[CallUsage]:
 
 
 def _happening(record: Record, model: str | None) -> _Happening | None:
-    fields, stamp_s = record.fields, record.seconds(record.fields.get("timestamp")) or 0.0
+    fields, stamp_s = record.fields, record.time() or 0.0
     item = str(found(fields, "payload.type"))
     if fields["type"] == "compacted":
         return _Happening(stamp_s, "compacted")
@@ -114,15 +117,9 @@ def _calls(rollout: _Rollout, name: str, seen: set[CallUsage]) -> Iterator[Call]
             end_s = stamp_s if asked_s == start_s else end_s
             if usage.prompt_tokens and now not in seen:
                 seen.add(now)
-                yield Call(
-                    model=model,
-                    usage=usage,
-                    conversation=name,
-                    parent=rollout.parent,
-                    compacted=compacted,
-                    start_s=start_s,
-                    end_s=end_s,
-                )
+                call = Call(model=model, usage=usage, conversation=name, parent=rollout.parent, compacted=compacted)
+                call.start_s, call.end_s = start_s, end_s
+                yield call
             end_s, compacted = None, False
 
 

@@ -30,16 +30,15 @@ class _TauTrajectory(_Chat, kw_only=True):
     messages: list[ChatMessage] = field(name="traj")
 
 
-def read(records: Iterable[Record], notes: Notes, kind: type[_Chat] = _Chat) -> Iterator[Call]:
-    for record in records:
-        chat = record.read(kind)
-        own_system = chat.system and not any(message.role == "system" for message in chat.messages[:1])
-        messages = [ChatMessage("system", chat.system), *chat.messages] if own_system else chat.messages
-        yield from calls_in(turns_of(messages, record), chat.tools or chat.functions, record, notes)
+def read(record: Record, notes: Notes, kind: type[_Chat] = _Chat) -> Iterator[Call]:
+    chat = record.read(kind)
+    own_system = chat.system and not any(message.role == "system" for message in chat.messages[:1])
+    messages = [ChatMessage("system", chat.system), *chat.messages] if own_system else chat.messages
+    return calls_in(turns_of(messages, record), chat.tools or chat.functions, record, notes)
 
 
-def read_tau_bench(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
-    return read(records, notes, _TauTrajectory)
+def read_tau_bench(record: Record, notes: Notes) -> Iterator[Call]:
+    return read(record, notes, _TauTrajectory)
 
 
 def tells_sharegpt(fields: dict[str, Any]) -> bool:
@@ -47,14 +46,13 @@ def tells_sharegpt(fields: dict[str, Any]) -> bool:
     return isinstance(turns, list) and bool(found(turns[0], "from", "role")) and "messages" not in fields
 
 
-def read_sharegpt(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
+def read_sharegpt(record: Record, notes: Notes) -> Iterator[Call]:
     """With LLaMA-Factory's turns for tool calls."""
-    for record in records:
-        turns = record.read(list[dict[str, Any]], found(record.fields, *_SHAREGPT_TURNS) or [])
-        messages = list(map(_sharegpt_message, turns))
-        if (system := record.fields.get("system")) and not (messages and messages[0]["role"] == "system"):
-            messages.insert(0, {"role": "system", "content": system})
-        yield from calls_in(loose_turns(messages, record), record.fields.get("tools"), record, notes)
+    turns = record.read(list[dict[str, Any]], record.get(*_SHAREGPT_TURNS) or [])
+    messages = list(map(_sharegpt_message, turns))
+    if (system := record.fields.get("system")) and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": system})
+    return calls_in(loose_turns(messages, record), record.fields.get("tools"), record, notes)
 
 
 def _sharegpt_message(turn: dict[str, Any]) -> dict[str, Any]:

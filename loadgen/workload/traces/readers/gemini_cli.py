@@ -1,67 +1,54 @@
 """Gemini CLI's sessions: one object with all the messages, or a heading and then a line for each change."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
-from msgspec import Struct, field
-
 from loadgen.workload.traces.calls import Call
+from loadgen.workload.traces.dialects import usage_of
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.readers.session_counts import counted, with_known_hits
-from loadgen.workload.traces.records import Record, Tokens, found
+from loadgen.workload.traces.records import Record
 
-
-class _Tokens(Struct):
-    input: Tokens = 0  # cached ones included
-    output: Tokens = 0
-    thoughts: Tokens | None = None
-    cached: Tokens | None = None
-    total: Tokens | None = None
-
-
-class _Message(Struct):
-    id: str
-    type: str
-    timestamp: Any = None
-    content: Any = None
-    model: str | None = None
-    tokens: _Tokens | None = None
-    tool_calls: list[dict[str, Any]] | None = field(name="toolCalls", default=None)
+_COUNTS = {
+    "prompt_tokens": "input",
+    "output_tokens": "output",
+    "reasoning_tokens": "thoughts",
+    "cached_tokens": "cached",
+    "total_tokens": "total",
+}
 
 
 def tells(fields: dict[str, Any]) -> bool:
     return ("sessionId" in fields and "projectHash" in fields) or (fields.get("type") == "gemini" and "id" in fields)
 
 
-def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
-    """A message is written again as it grows, and when a session is resumed. One that was rewound was still sent."""
-    calls: dict[str, Call] = {}
-    name, parent, asked_s, summaries, compacted = "", None, None, set[str](), False
+def read(records: Iterable[Record], notes: Notes) -> Iterable[Call]:
+    """A message is written again as it grows, and when a session is resumed. One that was rewound was still sent.
+
+    Not every `gemini` message was a call: tool calls may have one of their own, and a summary gets a canned reply.
+    """
+    calls, starts_s = dict[str, Call](), dict[str, float | None]()
+    name, parent, asked_s, compacted = "", None, None, False
     for record in records:
-        fields = record.fields
-        if "projectHash" in fields or record.first:
+        if "projectHash" in record.fields or record.first:
             (name, parent), asked_s, compacted = _names(record), None, False
-        listed = [fields] if "type" in fields else found(fields, "messages", "$set.messages") or []
-        for message in record.read(list[_Message], listed):
-            stamp_s = record.seconds(message.timestamp)
-            if message.tokens or message.type == "gemini":  # early versions of Qwen Code have their own type
-                if message.id not in calls:
-                    calls[message.id] = Call(where=record.where, conversation=name, parent=parent, model=message.model)
-                    call = calls[message.id]
-                    call.start_s, call.end_s = min(filter(None, (asked_s, stamp_s)), default=None), stamp_s
-                    call.compacted, compacted = compacted, False
-                if used := message.tokens:
-                    usage = counted(used.input, used.output, used.thoughts or 0, used.cached or 0, used.total)
-                    calls[message.id].usage = usage
-            elif message.type != "user":
-                continue
-            elif message.id not in summaries and "<state_snapshot>" in str(message.content):
-                compacted = True
-                summaries.add(message.id)
-            results_s = (record.seconds(tool.get("timestamp")) for tool in message.tool_calls or ())
-            asked_s = max(filter(None, (asked_s, stamp_s, *results_s)), default=None)
-    return with_known_hits(calls.values(), notes)
+        for message in [record] if "type" in record.fields else record.each(record.get("messages", "$set.messages")):
+            key, kind, stamp_s = (
+                message.name("id") or f"{record.where} {len(starts_s)}",
+                message.get("type"),
+                message.time(),
+            )
+            compacted |= kind == "user" and key not in starts_s and "<state_snapshot>" in str(message.get("content"))
+            start_s = starts_s.setdefault(key, min(filter(None, (asked_s, stamp_s)), default=None))
+            if tokens := message.get("tokens"):
+                if key not in calls:
+                    calls[key] = Call(where=record.where, conversation=name, parent=parent, compacted=compacted)
+                    calls[key].start_s, calls[key].end_s, compacted = start_s, stamp_s, False
+                calls[key].usage, calls[key].model = usage_of(tokens, record, _COUNTS), message.name("model")
+            if tokens or kind in ("user", "gemini"):
+                results_s = (tool.time() for tool in record.each(message.get("toolCalls")))
+                asked_s = max(filter(None, (asked_s, stamp_s, *results_s)), default=None)
+    return calls.values()
 
 
 def _names(heading: Record) -> tuple[str, str | None]:

@@ -42,8 +42,9 @@ def _call(record: Record) -> Call:
     call.reply = call.reply if call.request.turns else None
     call.usage = _usage(record)
     call.failed |= found(fields, "status", "metadata.status") == "failure"
-    call.start_s = record.seconds(found(fields, "startTime"), "startTime")
-    call.end_s = record.seconds(found(fields, "endTime"), "endTime")
+    call.failed |= bool(record.get("metadata.error_information.error_code", "error_str"))
+    call.start_s = record.time("startTime")
+    call.end_s = record.time("endTime")
     call.session = record.name("session_id", "metadata.session_id", "trace_id")
     call.replica = record.name("api_base", "model_id")
     call.id, call.model = record.name("request_id", "id"), record.name("model", "model_group")
@@ -53,7 +54,7 @@ def _call(record: Record) -> Call:
 def _usage(record: Record) -> CallUsage:
     """The row's own counts, with the details of wherever its writer kept them."""
     counts: dict[str, Any] = {}
-    for details in filter(None, (found(record.fields, path) for path in reversed(_USAGES))):
+    for details in filter(None, (record.get(path) for path in reversed(_USAGES))):
         counts |= {name: count for name, count in record.read(dict[str, Any], details).items() if count is not None}
     own = {name: record.fields.get(name) for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
     return usage_of(counts | own if record.read(Tokens, own["prompt_tokens"] or 0) else counts, record)

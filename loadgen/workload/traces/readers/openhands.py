@@ -30,7 +30,7 @@ def read_completions(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
         call.request = logged_text(body, record)
         call.model = record.name("model", "kwargs.model", "response.model")
         call.failed |= bool(fields.get("error"))
-        call.end_s = record.seconds(fields.get("timestamp"))
+        call.end_s = record.time()
         if call.end_s is not None and (latency_s := fields.get("latency_sec")) is not None:
             call.start_s = call.end_s - record.read(Time, latency_s)
         yield call
@@ -42,9 +42,7 @@ def read_events(records: Iterable[Record], notes: Notes) -> Iterator[Iterator[Ca
         events = []
         for record in listed:
             if "history" in record.fields:
-                yield _calls(
-                    [record._replace(fields=e) for e in record.read(list[dict[str, Any]], record.fields["history"])]
-                )
+                yield _calls(record.each(record.fields["history"]))
             else:
                 events.append(record)
         yield _calls(events)
@@ -55,7 +53,7 @@ def _calls(events: Iterable[Record]) -> Iterator[Call]:
     asked_s, seen, totals = None, set(), (0, 0)
     for event in events:
         fields = event.fields
-        stamp_s = event.seconds(fields.get("timestamp"))
+        stamp_s = event.time()
         if fields.get("source") == "agent" and "action" in fields:
             response = found(fields, "tool_call_metadata.model_response")
             running = usage_of(found(fields, "llm_metrics.accumulated_token_usage"), event)

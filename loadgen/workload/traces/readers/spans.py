@@ -1,28 +1,23 @@
 """Tracers' trees of spans: OpenTelemetry's GenAI spans, also OpenLLMetry's and OpenInference's, and Langfuse's."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from sys import intern
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from loadgen.core.errors import InputError
-from loadgen.workload.traces.calls import Call, CallText, CallUsage, Turn
+from loadgen.workload.traces.calls import Call, CallText, CallUsage
 from loadgen.workload.traces.dialects import logged_reply, logged_text, options_of, usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, Tokens, found, unquoted
 
 MOST_DEPTH = 200
-NO_SPAN = "Records that are no spans {} were skipped."
+_NO_SPAN = "Records that are no spans {} were skipped."
 
 _LISTS = (
-    "resourceSpans",
-    "resource_spans",
-    "batches",
-    "scopeSpans",
-    "scope_spans",
-    "instrumentationLibrarySpans",
-    "spans",
+    *("resourceSpans", "resource_spans", "batches"),
+    *("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "spans"),
 )
 _KINDS = ("gen_ai.operation.name", "openinference.span.kind", "llm.request.type", "traceloop.span.kind")
 _CALLS = ("chat", "text_completion", "generate_content", "completion", "llm", "responses")
@@ -57,7 +52,7 @@ class Span(NamedTuple):
     call: Call | None
 
 
-def calls_among(batches: Iterable[Sequence[Span]]) -> Iterator[Call]:
+def _calls_among(batches: Iterable[Sequence[Span]]) -> Iterator[Call]:
     """Two instrumentations may wrap one call, and then the inner counts. Parents are filled in at the end."""
     parents: dict[str, str | None] = {}
     agents: set[str] = set()
@@ -78,12 +73,12 @@ def calls_among(batches: Iterable[Sequence[Span]]) -> Iterator[Call]:
         call.session = call.agent if call.parent else call.session
 
 
-def add_text(
-    call: Call, text: Callable[[], CallText | None], reply: Callable[[], Turn | None], options: object, notes: Notes
+def _add_text(
+    call: Call, asked: object, said: object, options: object, record: Record, notes: Notes, **beside: object
 ) -> None:
     """A tracer logs whatever a program gave it. Where that is no conversation, the call's counts still serve."""
     try:
-        call.request, call.reply = text(), reply()
+        call.request, call.reply = logged_text(asked, record, **beside), logged_reply(said, record)
     except InputError:
         if not call.usage.prompt_tokens:
             raise
@@ -107,26 +102,24 @@ def tells_otlp(fields: dict[str, Any]) -> bool:
 
 
 def read_otlp(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
-    return calls_among([_otlp_span(span, notes) for span in _spans_in(record, notes)] for record in records)
+    return _calls_among([_otlp_span(span, notes) for span in _spans_in(record, notes)] for record in records)
 
 
 def _spans_in(record: Record, notes: Notes) -> Iterator[Record]:
     if key := next((key for key in _LISTS if key in record.fields), None):
-        for fields in record.read(list[dict[str, Any]], record.fields[key] or []):
-            yield from _spans_in(record._replace(fields=fields), notes)
+        for inner in record.each(record.fields[key]):
+            yield from _spans_in(inner, notes)
     elif "name" in record.fields or "attributes" in record.fields:
         yield record
     else:
-        notes.add(NO_SPAN, record.where)
+        notes.add(_NO_SPAN, record.where)
 
 
 def _otlp_span(record: Record, notes: Notes) -> Span:
     attributes = _attributes(record.fields.get("attributes"), record)
     trace = record.name("traceId", "trace_id", "context.trace_id")
-    name, parent = (
-        record.name("spanId", "span_id", "context.span_id"),
-        record.name("parentSpanId", "parent_span_id", "parent_id"),
-    )
+    name = record.name("spanId", "span_id", "context.span_id")
+    parent = record.name("parentSpanId", "parent_span_id", "parent_id")
     usage = _otlp_usage(attributes, record)
     kind = str(_first(attributes, *_KINDS)).lower()
     generated = usage.output_tokens and kind not in (*_AGENTS, *_GROUPS)
@@ -145,8 +138,8 @@ def _otlp_call(record: Record, attributes: Attributes, usage: CallUsage, trace: 
         usage=usage,
         failed=found(fields, "status.code", "status.status_code", "status_code") in _ERROR
         or "error.type" in attributes,
-        start_s=record.seconds(found(fields, "startTimeUnixNano", "start_time_unix_nano", "start_time"), "start time"),
-        end_s=record.seconds(found(fields, "endTimeUnixNano", "end_time_unix_nano", "end_time"), "end time"),
+        start_s=record.time("startTimeUnixNano", "start_time_unix_nano", "start_time"),
+        end_s=record.time("endTimeUnixNano", "end_time_unix_nano", "end_time"),
         session=str(_first(attributes, "gen_ai.conversation.id", "session.id") or trace),
         model=intern(str(model)) if model else None,
         replica=host and f"{host}:{attributes.get('server.port')}",
@@ -161,13 +154,7 @@ def _otlp_call(record: Record, attributes: Attributes, usage: CallUsage, trace: 
     options = {
         option: record.read(int, attributes[name]) for option, name in _OPTIONS.items() if attributes.get(name)
     } or unquoted(attributes.get("llm.invocation_parameters"))
-    add_text(
-        call,
-        lambda: logged_text(asked, record, system=system, tools=tools),
-        lambda: logged_reply(said, record),
-        options,
-        notes,
-    )
+    _add_text(call, asked, said, options, record, notes, system=system, tools=tools)
     return call
 
 
@@ -231,16 +218,16 @@ def tells_langfuse(fields: dict[str, Any]) -> bool:
 
 
 def read_langfuse(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
-    return calls_among(list(_observations(record, notes)) for record in records)
+    return _calls_among(list(_observations(record, notes)) for record in records)
 
 
 def _observations(record: Record, notes: Notes) -> Iterator[Span]:
     session = record.name("trace.sessionId", "sessionId", "session_id")
-    observations = found(record.fields, "observations", "trace.observations") or [record.fields]
-    for place, fields in enumerate(record.read(list[dict[str, Any]], observations)):
-        seen, kind = record._replace(fields=fields), str(fields.get("type")).upper()
+    observations = record.get("observations", "trace.observations") or [record.fields]
+    for place, seen in enumerate(record.each(observations)):
+        kind = str(seen.fields.get("type")).upper()
         trace, parent = seen.name("traceId", "trace_id"), seen.name("parentObservationId", "parent_observation_id")
-        notes.add(NO_SPAN, record.where, times=not (trace or "id" in fields))
+        notes.add(_NO_SPAN, record.where, times=not (trace or "id" in seen.fields))
         call = _generation(seen, session or trace, notes) if "GENERATION" in kind else None
         name = seen.name("id") or f"{record.where} {place}"
         yield Span(f"{trace}/{name}", parent and f"{trace}/{parent}", kind in ("AGENT", "TOOL"), call)
@@ -252,19 +239,14 @@ def _generation(record: Record, session: str | None, notes: Notes) -> Call:
         where=record.where,
         usage=_langfuse_usage(record),
         failed=fields.get("level") == "ERROR",
-        start_s=record.seconds(found(fields, "startTime", "start_time"), "startTime"),
-        end_s=record.seconds(found(fields, "endTime", "end_time"), "endTime"),
+        start_s=record.time("startTime", "start_time"),
+        end_s=record.time("endTime", "end_time"),
         session=session,
         model=record.name("model", "providedModelName", "provided_model_name"),
     )
     asked, tools = found(fields, "input"), found(fields, "metadata.tools", "modelParameters.tools")
-    add_text(
-        call,
-        lambda: logged_text(asked, record, tools=tools),
-        lambda: logged_reply(found(fields, "output"), record),
-        found(fields, "modelParameters", "model_parameters"),
-        notes,
-    )
+    options = record.get("modelParameters", "model_parameters")
+    _add_text(call, asked, record.get("output"), options, record, notes, tools=tools)
     return call
 
 
@@ -276,13 +258,10 @@ def _langfuse_usage(record: Record) -> CallUsage:
         return usage_of(logged, record)
     details = record.read(dict[str, Tokens | None], logged)
     prompt, output = (sum(n or 0 for key, n in details.items() if side in key) for side in ("input", "output"))
-    if (
-        prompt + output
-        > (details.get("total") or prompt + output)
-        >= (details.get("input") or 0) + (details.get("output") or 0)
-    ):
+    total = details.get("total") or prompt + output
+    if prompt + output > total >= (details.get("input") or 0) + (details.get("output") or 0):
         output = details.get("output") or 0  # an integration that left the parts in the whole, as older ones do
-        prompt = min(prompt, (details.get("total") or 0) - output)
+        prompt = min(prompt, total - output)
     counts = {
         "prompt_tokens": prompt or found(fields, "inputUsage", "usage.input", "promptTokens", "usage.promptTokens"),
         "completion_tokens": output

@@ -1,6 +1,6 @@
 """SWE-agent's trajectories, which time each action and count tokens only in total; and mini-swe-agent's."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -37,10 +37,9 @@ def tells(fields: dict[str, Any]) -> bool:
     return {"history", "trajectory"} <= fields.keys() or (isinstance(fields.get("attempts"), list) and "info" in fields)
 
 
-def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
-    for record in records:
-        for fields in record.read(list[dict[str, Any]], record.fields.get("attempts") or [record.fields]):
-            yield from _calls(record._replace(fields=fields), notes)
+def read(record: Record, notes: Notes) -> Iterator[Call]:
+    for attempt in record.each(record.fields.get("attempts") or [record.fields]):
+        yield from _calls(attempt, notes)
 
 
 def _calls(record: Record, notes: Notes) -> list[Call]:
@@ -58,7 +57,7 @@ def _calls(record: Record, notes: Notes) -> list[Call]:
     queries = [action.query for action in attempt.trajectory[: len(calls)] if action.query and any(action.query)]
     for call, query in zip(calls, queries, strict=False) if len(queries) == len(calls) else ():
         call.request = CallText(loose_turns(query, record))
-    totals = record.read(_Totals, found(record.fields, "info.model_stats") or {})
+    totals = record.read(_Totals, record.get("info.model_stats") or {})
     if calls and totals.tokens_sent > 0:
         notes.add(_SHARED_OUT)
         _share_out(totals, calls)
@@ -70,17 +69,14 @@ def _share_out(totals: _Totals, calls: Sequence[Call]) -> None:
     prompts, replies, context = [], [], 0
     for call in calls:
         if call.request and call.reply:
-            context = context * bool(call.request.follows) + sum(
-                _counter.message(t.as_sent()) for t in call.request.turns
-            )
+            added = sum(_counter.message(turn.as_sent()) for turn in call.request.turns)
+            context = context + added if call.request.follows else added
             prompts.append(context)
             replies.append(_counter.reply(call.reply.as_sent()))
             context += _counter.message(call.reply.as_sent())
     unlogged = max(0, totals.tokens_sent - sum(prompts)) / len(calls)
-    sent, received = (
-        _parts(totals.tokens_sent, [n + unlogged for n in prompts]),
-        _parts(totals.tokens_received, replies),
-    )
+    sent = _parts(totals.tokens_sent, [n + unlogged for n in prompts])
+    received = _parts(totals.tokens_received, replies)
     for call, prompt_tokens, output_tokens in zip(calls, sent, received, strict=True):
         call.usage = CallUsage(prompt_tokens or None, output_tokens if totals.tokens_received > 0 else None)
 
@@ -94,17 +90,16 @@ def tells_mini(fields: dict[str, Any]) -> bool:
     return str(fields.get("trajectory_format")).startswith("mini-swe") or bool(found(fields, "info.mini_version"))
 
 
-def read_mini(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
+def read_mini(record: Record, notes: Notes) -> Iterator[Call]:
     """Chat messages, each stamped when it was made, and each reply with its response."""
-    for record in records:
-        transcript, asked_s = Transcript(None, record, notes), None
-        for message in record.read(list[dict[str, Any]], record.fields.get("messages") or []):
-            if message.get("role") == "exit":
-                continue
-            made_s = record.seconds(found(message, "extra.timestamp", "timestamp"))
-            usage = usage_of(found(message, "extra.response.usage", "usage"), record)
-            items = message["output"] if message.get("object") == "response" and "output" in message else [message]
-            for turn in loose_turns(items, record):
-                yield from transcript.add(turn, record, usage=usage, start_s=asked_s, end_s=made_s)
-            asked_s = made_s
-        notes.add(NO_REPLY, record.where, times=not transcript.replies)
+    transcript, asked_s = Transcript(None, record, notes), None
+    for message in record.read(list[dict[str, Any]], record.fields.get("messages") or []):
+        if message.get("role") == "exit":
+            continue
+        made_s = record.seconds(found(message, "extra.timestamp", "timestamp"))
+        usage = usage_of(found(message, "extra.response.usage", "usage"), record)
+        items = message["output"] if message.get("object") == "response" and "output" in message else [message]
+        for turn in loose_turns(items, record):
+            yield from transcript.add(turn, record, usage=usage, start_s=asked_s, end_s=made_s)
+        asked_s = made_s
+    notes.add(NO_REPLY, record.where, times=not transcript.replies)

@@ -14,12 +14,7 @@ _names = map("transcript {}".format, count())
 
 
 class Transcript:
-    def __init__(
-        self,
-        tools: Tools,
-        record: Record,
-        notes: Notes,
-    ) -> None:
+    def __init__(self, tools: Tools, record: Record, notes: Notes) -> None:
         self.name = next(_names)
         self.replies = 0
         self._latest: str | None = None  # the id of its last reply
@@ -51,12 +46,7 @@ class Transcript:
         if all(facts.get(time) is None for time in ("start_s", "end_s", "wait_s")):
             facts["wait_s"] = 0.0
         yield Call(
-            where=record.where,
-            request=request,
-            reply=turn,
-            reply_id=self._latest,
-            conversation=self.name,
-            **facts,
+            where=record.where, request=request, reply=turn, reply_id=self._latest, conversation=self.name, **facts
         )
 
 

@@ -58,6 +58,9 @@ class Digest(Struct, gc=False):
         return sum(self.tokens[1:-1]) + 1
 
 
+_Messages = tuple[Digest, ...]
+
+
 class DigestedCall(Struct, gc=False):
     call: Call  # without its request and reply
     order: int
@@ -76,13 +79,35 @@ class DigestedCall(Struct, gc=False):
     traffic: int = 0  # the tokens that the server had computed for the whole log, once it had this call
 
     @property
+    def prompt_tokens(self) -> int:
+        """As recorded, or 0."""
+        return self.call.usage.prompt_tokens or 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.call.usage.cached_tokens or 0
+
+    @property
     def computed_tokens(self) -> int:
-        usage = self.call.usage
-        return max(0, (usage.prompt_tokens or 0) - (usage.cached_tokens or 0)) + (self.output_tokens or 0)
+        return max(0, self.prompt_tokens - self.cached_tokens) + (self.output_tokens or 0)
+
+    def hits_the_end_of(self, earlier: "DigestedCall", block_size: int) -> bool:
+        """A hit that is no longer than the earlier call's own may be what all calls share."""
+        cached, left = self.cached_tokens, earlier.prompt_tokens
+        grew = cached > earlier.cached_tokens and self.prompt_tokens > left
+        return grew and left - 2 * block_size < cached <= left + (earlier.output_tokens or 0)
+
+    @property
+    def is_anonymous(self) -> bool:
+        return not (self.messages or self.call.conversation or self.call.session)
+
+    @property
+    def ended_s(self) -> float | None:
+        return self.call.start_s if self.call.end_s is None else self.call.end_s
 
     @property
     def answered(self) -> bool:
-        return bool(self.reply_gist or self.call.usage.prompt_tokens or self.call.usage.output_tokens)
+        return bool(self.reply_gist or self.prompt_tokens or self.call.usage.output_tokens)
 
     @property
     def time_s(self) -> float | None:
@@ -110,6 +135,11 @@ class DigestedCall(Struct, gc=False):
     def counted_tokens(self) -> int:
         return self.tokens_before(len(self.messages))
 
+    @property
+    def lacks_text(self) -> bool:
+        """As where a logger left out the tools and the system prompt, or cut long messages."""
+        return self.prompt_tokens - (logged := self.counted_tokens) > max(logged, UNLOGGED_TOKENS)
+
     def tokens_before(self, message: int) -> int:
         """By our own count."""
         return sum(sum(digest.tokens) for digest in (self.tools, *self.messages[:message]) if digest)
@@ -134,7 +164,7 @@ class Digester:
         self._text_bytes = text_bytes
         self._most_responses = most_responses
         self._digests: dict[int, Digest] = {}
-        self._responses: dict[str, tuple[Digest, ...] | str] = {}  # a history, or the name of an unknown one
+        self._responses: dict[str, tuple[_Messages, _Messages] | str] = {}  # or an unknown history's name
         self._last_tools: tuple[Sequence[Message], Digest | None] = ((), None)
         self._own_parts: dict[bytes, Raw] = {}
         self._calls = self._traffic = 0
@@ -174,15 +204,17 @@ class Digester:
         system = (self._message(text.instructions, call.where),) if text.instructions else ()
         messages = tuple(self._message(turn, call.where) for turn in text.turns)
         digested.messages = system + messages
-        history = self._history(text.follows, digested) if text.follows else ()
+        history = self._history(text.follows, digested) if text.follows else ((), ())
         if isinstance(history, str):
             call.conversation = call.conversation or history
             digested.drop_text()
-        elif history:
-            digested.messages = system + (messages := history + messages)
+        elif any(history):
+            asked, answer = history
+            digested.messages = system + (messages := asked + (answer + messages))
         if call.reply_id:
-            whole = (*messages, reply) if reply else messages
-            self._responses[call.reply_id] = history if isinstance(history, str) else whole
+            self._responses[call.reply_id] = (
+                history if isinstance(history, str) else (messages, (reply,) if reply else ())
+            )
             if len(self._responses) > self._most_responses:
                 del self._responses[next(iter(self._responses))]
         if text.body and call.api and self._text_bytes == inf and (own_prompt := APIS[call.api].own_prompt):
@@ -195,13 +227,16 @@ class Digester:
         """Each request repeats the parts of those before it, so each is held once."""
         return self._own_parts.setdefault(text := self._json(value), Raw(text))
 
-    def _history(self, follows: str, step: DigestedCall) -> tuple[Digest, ...] | str:
-        """Where much of a prompt was stored before the log began, its text would say that tasks share it."""
+    def _history(self, follows: str, step: DigestedCall) -> tuple[_Messages, _Messages] | str:
+        """The messages and the reply, apart so that they need no copy.
+
+        Where much of a prompt was stored before the log began, its text would say that tasks share it.
+        """
         if self.knows(follows):
             return self._responses[follows]
-        is_long = (step.call.usage.prompt_tokens or 0) > 1.25 * step.counted_tokens + UNLOGGED_TOKENS
+        is_long = step.prompt_tokens > 1.25 * step.counted_tokens + UNLOGGED_TOKENS
         self._notes.add(_NO_PREVIOUS, step.call.where, times=is_long or follows != step.call.conversation)
-        return follows if is_long else ()
+        return follows if is_long else ((), ())
 
     def _message(self, turn: Turn, where: str) -> Digest:
         if (digest := self._digests.get(key := hash(turn))) is None:

@@ -10,9 +10,10 @@ Without text there are only sessions, times and counts: a call cannot continue o
 tokens end where the call before it did.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 
 from msgspec import Struct
 
@@ -22,6 +23,8 @@ from loadgen.workload.traces.tasks.digests import SYSTEM_ROLES, Digest, Digested
 MOST_LOOK_ALIKES = 64
 CLOCK_ERROR_S = 1.0
 LONGEST_GUESSED_WAIT_S = 3600
+LEAST_USUAL_STEPS = 5
+ROOM = 1.25  # beyond the 99th percentile of the waits and growths that hits have proved
 
 
 class Thread(Struct, eq=False, gc=False):
@@ -102,38 +105,36 @@ class Joiner:
 
     def _in_session(self, step: DigestedCall) -> Thread:
         """Of the session's conversations that wait, the one that its hit points at, or the longest that fits in it."""
-        threads, tokens = self._waiting.latest(key := ("in", step.call.session)), _prompt_tokens(step)
+        threads, tokens = self._waiting.latest(key := ("in", step.call.session)), step.prompt_tokens
 
         def likeness(thread: Thread) -> tuple[bool, int]:
-            earlier = _prompt_tokens(thread.latest)
-            return self._left_its_hit(thread.latest, step), earlier * (earlier <= tokens)
+            earlier = thread.latest.prompt_tokens
+            return step.hits_the_end_of(thread.latest, self._block_size), earlier * (earlier <= tokens)
 
-        waiting = [t for t in threads if not _overlap(t.latest, step) or self._left_its_hit(t.latest, step)]
+        fans_out = any(_are_siblings(thread.latest, step) for thread in threads[:1])
+        waiting = [t for t in threads if not (fans_out or overlap(t.latest, step)) or likeness(t)[0]]
         thread = waiting[0] if len(waiting) == 1 else max(waiting, key=likeness, default=None)
+        if thread and _is_an_aside(step, thread.latest):
+            return self._move_on(Thread(step), step, (key,))
         return self._move_on(thread or Thread(step, ran_beside=bool(threads)), step, (key,))
 
     def _by_its_hit(self, step: DigestedCall) -> Thread:
         if (cached := step.call.usage.cached_tokens) is None:
             return Thread(step)
-        size, tokens = self._block_size, _prompt_tokens(step)
+        size, tokens = self._block_size, step.prompt_tokens
         likely = [
             thread
             for block in (cached // size, cached // size + 1)
             for thread in self._waiting.latest(("left", block))
-            if self._left_its_hit(thread.latest, step)
-            and not _overlap(thread.latest, step)
+            if step.hits_the_end_of(thread.latest, self._block_size)
+            and not overlap(thread.latest, step)
+            and thread.latest.call.model == step.call.model
             and (step.time_s or 0) - (thread.latest.time_s or 0) < LONGEST_GUESSED_WAIT_S
         ]
-        exact = [thread for thread in likely if _prompt_tokens(thread.latest) // size == cached // size]
+        exact = [thread for thread in likely if thread.latest.prompt_tokens // size == cached // size]
         thread = max(exact or likely, key=lambda thread: thread.latest.order, default=None) or Thread(step)
         ends = {tokens // size, (tokens + (step.output_tokens or 1) - 1) // size}
         return self._move_on(thread, step, tuple(("left", block) for block in ends))
-
-    def _left_its_hit(self, earlier: DigestedCall, step: DigestedCall) -> bool:
-        """A hit that is no longer than the earlier call's own may be what all calls share."""
-        cached, left = step.call.usage.cached_tokens or 0, _prompt_tokens(earlier)
-        grew = cached > (earlier.call.usage.cached_tokens or 0) and _prompt_tokens(step) > left
-        return grew and left - 2 * self._block_size < cached <= left + (earlier.output_tokens or 0)
 
     def _continued(self, step: DigestedCall, prefixes: Sequence[int], *, rewritten: bool) -> Thread | None:
         messages, last_reply = step.messages, step.last_reply
@@ -171,6 +172,48 @@ class Joiner:
         return thread
 
 
+def mend_breaks(threads: dict[Thread, list[DigestedCall]]) -> None:
+    """Calls that were joined by their hits part at each miss.
+
+    So one that begins a conversation goes on from one that ended, if it waited and grew as the log's other steps do.
+    """
+    pieces = [(thread, calls) for thread, calls in threads.items() if calls[0].is_anonymous]
+    usual = [_step_between(*pair) for _, calls in pieces for pair in pairwise(calls)]
+    if len(usual) < max(LEAST_USUAL_STEPS, len(pieces)):
+        return
+    most_wait_s, most_growth = (ROOM * sorted(sizes)[len(sizes) * 99 // 100] for sizes in zip(*usual, strict=True))
+    shortest = min(calls[0].prompt_tokens for _, calls in pieces if len(calls) > 1) / ROOM
+    ends = sorted((calls[-1].ended_s or 0, calls[-1].order, calls[-1]) for _, calls in pieces)
+    owners = {calls[-1].order: thread for thread, calls in pieces if calls[-1].prompt_tokens >= shortest}
+    for thread, calls in pieces if most_wait_s else ():
+        first, place = calls[0], bisect_left(ends, ((calls[0].time_s or 0) + CLOCK_ERROR_S,))
+        fitting = (
+            (wait_s / most_wait_s + growth / most_growth, order)
+            for _, order, last in ends[max(0, place - MOST_LOOK_ALIKES) : place]
+            if order in owners and order < first.order and last.call.model == first.call.model
+            for wait_s, growth in [_step_between(last, first)]
+            if wait_s <= most_wait_s and (last.output_tokens or 0) < growth <= most_growth
+        )
+        if best := min(fitting, default=None):
+            owner = owners[calls[-1].order] = owners.pop(best[1])
+            threads[owner] += threads.pop(thread)
+
+
+def _step_between(earlier: DigestedCall, later: DigestedCall) -> tuple[float, int]:
+    return max(0.0, (later.time_s or 0) - (earlier.ended_s or 0)), later.prompt_tokens - earlier.prompt_tokens
+
+
+def _are_siblings(earlier: DigestedCall, later: DigestedCall) -> bool:
+    """The later prompt has no room for the earlier reply, and its hit shows that they share only their opening."""
+    lacks_reply = 0 < abs(later.prompt_tokens - earlier.prompt_tokens) < (earlier.output_tokens or 0)
+    return lacks_reply and 0 < 2 * later.cached_tokens < earlier.prompt_tokens
+
+
+def _is_an_aside(step: DigestedCall, latest: DigestedCall) -> bool:
+    """A much shorter prompt for another model, as for a title, is no step of the conversation."""
+    return step.call.model != latest.call.model and 2 * step.prompt_tokens < latest.prompt_tokens
+
+
 def _kinship(step: DigestedCall) -> list[Hashable]:
     said = [message for message in step.messages[:4] if message.role not in SYSTEM_ROLES]
     first_question = [("asked", said[0].key)] if len(said) > 1 and not said[0].speaks_of_a_summary else []
@@ -179,20 +222,16 @@ def _kinship(step: DigestedCall) -> list[Hashable]:
 
 def _is_retry(first: DigestedCall, second: DigestedCall) -> bool:
     """Not if the first was answered and has no history, or was still at work: those are probes and samples."""
-    its_own = first.answered and (first.last_reply is None or _overlap(first, second))
+    its_own = first.answered and (first.last_reply is None or overlap(first, second))
     return first.call.session == second.call.session and not its_own
 
 
-def _overlap(earlier: DigestedCall, later: DigestedCall) -> bool:
+def overlap(earlier: DigestedCall, later: DigestedCall) -> bool:
     """By more than stamps of whole seconds, or a logger that writes late, would explain."""
     start_s, end_s, next_s = earlier.call.start_s, earlier.call.end_s, later.call.start_s
     if start_s is None or end_s is None or next_s is None:
         return False
     return end_s - next_s > (min(CLOCK_ERROR_S, (end_s - start_s) / 2) if start_s % 1 or next_s % 1 else CLOCK_ERROR_S)
-
-
-def _prompt_tokens(step: DigestedCall) -> int:
-    return step.call.usage.prompt_tokens or 0
 
 
 def _newest_turn(messages: Sequence[Digest]) -> int:

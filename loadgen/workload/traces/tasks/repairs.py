@@ -14,6 +14,7 @@ from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.tasks.digests import DigestedCall
 
 SMALLEST_BLOCK = 16  # a finer divisor is that of an API which counts single tokens
+USUAL_LARGEST_BLOCK = 128  # OpenAI's
 LEAST_HITS = 5  # distinct sizes of hit, before their common divisor is taken for the server's block
 LEAST_VOTES = 2
 MOST_SPAN_S = 20 * 365 * 86_400
@@ -39,7 +40,7 @@ def repaired(steps: list[DigestedCall], notes: Notes) -> list[DigestedCall]:
     _forget_sessions_of_one([step.call for step in steps])
     _fill_in_zeros([step.call for step in steps])
     _mark_hidden_text(steps, notes)
-    known = [step for step in steps if not step.hides_text or step.call.usage.prompt_tokens]
+    known = [step for step in steps if not step.hides_text or step.prompt_tokens]
     notes.add(UNKNOWN, times=len(steps) - len(known))
     return known
 
@@ -103,8 +104,10 @@ def _hits(calls: Iterable[Call]) -> set[int]:
 
 
 def block_size_in(calls: Iterable[Call]) -> int | None:
+    """A few hits may have any divisor by chance, so of theirs only a usual one is believed."""
     hits = _hits(calls) - {0}
-    return common if len(hits) >= LEAST_HITS and (common := gcd(*hits)) >= SMALLEST_BLOCK else None
+    common = gcd(*hits) if len(hits) >= LEAST_HITS else gcd(*hits, USUAL_LARGEST_BLOCK) * bool(hits)
+    return common if common >= SMALLEST_BLOCK else None
 
 
 def _mark_hidden_text(steps: Sequence[DigestedCall], notes: Notes) -> None:
@@ -113,7 +116,7 @@ def _mark_hidden_text(steps: Sequence[DigestedCall], notes: Notes) -> None:
     hidden: set[int] = set()
     clipped = _sessions_without_history(steps)
     for step in steps:
-        if step.messages and (tokens := step.call.usage.prompt_tokens):
+        if step.messages and (tokens := step.prompt_tokens):
             key = hash((step.request_key, step.tools and step.tools.key, step.call.model, step.settings))
             if abs(lengths.setdefault(key, tokens) - tokens) > SMALLEST_BLOCK and tokens > 2 * step.counted_tokens:
                 hidden.update(message.key for message in step.messages if message.role == "user")
@@ -140,7 +143,7 @@ def in_order(steps: list[DigestedCall]) -> bool:
     sessions = {_session(step): list[tuple[int, float]]() for step in untimed}
     for step in steps if untimed else ():
         if step.time_s is not None and _session(step) in sessions:
-            sessions[_session(step)].append((step.call.usage.prompt_tokens or len(step.messages), step.time_s))
+            sessions[_session(step)].append((step.prompt_tokens or len(step.messages), step.time_s))
     if 2 * len(untimed) > len(steps) or None in sessions:
         return False
     previous_s = 0.0
@@ -155,7 +158,7 @@ def in_order(steps: list[DigestedCall]) -> bool:
     def when(step: DigestedCall) -> tuple[float, int]:
         if step.time_s is not None:
             return step.time_s, len(step.messages)
-        timed, size = sessions[_session(step)], step.call.usage.prompt_tokens or len(step.messages)
+        timed, size = sessions[_session(step)], step.prompt_tokens or len(step.messages)
         if shorter := bisect_right(timed, (size, 0.0)):
             return timed[shorter - 1][1], 2**32 + size
         return timed[0][1], size - 2**32
@@ -180,7 +183,7 @@ def recount_prompts(conversations: Sequence[Sequence[DigestedCall]], slack: int,
         if call.usage.left_out_cached or 2 * _apart(call.usage) > (call.usage.prompt_tokens or 0):
             votes[call.model][-1] -= len(calls)
     for earlier, later in (pair for steps in conversations for pair in pairwise(steps)) if calls else ():
-        usage, cached = earlier.call.usage, later.call.usage.cached_tokens or 0
+        usage, cached = earlier.call.usage, later.cached_tokens
         if _apart(usage) > 2 * slack and cached > (usage.cached_tokens or 0) and not usage.left_out_cached:
             ends = {sign: (usage.prompt_tokens or 0) + sign * _apart(usage) for sign in (0, 1, -1)}
             fits = (sign for sign, end in ends.items() if -slack <= cached - end <= (earlier.output_tokens or 0))
@@ -212,11 +215,11 @@ def without_probes(conversations: list[list[DigestedCall]], notes: Notes) -> lis
 
 
 def _probe_key(steps: Sequence[DigestedCall]) -> int | None:
-    """The same for conversations that only ever send the same short request, and for all that are tiny."""
+    """The same for conversations that only repeat one request, short or for one token, and for all that are tiny."""
     first = steps[0]
     if first.tools or first.call.hashed or any(step.messages != first.messages for step in steps) or first.last_reply:
         return None
-    if all(0 < (step.call.usage.prompt_tokens or 0) <= TINY_TOKENS - (step.output_tokens or 0) for step in steps):
+    if all(0 < step.prompt_tokens <= TINY_TOKENS - (step.output_tokens or 0) for step in steps):
         return 0
-    is_short = first.messages and (first.call.usage.prompt_tokens or first.counted_tokens) <= PROBE_TOKENS
-    return first.request_key if is_short else None
+    is_short = (first.prompt_tokens or first.counted_tokens) <= PROBE_TOKENS or first.output_tokens == 1
+    return first.request_key if first.messages and is_short else None

@@ -22,6 +22,7 @@ from loadgen.workload.traces.misses.breaks import (
 from loadgen.workload.traces.misses.diagnosis import MissTally, Visit, suspect_between
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.tasks.digests import Digest, DigestedCall
+from loadgen.workload.traces.tasks.joining import overlap
 from loadgen.workload.traces.tasks.prefix_tree import Position, PrefixTree
 
 RECENT_STEPS = 8
@@ -35,6 +36,10 @@ _NO_TIME = "Steps without a `timestamp` {} follow the one before at once. --tool
 _NO_TEXT = (
     "Steps whose whole text is not in the log {} are assumed to extend an earlier prompt, so a change inside the "
     "prompt shows only in the server's cached tokens."
+)
+_TOO_EARLY = (
+    "Steps that began before the reply which they follow had ended {} get no wait. Check that each stamp is a "
+    "request's start, and the unit of its latency."
 )
 _WHOLE_GAP = (
     "Steps after a request with no end time, `api_time` or `latency_s` {} wait for the whole gap between "
@@ -66,12 +71,16 @@ class Course:
     def __init__(self, number: int, *, keeps_salt: bool = True) -> None:
         self.number = number
         self.keeps_salt = keeps_salt  # a salt that lasts for a conversation sets users apart on purpose
-        self.text_tells = True  # until a prompt shrinks while its text grows: then it was cut out of the log's sight
+        self.text_tells = True  # until the counts show that the log's text is not what was sent
         self.opening: Prompt | None = None  # what it shares without text; by default, its whole first hit
         self.place: Position | None = None  # where its latest text ends
         self.counted = 0  # that text, by our own count
         self.steps = 0
         self.recent = deque[_Shaped](maxlen=RECENT_STEPS)
+
+    @property
+    def previous(self) -> _Shaped | None:
+        return self.recent[-1] if self.recent else None
 
 
 class Shaper:
@@ -86,7 +95,7 @@ class Shaper:
 
     def add(self, course: Course, step: DigestedCall) -> StepShape:
         name, call = f"{course.number}.{course.steps}", step.call
-        previous = course.recent[-1] if course.recent else None
+        previous = course.previous
         reuse = self._of_text(step, name, previous, course) if step.messages and course.text_tells else None
         if reuse is None:
             self._notes.add(_NO_TEXT, times=bool(previous and not call.hashed))
@@ -107,18 +116,15 @@ class Shaper:
         return StepShape(shaped.mended, output, delay_s, max_tokens=step.max_tokens)
 
     def _of_text(self, step: DigestedCall, name: str, previous: _Shaped | None, course: Course) -> _Reuse | None:
-        prompt, known = self._place(step, name, previous, course)
+        added = _added_messages(previous.step, step) if previous else ()
+        prompt, known = self._place(step, added, name, course)
         tokens, counted = tokens_in(prompt), course.counted
-        if (
-            previous
-            and tokens < previous.tokens <= known
-            and counted > previous.step.counted_tokens + REPLY_HEADER_TOKENS
-        ):
+        if previous and self._text_misleads(previous, step, tokens, known, counted):
             course.text_tells = False
             return None
         known = min(known, tokens - 1)
         if previous and previous.step.messages:
-            earlier, breaks = previous, list(breaks_between(previous.step, step))
+            earlier, breaks = previous, [] if added else list(breaks_between(previous.step, step))
             end = step.last_reply
         elif (first := self._openings.get(opening_key(step) or 0)) and not previous:
             earlier, breaks = first, list(breaks_between_tasks(first.step, step))
@@ -136,10 +142,17 @@ class Shaper:
         breaks = [found._replace(tokens=round(scale * found.tokens)) for found in breaks]
         return _Reuse(prompt, earlier, known, min(old, earlier.tokens, tokens - 1), breaks)
 
-    def _place(self, step: DigestedCall, name: str, previous: _Shaped | None, course: Course) -> tuple[Prompt, int]:
+    def _text_misleads(self, previous: _Shaped, step: DigestedCall, tokens: int, known: int, counted: int) -> bool:
+        """The prompt shrank while its text grew; or its text lost messages, and the server found them all."""
+        if tokens < previous.tokens <= known:
+            return counted > previous.step.counted_tokens + REPLY_HEADER_TOKENS
+        is_clipped = len(step.messages) <= len(previous.step.messages) and known < previous.tokens - PASSING_TOKENS
+        return is_clipped and step.hits_the_end_of(previous.step, self._tally.server_block_size)
+
+    def _place(self, step: DigestedCall, added: Sequence[Digest], name: str, course: Course) -> tuple[Prompt, int]:
         """The prompt, and its tokens that were sent before. New text takes up the recorded rest."""
-        recorded = step.call.usage.prompt_tokens
-        if previous and course.place and (added := _added_messages(previous.step, step)):
+        recorded, previous = step.prompt_tokens, course.previous
+        if course.place and added:
             pieces, sizes, counted = _pieces(added, weighs_media=bool(recorded))
             del pieces[0], sizes[0]  # the reply's header, with which the previous prompt ended
             start, course.counted = course.place, course.counted + counted - REPLY_HEADER_TOKENS
@@ -173,7 +186,7 @@ class Shaper:
             self._server_keeps_replies = True
             return True
         if cached is None:
-            likely = reply >= LONG_REPLY_TOKENS and bool(step.call.usage.prompt_tokens)
+            likely = reply >= LONG_REPLY_TOKENS and bool(step.prompt_tokens)
         else:
             likely = self._server_keeps_replies and cached < earlier.tokens - self._tally.server_block_size
         added = step.messages[len(earlier.step.messages) :] if likely else ()
@@ -182,15 +195,16 @@ class Shaper:
         return earlier.step.reply_gist in (None, added[0].gist) and 2 * added[0].reply_tokens > reply
 
     def _of_counts(self, step: DigestedCall, name: str, course: Course) -> _Reuse:
-        """Without text, a prompt is taken to extend the longest recent one that fits in it.
+        """Without text, a prompt extends the recent one at whose end its hit ends, or the longest that fits in it.
 
         A first prompt, or one that shrank, shares only what the server says was cached.
         """
-        tokens, cached = step.call.usage.prompt_tokens or 0, step.call.usage.cached_tokens or 0
-        previous = course.recent[-1] if course.recent else None
+        tokens, cached = step.prompt_tokens, step.cached_tokens
+        previous = course.previous
         fitting = [shaped for shaped in course.recent if 0 < shaped.tokens <= tokens and not step.call.compacted]
         if fitting:
-            earlier = max(reversed(fitting), key=lambda shaped: shaped.tokens)
+            size = self._tally.server_block_size
+            earlier = max(reversed(fitting), key=lambda s: (step.hits_the_end_of(s.step, size), s.tokens))
             *start, last = earlier.prompt
             growth, known = tokens - earlier.tokens, min(earlier.tokens, tokens - 1)
             if earlier is previous and self._holds_reply(earlier, step, tokens):
@@ -258,6 +272,7 @@ class Shaper:
         if call.wait_s is not None:
             return call.wait_s
         if call.start_s is not None and before.end_s is not None:
+            self._notes.add(_TOO_EARLY, call.where, times=bool(step.messages) and overlap(previous, step))
             return round(max(0.0, call.start_s - before.end_s), 6)
         for now, then in ((call.start_s, before.start_s), (call.end_s, before.end_s)):
             if now is not None and then is not None:

@@ -17,7 +17,7 @@ from loadgen.workload.traces.misses.diagnosis import MissTally
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.tasks import repairs
 from loadgen.workload.traces.tasks.digests import DigestedCall, Digester
-from loadgen.workload.traces.tasks.joining import Joiner, Thread
+from loadgen.workload.traces.tasks.joining import Joiner, Thread, mend_breaks
 from loadgen.workload.traces.tasks.shaping import Course, Shaper
 
 USUAL_OUTPUT_TOKENS = 200
@@ -30,16 +30,23 @@ _MIDWAY = (
     "summarised. If each record is a whole conversation, give --trace-format conversations."
 )
 _NO_TOOLS = "Tasks that call tools but define none {} have shorter prompts than they had. Add `tools` to the records."
-_BESIDE = "Calls that began while another of their session was running {} cannot continue it, and start a task."
+_PARTLY_LOGGED = (
+    "Tasks of whose tokens the log's text holds under half {}, as when it cuts messages or leaves out the system "
+    "prompt, may share more or less with one another than is shown."
+)
+_BESIDE = "Calls whose times or hits show that they ran beside another of their session {} start a task."
 _BY_HITS = (
     "The log has neither text nor session ids, so calls {} were joined to the one where their cached tokens end. "
-    "A conversation breaks in two at each miss. Send a session id with each request."
+    "After a miss, that is guessed from times and lengths. Send a session id with each request."
 )
 _UNJOINED = (
     "Calls with neither text nor a session id {} are tasks of one step. If they belong to conversations, reuse is far "
     "higher than is shown. Send a session id with each request."
 )
-_CHOICES = "Requests for several choices (`n`) {} are replayed as that many requests with the same prompt."
+_CHOICES = (
+    "Requests for several choices (`n`) {} count as a step for each. All but one are replayed first, side by side, so "
+    "on an idle server they take twice their time."
+)
 _UNAWAITED = "Sub-agents that no later step of their parent waited for {} are tasks of their own."
 
 
@@ -66,6 +73,10 @@ class Dialogue(Struct, eq=False, gc=False):
             prompt = list(map(attrgetter("json"), (call.tools, *call.messages) if call.tools else call.messages))
             if reply and call.messages and all(prompt):
                 yield TextStep(prompt, reply, call.call.usage.output_tokens)
+
+    def waits_for(self, child: "Dialogue", index: int) -> None:
+        self.subagents = self.subagents or {}
+        self.subagents.setdefault(index, []).append(child)
 
     def awaited_by(self, index: int) -> "Sequence[Dialogue]":
         return self.subagents.get(index, ()) if self.subagents else ()
@@ -99,7 +110,8 @@ class LogTasks:
         del steps, conversations
         self._fill_outputs(dialogues)
         _find_openings(dialogues)
-        tasks = [task for dialogue in self._nested(dialogues) for task in self._with_choices(dialogue)][::-1]
+        tasks = self._nested(dialogues)[::-1]
+        self._add_choices(dialogues)
         del dialogues
         first_s = tasks[-1].calls[0].call.start_s or 0.0 if tasks else 0.0
         while tasks:
@@ -142,10 +154,11 @@ class LogTasks:
             if _unjoined(by_length) < _unjoined(threads):
                 threads = dict(sorted(by_length.items(), key=lambda item: item[1][0].order))
         self._join_retries(threads)
+        mend_breaks(threads)
         for thread in threads:
             self._notes.add(_MIDWAY, times=thread.starts_midway)
             self._notes.add(_BESIDE, times=thread.ran_beside)
-        unnamed = [len(calls) for calls in threads.values() if not (calls[0].messages or _is_named(calls[0].call))]
+        unnamed = [len(calls) for calls in threads.values() if calls[0].is_anonymous]
         if joined := sum(unnamed) - len(unnamed):
             self._notes.add(_BY_HITS, times=joined)
         elif len(unnamed) > 1:
@@ -183,20 +196,15 @@ class LogTasks:
             self.steps += 1
             self.steps_with_usage += step.call.usage.prompt_tokens is not None
 
-    def _with_choices(self, dialogue: Dialogue) -> list[Dialogue]:
-        """vLLM runs each choice as a sequence of its own. The next step waits for them, or else they are tasks."""
-        tasks = [dialogue]
-        for index, step in enumerate(dialogue.calls, 1):
-            if step.choices > 1:
-                self._notes.add(_CHOICES, step.call.where)
-                call = replace(step.call, usage=replace(step.call.usage, cached_tokens=None))
-                others = [Dialogue([replace(step, call=call, choices=1)]) for _ in range(step.choices - 1)]
-                if index == len(dialogue.calls):
-                    tasks += others
-                else:
-                    dialogue.subagents = dialogue.subagents or {}
-                    dialogue.subagents.setdefault(index, []).extend(others)
-        return tasks
+    def _add_choices(self, dialogues: Sequence[Dialogue]) -> None:
+        """vLLM runs each choice as a sequence of its own."""
+        for dialogue in dialogues:
+            for index, step in enumerate(dialogue.calls):
+                if step.choices > 1:
+                    self._notes.add(_CHOICES, step.call.where)
+                    call = replace(step.call, usage=replace(step.call.usage, cached_tokens=None))
+                    for _ in range(step.choices - 1):
+                        dialogue.waits_for(Dialogue([replace(step, call=call, choices=1)]), index)
 
     def _fill_outputs(self, dialogues: Sequence[Dialogue]) -> None:
         """A retry is taken to get a reply as long as that of the request that it repeats."""
@@ -226,8 +234,7 @@ class LogTasks:
             if name := child.calls[0].call.parent:
                 parent = named.get(name)
                 if parent and depths.get(parent, 0) < MOST_NESTING and (index := _waiting_step(parent, child)):
-                    parent.subagents = parent.subagents or {}
-                    parent.subagents.setdefault(index, []).append(child)
+                    parent.waits_for(child, index)
                     depths[child] = depths.get(parent, 0) + 1
                 else:
                     self._notes.add(_UNAWAITED)
@@ -238,28 +245,27 @@ class LogTasks:
         course = Course(self._conversations, keeps_salt=len(calls) > 1 and calls[0].salt == calls[1].salt)
         course.opening = dialogue.opening
         self._conversations += 1
-        if not (last.tools or last.call.usage.prompt_tokens) and any(message.calls for message in last.messages):
+        if not (last.tools or last.prompt_tokens) and any(message.calls for message in last.messages):
             self._notes.add(_NO_TOOLS, last.call.where)
+        if last.messages and last.lacks_text and not any(message.media for message in last.messages):
+            self._notes.add(_PARTLY_LOGGED, last.call.where)
         steps = []
         for index, call in enumerate(calls):
             children = [(child, self._shaped(child)) for child in dialogue.awaited_by(index)]
             step = self._shaper.add(course, call)
-            steps.append(self._waiting_for(children, step, calls[index - 1].call) if children else step)
+            steps.append(self._waiting_for(children, step, calls[index - 1].ended_s) if children else step)
         return tuple(steps)
 
     def _waiting_for(
-        self, children: Sequence[tuple[Dialogue, tuple[StepShape, ...]]], step: StepShape, previous: Call
+        self, children: Sequence[tuple[Dialogue, tuple[StepShape, ...]]], step: StepShape, since_s: float | None
     ) -> StepShape:
         """The recorded wait held the sub-agents' time. What is left of it lies before and after them."""
-        since_s = previous.start_s if previous.end_s is None else previous.end_s
         subagents, busy_s = [], 0.0
         for child, (first, *rest) in children:
-            start_s, end_s = child.calls[0].time_s, _end_s(child)
+            start_s, end_s = child.calls[0].time_s, child.calls[-1].ended_s
             if since_s is not None and start_s is not None and end_s is not None:
-                first, busy_s = (
-                    replace(first, delay_s=round(max(0.0, start_s - since_s), 6)),
-                    max(busy_s, end_s - since_s),
-                )
+                first = replace(first, delay_s=round(max(0.0, start_s - since_s), 6))
+                busy_s = max(busy_s, end_s - since_s)
             subagents.append((first, *rest))
         delay_s = round(max(0.0, step.delay_s - busy_s), 6)
         self.subagent_s += step.delay_s - delay_s - sum(steps[0].delay_s for steps in subagents)
@@ -274,10 +280,6 @@ def is_step(call: Call, notes: Notes) -> bool:
     else:
         return True
     return False
-
-
-def _is_named(call: Call) -> bool:
-    return bool(call.conversation or call.session)
 
 
 def _find_openings(dialogues: Sequence[Dialogue]) -> None:
@@ -295,14 +297,14 @@ def _find_openings(dialogues: Sequence[Dialogue]) -> None:
     began_s = min(step.time_s or inf for step in firsts.values())
     is_late = (firsts[shortest].time_s or 0) - began_s > LATE_START_S
     cold = (step for dialogue, step in firsts.items() if dialogue not in hits and step.order < firsts[shortest].order)
-    was_sent = any((step.call.usage.prompt_tokens or 0) >= hits[shortest] for step in cold)
+    was_sent = any(step.prompt_tokens >= hits[shortest] for step in cold)
     common = hits[shortest] if is_late or was_sent else min(recurring, default=0)
     for dialogue, hit in hits.items():
         further = Segment(f"cached:{hit}", hit - common if hit in recurring else 0)
         dialogue.opening = (Segment("cached", common), further)
     if was_sent:  # that task computed what the others found
         for dialogue, step in firsts.items():
-            if dialogue not in hits and (step.call.usage.prompt_tokens or 0) >= common:
+            if dialogue not in hits and step.prompt_tokens >= common:
                 dialogue.opening = (Segment("cached", common),)
                 break
 
@@ -325,8 +327,3 @@ def _waiting_step(parent: Dialogue, child: Dialogue) -> int | None:
     first, last = child.calls[0], child.calls[-1]
     index = next((index for index, step in enumerate(parent.calls) if step.order > first.order), None)
     return index if index and parent.calls[index].order > last.order else None
-
-
-def _end_s(dialogue: Dialogue) -> float | None:
-    last = dialogue.calls[-1].call
-    return last.start_s if last.end_s is None else last.end_s
