@@ -218,7 +218,7 @@ def _notes_on_single_runs(study: Study) -> Section:
 
 
 def _commands(study: Study) -> Iterator[Block]:
-    if (commands := _labelled_commands(study)) and study.source == "simulated":
+    if (commands := study_commands(study)) and study.source == "simulated":
         yield Paragraph("For a simulated arm, these are the commands that would measure it.", "quiet")
     yield from (Code(*command) for command in commands)
 
@@ -334,7 +334,7 @@ def _differences_note(comparison: Comparison) -> str:
     return "The two runs recorded the same flags, version and load." if nothing else ""
 
 
-def _labelled_commands(study: Study) -> list[tuple[str, str]]:
+def study_commands(study: Study) -> list[tuple[str, str]]:
     """How each arm's server was started or where it was found, and then each different load."""
     servers = [
         (arm.label + ", already up" * (not arm.command), text)

@@ -17,7 +17,7 @@ from loadgen.core.run_folder import read_run
 from loadgen.report.run import run_commands
 from loadgen.report.saving import as_markdown, escaped
 from loadgen.report.spreadsheet import csv_text, study_csv
-from loadgen.report.study import commands, study_document
+from loadgen.report.study import study_commands, study_document
 from tests.report.studies import HOSTILE, MTP, hostile_study, recorded_study
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -140,7 +140,7 @@ def test_a_study_names_each_different_load_once(tmp_path):
     for name, agents in {"baseline": 4, "mtp": 8, "cut": 4}.items():
         info = RunInfo(source="measured", agents=agents, settings={"url": "http://localhost", "scripted": True})
         (tmp_path / name / "run.json").write_bytes(pretty_json(info))
-    assert commands(study)[3:] == [
+    assert study_commands(study)[3:] == [
         ("The load on plain; control for MTP 1", "loadgen run --url http://localhost --scripted --agents 4"),
         ("The load on MTP 1", "loadgen run --url http://localhost --scripted --agents 8"),
     ]
