@@ -276,7 +276,8 @@ class Answer:
         search.stage = f"Pricing the other levers on {self.card.name}"
         pulled = best.candidate.changes
         offers = [each for each in offers_at(advised, self.question) if each.needs or each.lever not in pulled]
-        idle = [each for each in offers if each.lever == OFFLOAD and not self._is_short_of_memory(advised)]
+        is_roomy = not self._is_short_of_memory(advised)
+        idle = [each for each in offers if each.candidate.refusal or (each.lever == OFFLOAD and is_roomy)]
         offers = [each for each in offers if each not in idle]
         [at] = search.glances([advised.candidate], advised)
         quick = {
@@ -316,9 +317,8 @@ class Answer:
 
     def _ruled_out(self, offer: Offer) -> Gain:
         flags = typed_difference(offer.candidate, self.found.advised.candidate)
-        return Gain(
-            flags=flags, change=None, why="the KV cache holds every agent's context as it is", needs=offer.needs
-        )
+        why = offer.candidate.refusal or "the KV cache holds every agent's context as it is"
+        return Gain(flags=flags, change=None, why=why.rstrip("."), needs=offer.needs)
 
     def _own_speculation_changed(self) -> Iterator[Gain]:
         advised = self.found.advised

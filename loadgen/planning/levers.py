@@ -20,7 +20,7 @@ from loadgen.sim.timing.thread_blocks import walks_from
 
 GPUS, CACHE_TYPE, CONTEXT, SEQUENCES = "tensor-parallel-size", "kv-cache-dtype", "max-model-len", "max-num-seqs"
 OFFLOAD, BACKEND, EXPERTS = "kv-offloading-size", "attention-backend", "enable-expert-parallel"
-SHARED_CHECKPOINT = "enable-mamba-shared-prefix-checkpoint"
+SHARED_CHECKPOINT, REPLAY = "enable-mamba-shared-prefix-checkpoint", "use-replayssm"
 
 USUAL_WIDTHS = (1, 2, 4, 8)  # of tensor parallelism
 USUAL_HOST_GIB = 64
@@ -63,8 +63,10 @@ def moves_from(at: Trial, question: Question) -> Iterator[Candidate]:
 
 
 def turned(candidate: Candidate, lever: str, value: str) -> Candidate:
-    """Together with offload, a shared checkpoint fails an assertion of vLLM's own."""
-    return (candidate.without(SHARED_CHECKPOINT) if lever == OFFLOAD else candidate).changed(lever, value)
+    """Offload fails an assertion of vLLM's own beside a shared checkpoint, and is not modelled beside ReplaySSM."""
+    if lever == OFFLOAD:
+        candidate = candidate.without(SHARED_CHECKPOINT).without(REPLAY)
+    return candidate.changed(lever, value)
 
 
 def levers_at(at: Trial, question: Question) -> Iterator[Lever]:
@@ -119,7 +121,7 @@ def _scheduling(at: Trial) -> Iterator[Lever]:
 def _prefix_cache(server: Server) -> Iterator[Lever]:
     engine, has_states = server.engine, server.layout.state_groups > 0
     if has_states:
-        yield Lever("use-replayssm", ("--use-replayssm",), suits_drafts=True)
+        yield Lever(REPLAY, (f"--{REPLAY}",), suits_drafts=True)
     if not engine.prefix_caching:
         return
     if has_states:

@@ -56,7 +56,8 @@ class Search:
         if not advised.beats(start):
             advised = start
         self._anchor = advised
-        return Found(advised, max([advised, *peaks], key=_merit), speculations)
+        unsure = [] if question.own_speculation_stays else [self._measured.get(line) for line in lines.values()]
+        return Found(advised, max([advised, *peaks, *filter(None, unsure)], key=_merit), speculations)
 
     def capacities(self, candidates: Sequence[Candidate]) -> list[Trial | None]:
         """By long windows. Each candidate has one answer, so that no two parts of a plan disagree."""

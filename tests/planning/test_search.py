@@ -171,4 +171,6 @@ def test_on_flashattention_2_it_cures_drafts_at_long_contexts_by_another_backend
     kept = small_plan(
         load=load, sweep=sweep, cards=["rtx-5090"], vllm_version="0.36", flags="--attention-backend FLASH_ATTN"
     )
-    assert "FLASHINFER" not in str(kept.advice[0])
+    assert "FLASHINFER" not in str(kept.advice[0].best_flags)
+    priced = {gain.flags[0]: gain for gain in (*kept.advice[0].gains_not_taken, *kept.advice[0].no_gains) if gain.flags}
+    assert "--kv-offloading-size" in priced and "would not start" in priced["--kv-cache-dtype"].why

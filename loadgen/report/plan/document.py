@@ -39,7 +39,7 @@ from loadgen.report.plan.phrases import (
 )
 from loadgen.report.plan.speculation import speculation_blocks, what_acceptance_would_change
 from loadgen.report.plan.tables import cards_table, grid, measured_rows, table_of, variants_table
-from loadgen.report.units import counted, joined, number, percent, seconds, vllm, whole
+from loadgen.report.units import UNKNOWN, counted, joined, number, percent, seconds, vllm, whole
 
 NEXT_TO_NOTHING = 0.05  # a lever that changes less needs no reason
 
@@ -149,7 +149,7 @@ def _steps(plan: Plan, advice: Advice) -> Iterator[tuple[str, str]]:
 def _priced(plan: Plan, advice: Advice, gain: Gain) -> tuple[str, str]:
     what = capitalised(", ".join(filter(None, (gain.needs, typed(gain)))))
     if gain.change is None:
-        return "0%" if gain.needs else "Needed", f"{what}, since {gain.why}."
+        return UNKNOWN, f"{what}: {gain.why}."
     outcome = _outcome(plan, gain) if gain not in advice.no_gains else ""
     why = f"since {gain.why}" if abs(gain.change) > NEXT_TO_NOTHING or gain not in advice.no_gains else ""
     said = ", ".join(filter(None, (outcome, why)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from loadgen.core.vllm.draft_methods import method_named
 from loadgen.core.vllm.draft_rates import length_of
 from loadgen.planning.results import Advice, Cell, ContextCell, MtpMap, Plan, Rival, Strip
+from loadgen.planning.search import LEAST_GAIN
 from loadgen.report.document import FILES, Block, Paragraph, Shaded, Table
 from loadgen.report.plan.phrases import about, judged, short
 from loadgen.report.speculation import break_even_sentence, method_label
@@ -82,7 +83,7 @@ def _row(rival: Rival, advice: Advice) -> list[str]:
     elif rival.change is None:
         verdict = "meets the limits" if rival.better else "misses the limits"
     else:
-        unsure = "worth measuring" if rival.change > 0 else "no gain"
+        unsure = "worth measuring" if rival.change > LEAST_GAIN - 1 else "no gain"
         verdict = {"faster": "gains", "slower": "loses"}.get(str(rival.verdict), unsure)
     length = f"{length_of(rival.acceptance):.2f}" if rival.acceptance else UNKNOWN
     tie = f"{rival.break_even_length:.2f}" if rival.break_even_length else UNKNOWN
