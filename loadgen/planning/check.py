@@ -34,7 +34,7 @@ STEPS_AN_AGENT = 20
 TASKS_AN_AGENT = 25  # where they play from their start, so that the tail weighs little
 MOST_TASKS = 2000  # of a log, in the check's copy
 MOST_SEEDS = 24
-SEEDS_MAY_COST = 3000  # steps of the advised line, over all the samples that are tried
+SEEDS_MAY_COST = 5000  # steps, over all the samples that are tried
 TYPICAL = 0.025
 _THE_STUDYS_OWN = ("host", "port")
 
@@ -52,8 +52,8 @@ def write_check(folder: Path, answer: Answer) -> None:
     load, is_long_enough = _timed(arms, advised, load)
     server, expected, before = advised.candidate.server, _rate_each(advised), _rate_each(answer.start)
     if not is_long_enough:
-        load, expected = _typical(advised, load)
-        before = _rehearsed_rate(answer.start, load) if checked == "advised" else expected
+        load, rates = _typical([advised, answer.start][: 1 + (checked == "advised")], load)
+        expected, before = rates[0], rates[-1]
     slowest, fastest = advised.calibration.rate_factors or (1, 1)
     prediction = {
         "arm": checked,
@@ -106,16 +106,18 @@ def _timed(arms: dict[str, Trial], checked: Trial, load: Load) -> tuple[Load, bo
     return replace(load, duration=10 * floor(window_s / 10)), enough_s <= window_s
 
 
-def _typical(trial: Trial, load: Load) -> tuple[Load, float]:
-    """A short window holds little of a long workload, so it takes the sample whose rate is nearest the plan's."""
-    rates: dict[int, float] = {}
-    samples = min(MOST_SEEDS, ceil(SEEDS_MAY_COST / _steps_a_second(trial) / (load.duration or 1)))
+def _typical(trials: list[Trial], load: Load) -> tuple[Load, list[float]]:
+    """A short window holds little of a long workload, so it takes the sample whose rates are nearest the plan's."""
+    rates: dict[int, list[float]] = {}
+    steps = (load.duration or 0) * sum(map(_steps_a_second, trials))
 
     def miss(seed: int) -> float:
-        return abs(rates[seed] / _rate_each(trial) - 1)
+        """The advised line's counts twice."""
+        ours, *others = (abs(rate / _rate_each(trial) - 1) for rate, trial in zip(rates[seed], trials, strict=True))
+        return max(ours, sum(others) / 2)
 
-    for seed in range(load.seed, load.seed + samples):
-        rates[seed] = _rehearsed_rate(trial, replace(load, seed=seed))
+    for seed in range(load.seed, load.seed + min(MOST_SEEDS, ceil(SEEDS_MAY_COST / steps))):
+        rates[seed] = [_rehearsed_rate(trial, replace(load, seed=seed)) for trial in trials]
         if miss(seed) < TYPICAL:
             break
     return replace(load, seed=(best := min(rates, key=miss))), rates[best]

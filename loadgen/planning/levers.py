@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from loadgen.core.vllm.releases.release import NEWEST
 from loadgen.core.vllm.server_settings import speculative_config
-from loadgen.planning.candidate import SPECULATION, Candidate, power_of_two, safe_context
+from loadgen.planning.candidate import NO_SPECULATION, SPECULATION, Candidate, power_of_two, safe_context
 from loadgen.planning.capacity import NEARLY_FULL, Trial
 from loadgen.planning.question import Question, left_out_at
 from loadgen.planning.speculations import with_speculation
@@ -49,17 +49,20 @@ class Offer(NamedTuple):
 
 
 def moves_from(at: Trial, question: Question) -> Iterator[Candidate]:
-    """One change away. Speculation is only made deeper or shallower here."""
+    """One change away. A line without speculation gets none here."""
     candidate = at.candidate
     for lever in levers_at(at, question):
         if lever.needs is None:
             yield from (turned(candidate, lever.name, value) for value in lever.values)
     yield from (candidate.without(name) for name in candidate.changes if name != SPECULATION)
     drafter = candidate.server.drafter
-    if drafter.tokens and SPECULATION in candidate.changes and not drafter.kind.is_lookup:
-        near = [f"{drafter.method}-{depth}" for depth in (drafter.tokens - 1, drafter.tokens + 1)]
+    if drafter.tokens and SPECULATION in candidate.changes:
+        others = {name.partition("-")[0]: name for name in question.speculations if name != NO_SPECULATION}
+        names = [name for method, name in others.items() if method != drafter.method]
         depths = question.sweep.speculation or [f"{drafter.method}-{each + 1}" for each in range(DEEPEST_DRAFT)]
-        yield from (with_speculation(candidate, name) for name in near if name in depths)
+        near = [f"{drafter.method}-{depth}" for depth in (drafter.tokens - 1, drafter.tokens + 1)]
+        names += [name for name in near if name in depths and not drafter.kind.is_lookup]
+        yield from (with_speculation(candidate, name) for name in names)
 
 
 def turned(candidate: Candidate, lever: str, value: str) -> Candidate:

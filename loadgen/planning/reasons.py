@@ -82,7 +82,7 @@ def _latencies(ours: Summary, theirs: Summary) -> Iterator[tuple[float, str, flo
 
 
 def _cache_change(ours: Summary, theirs: Summary, helps: bool, *, blocks: bool = True) -> str:
-    if (ours.host_cached_fraction or 0) > NOTICEABLE + (theirs.host_cached_fraction or 0):
+    if (ours.host_cached_fraction or 0) > NOTICEABLE and not theirs.host_cached_fraction:
         return "evicted blocks come back from host memory, so "
     new, old = ours.kv_cache_tokens or 1, theirs.kv_cache_tokens or 1
     if _apart(new, old) and (new > old) == helps:

@@ -146,24 +146,20 @@ class Search:
         return sorted(met.values(), key=_merit, reverse=True)
 
     def _climb_with_other_drafts(self, own: Trial) -> list[Trial]:
-        """Drafts may lose by themselves and win beside other flags, so trained ones also start with all of those."""
-        names = [name for name in self._question.speculations if name != own.candidate.speculation]
-        starts = [line for name in names if not (line := with_speculation(own.candidate, name)).refusal]
+        """Drafts may lose by themselves and win beside other flags, so each also starts with all of those."""
         helpers = [lever for lever in levers_at(own, self._question) if lever.suits_drafts]
-        for line in [line for line in starts if line.server.drafter.stack]:
+        starts = []
+        for name in (name for name in self._question.speculations if name != own.candidate.speculation):
+            line = alone = with_speculation(own.candidate, name)
             for lever in helpers:
-                line = helped if not (helped := turned(line, lever.name, lever.values[0])).refusal else line
-            starts.append(line)
-        if own.counts_people:  # whose windows are dear
-            starts = list({line.speculation: line for line in starts}.values())
+                helped = turned(line, lever.name, lever.values[0])
+                line = line if helped.refusal and not line.refusal else helped
+            starts += [line] if own.counts_people else [alone, line]  # whose windows are dear
         if not (tried := self.glances(starts, own)):
             return []
-        trained = [trial for trial in tried if trial.candidate.server.drafter.stack]
         best = max(tried, key=_merit)
-        start = max(trained, key=_merit, default=best)
-        if not trained and _is_behind(best, own, 1):
-            return []
-        return sorted([*tried, *self._climb(start, own)], key=_merit, reverse=True)
+        climbed = [] if _is_behind(best, own, HOPELESS**2) else self._climb(best, own)
+        return sorted([*tried, *climbed], key=_merit, reverse=True)
 
     def _winner(self, trials: Sequence[Trial], rival: Trial) -> Trial:
         """Luck decides among lines that are close, so the first few get a long window."""
