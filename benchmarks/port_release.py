@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from loadgen.core.vllm import releases
-from loadgen.core.vllm.releases.release import TABLES, FlagTable
+from loadgen.core.vllm.releases.flag_table import TABLES, FlagTable
 from loadgen.core.vllm.releases.versions import is_version, number_of, release_name
 
 ROOT = Path(__file__).resolve().parents[1]

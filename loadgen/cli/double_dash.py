@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 from loadgen.core.errors import InputError
 from loadgen.core.files import read_text
 from loadgen.core.vllm.pasted import read_pasted
-from loadgen.core.vllm.releases.release import KNOWN, SPELLINGS
+from loadgen.core.vllm.releases.flag_table import KNOWN, SPELLINGS
 
 _MEANT_FOR_THE_CLIENT = {"api-key", "host", "port"}  # vLLM has these too, but moving them would not help
 _AFTER = "loadgen.after_dashes"

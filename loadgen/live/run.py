@@ -18,7 +18,7 @@ from loadgen.core.records import Replica, RunInfo
 from loadgen.core.run_folder import RunWriter, check_unused, new_folder
 from loadgen.core.secrets import MASK, mask_arguments, mask_values
 from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.releases.release import long_name
+from loadgen.core.vllm.releases.flag_table import long_name
 from loadgen.live.agent import Target
 from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.replicas import as_one_server, name_of, naming, require_alike, require_distinct

@@ -12,7 +12,8 @@ from loadgen.core.records import RunInfo
 from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.pasted import named_version
-from loadgen.core.vllm.releases.release import SPELLINGS, UNSTATED, Release, choose_release
+from loadgen.core.vllm.releases.flag_table import SPELLINGS
+from loadgen.core.vllm.releases.release import UNSTATED, Release, choose_release
 from loadgen.core.vllm.server_settings import ServerSettings, speculative_config
 from loadgen.core.vllm.start_up_log import logs_acceptance
 from loadgen.live.launcher import ServerCommands

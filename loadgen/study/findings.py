@@ -25,7 +25,7 @@ from loadgen.core.records import Run
 from loadgen.core.run_folder import read_run
 from loadgen.core.secrets import mask_arguments, mask_text
 from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.releases.release import SPELLINGS
+from loadgen.core.vllm.releases.flag_table import SPELLINGS
 from loadgen.core.vllm.server_settings import with_config_file
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.fleet.parallel_jobs import open_runner

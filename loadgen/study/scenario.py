@@ -12,7 +12,8 @@ from loadgen.core.errors import InputError
 from loadgen.core.settings import Settings, option
 from loadgen.core.user_files import UserFile, read_user_file
 from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.releases.release import Release, choose_release, long_name
+from loadgen.core.vllm.releases.flag_table import long_name
+from loadgen.core.vllm.releases.release import Release, choose_release
 from loadgen.core.vllm.server_settings import speculative_config
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.settings import Endpoint, Metering, Sampling

@@ -12,16 +12,15 @@ from loadgen.core.errors import InputError
 from loadgen.core.secrets import MASK, mask_arguments, mask_text
 from loadgen.core.vllm.manifests import flags_in
 from loadgen.core.vllm.pasted import read_pasted
-from loadgen.core.vllm.releases.release import (
+from loadgen.core.vllm.releases.flag_table import (
     KNOWN,
-    RELEASES,
     SPELLINGS,
     SWITCHES,
     WITH_MANY_VALUES,
     WITH_ONE_VALUE,
-    Release,
     long_name,
 )
+from loadgen.core.vllm.releases.release import RELEASES, Release
 from loadgen.core.vllm.releases.versions import is_version, release_name
 from loadgen.core.vllm.shell import ASSIGNMENT, ENGINE_VARIABLE, FLAG
 from loadgen.core.vllm.start_up_log import StartUpLog

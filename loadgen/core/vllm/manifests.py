@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from loadgen.core.errors import InputError
-from loadgen.core.vllm.releases.release import KNOWN, long_name
+from loadgen.core.vllm.releases.flag_table import KNOWN, long_name
 from loadgen.core.vllm.shell import MAX_WORD_CHARS, TOO_LONG, Command, Shell, assignments, split_words, unknown
 
 _YAML = re.compile(r"""\s*(?:---\s|\[(?!.*\] *(?:[$#]|&&|\|\|))|\{\s*["{]|- |["']?[\w./-]++["']?:(?:\s|$))""")

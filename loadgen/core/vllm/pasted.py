@@ -13,7 +13,7 @@ from typing import NamedTuple
 from loadgen.core.errors import InputError
 from loadgen.core.files import numbered_lines, read_text
 from loadgen.core.vllm.manifests import commands_of, dot_env_variables, flags_in, is_manifest, without_comments
-from loadgen.core.vllm.releases.release import KNOWN, SWITCHES, long_name
+from loadgen.core.vllm.releases.flag_table import KNOWN, SWITCHES, long_name
 from loadgen.core.vllm.shell import (
     ASSIGNMENT,
     ENGINE_VARIABLE,

@@ -15,7 +15,7 @@ from loadgen.core.secrets import shown
 from loadgen.core.vllm.draft_methods import DraftMethod
 from loadgen.core.vllm.flags import Flags, expand_size
 from loadgen.core.vllm.manifests import config_words
-from loadgen.core.vllm.releases.release import SWITCHES, TABLES, WITH_MANY_VALUES
+from loadgen.core.vllm.releases.flag_table import SWITCHES, TABLES, WITH_MANY_VALUES
 
 FIT_TO_MEMORY = -1  # --max-model-len auto
 NATIVE_CONNECTOR = "OffloadingConnector"

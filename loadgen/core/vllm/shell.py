@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from loadgen.core.errors import InputError
-from loadgen.core.vllm.releases.release import SPELLINGS, WITH_MANY_VALUES, WITH_ONE_VALUE
+from loadgen.core.vllm.releases.flag_table import SPELLINGS, WITH_MANY_VALUES, WITH_ONE_VALUE
 
 MAX_WORD_CHARS = 2**17  # as on Linux
 TOO_LONG = "The pasted text is too long once its variables are filled in. Give only the command."

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from loadgen.core.errors import InputError
 from loadgen.core.secrets import MASK
-from loadgen.core.vllm.releases.release import KNOWN, WITH_MANY_VALUES, WITH_ONE_VALUE
+from loadgen.core.vllm.releases.flag_table import KNOWN, WITH_MANY_VALUES, WITH_ONE_VALUE
 
 _VERSION = re.compile(r"(?:LLM engine \(v|vLLM API server version |▀▄▀ █ +version )(\d[\w.+-]*)")
 _TOKENS = re.compile(r"KV cache size: (\d[\d,]{0,15}) tokens")

@@ -9,7 +9,8 @@ from benchmarks.rtx4090.published import BASELINE, COMMON_FLAGS, CUT_TO_MTP, CUT
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.kv_pool import KvPool
-from loadgen.core.vllm.releases.release import KNOWN, RELEASES
+from loadgen.core.vllm.releases.flag_table import KNOWN
+from loadgen.core.vllm.releases.release import RELEASES
 from loadgen.core.vllm.server_settings import ServerSettings
 from loadgen.report.run_text import memory_sentence
 from loadgen.sim.sizing import unmodelled
