@@ -141,7 +141,7 @@ def why_failed(task: Task[Checkout], answer: str) -> str | None:
     checkout = task.state
     if wrong := checkout.wrong_files():
         return "not_fixed" if set(wrong) & set(checkout.to_change) else "needless_change"
-    return None if reports_all(answer, (path.rpartition("/")[2] for path in checkout.to_change)) else "files_not_named"
+    return None if reports_all(answer, [path.rpartition("/")[2] for path in checkout.to_change]) else "files_not_named"
 
 
 def _same(path: str, first: str, second: str) -> bool:
