@@ -2,8 +2,10 @@
 
 Usage: python -m benchmarks.grading
 
-The naive grader passes a reply that holds the right value, or every file name or code, anywhere. The replies of
-held_out_replies.jsonl were held out only up to the commit that added them, and have been tests since.
+The naive grader passes a reply that holds the right value, or every file name or code, anywhere. held_out_replies.jsonl
+has replies in the styles of real models, and hard_replies.jsonl has rare hedges, retractions and digressions. Each was
+held out only up to the commit that added it, so run this there for the published score. The model that wrote the rules
+also wrote the replies.
 """
 
 import time
@@ -41,6 +43,7 @@ def seconds(asks: str, unit: str, size: int) -> float:
 if __name__ == "__main__":
     score("family_replies.jsonl")
     score("held_out_replies.jsonl")
+    score("hard_replies.jsonl")
     for kind, unit in LONG.items():
         for asks in ("requests", "service"):
             small, large = (seconds(asks, unit, size) for size in (100_000, 1_000_000))
