@@ -1,16 +1,33 @@
-"""Final replies in the styles of real models. Both files are model-written and model-labelled."""
+"""Final replies in the styles of real models. All are model-written and model-labelled."""
 
-import json
+import re
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 from loadgen.tasks.grading import gives_name, gives_number, reports_all
 
 from loadgen import final_answer
+from tests.tasks import replies
 
-FILES = [Path(__file__).with_name(name) for name in ("replies.jsonl", "more_replies.jsonl")]
-CASES = [json.loads(line) for file in FILES for line in file.read_text(encoding="utf-8").splitlines()]
+CASES = replies.read("replies.jsonl") + replies.read("more_replies.jsonl")
+MISSED = pytest.mark.xfail(strict=True, reason="without a label, only the meaning of the prose tells the answer")
+FAMILY_CASES = [
+    pytest.param(case, id=f"{name}-{line}", marks=[MISSED] if case.get("known_miss") else [])
+    for name in ("family", "held_out", "hard")
+    for line, case in enumerate(replies.read(f"{name}_replies.jsonl"), 1)
+]
+
+
+@pytest.mark.parametrize("case", FAMILY_CASES)
+def test_a_family_grades_a_reply_as_labelled(case):
+    for task, reply in replies.filled(case):
+        assert task.grade(reply) == case["solved"], reply
+
+
+@pytest.mark.parametrize("case", replies.read("replies.jsonl"), ids=lambda case: case["why"])
+def test_every_kind_of_question_is_graded_alike(case):
+    for task, reply in replies.filled(case | {"asks": "any"}):
+        assert task.grade(reply) == case["solved"], reply
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["why"])
@@ -45,6 +62,20 @@ def test_a_number_may_be_written_as_other_countries_do(written):
 )
 def test_a_users_family_gets_the_bare_value(reply):
     assert final_answer(reply) == "42"
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("It is 42, not 7.", "42"),
+        ("Answer: 42\n\nHowever, the logs are short.", "42"),
+        ("Answer: 7\n\nWait, it is 42.", "42"),
+        ("Answer: 42 or 7", ""),
+        ("Answer: 42\n\nIt could also be 7.", ""),
+    ],
+)
+def test_a_users_family_can_ask_for_the_one_value(reply, answer):
+    assert final_answer(reply, values=re.compile(r"\d+").findall) == answer
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,11 @@ _LATEX = re.compile(r"\\(?:text\w*|math\w+)\{([^{}]*)\}|\{(,)\}")
 # Where the answer stands. Any other word before the label, such as "preliminary", makes it ordinary prose.
 _ANSWER = r"(?:answer|antwort|réponse|respuesta|resposta|risposta|ответ|答案|回答|答え|정답)"
 _LABEL = _words(
-    rf"(?:\b(?:final|correct|corrected|revised) |(?<![a-z] )(?<![a-z])){_ANSWER}(?: finale?)?[*_ ]{{0,4}}"
+    rf"(?:\b(?:final|correct|corrected|revised|short) |(?<![a-z] )(?<![a-z])){_ANSWER}(?: finale?)?[*_ ]{{0,4}}"
     rf"[:\uff1a=→|](?:[*_]{{2}}(?=\s))?|^[^\w\n]{{0,8}}(?:final )?{_ANSWER}[*_ ]{{0,4}}(?:$|[-–—] )|<answer>|\\boxed"
 )
-_ANSWER_KEY = _words(r"""["'](?:final.?)?answer["']\s*:\s*("[^"]*"|'[^']*'|\[[^][]*\]|[^\s,}]*)""")
-_PARAGRAPH = re.compile(r"(?:\n*(?:[-*]|\d+\.) .*)+|.*(?:\n.+)*")
+_ANSWER_KEY = _words(r"""["'](?:final.?)?answer["']\s*:\s*("[^"]*"|'[^']*'|[\[{][^][{}]*\]?|[^\s,}]*)""")
+_LIST = re.compile(r"(?:\n*(?:[-*]|\d+\.) .*)+")
 _ONE_LINE = re.compile(r"(?:(?![.!?] ).)*\n?")
 _SENTENCE_ENDS = re.compile(r"(?<=[.!?])(?<!^\d\.)\s+|(?<=。)|\n+", re.MULTILINE)
 _GOES_ON = _words(
@@ -40,31 +40,31 @@ _GOES_ON = _words(
 _OFFER = _words(r"\b(?:anything|if (?:you|needed|necessary)|would you|happy to|glad to|your)\b")
 _DECLINES = _words(r"\W*(?:(?:none(?! of the other)|unknown|unclear|n/a)\b|error:)")
 _LEFT_OPEN = _words(
-    r"\A(?:which|what|did you|could you|can you) .*\?|\bI(?:'ll| will| need| should)\b"
-    r"|(?:\b(?:the|an|to|of|because|and|that|if|but)|\.\.\.|…)\Z"
+    r"\A(?:which|what|did you|could you|can you) .*\?|\b(?:I(?:'ll| will| need| should)|let me(?! know))\b"
+    r"|(?:\b(?:the|an|to|of|because|and|that|if|but)|\.\.\.|[…:])\Z"
 )
 
 # What a sentence does to those before it: it reopens the question, or takes the answer back.
 _TURNS = _words(
-    r"\W*(?:but|however|wait|actually|hmm+|oops|sorry|hold on|or|alternat\w+|edit|update|no(?=[,.!]| wait)"
-    r"|(?:on|upon|after) (?:reflection|second thought|closer|further|re-?(?:check|read|count|consider|examin)ing))\b"
+    r"\W*(?:but|however|wait|actually|hmm+|oops|sorry|apolog\w+|hold on|then again|or|alternat\w+|edit|update"
+    r"|no(?=[,.!]| wait)|(?:on|upon|after|let me) (?:reflect|second|closer|further|re-?(?:check|count|consid))\w*)\b"
 )
 _TAKES_BACK = _words(
     r"\b(?:(?:that|this|it|I|my)(?: answer)?(?:'s| is| was| does| can| made)(?:(?: an?)? (?:wrong|incorrect|mistake)"
     r"|(?: ?not|n?'t) (?:\w+ )?(?:right|correct))|I (?:mis(?:read|counted)|retract|withdraw|take \w+ back)"
-    r"|correction\**:|(?:scratch|ignore|disregard|rule[ds]?) (?:that|this|it|my|the above)\b|inconclusive)"
-    r"|(?:not|n't|unable)(?: \w+){0,2} (?:determine|tell|confirm|say|decide|know|sure|find|enough)(?=[^\w ]|$"
+    r"|correction\**:|(?:scratch|ignore|disregard|rule[ds]?) (?:that|this|it|my|the above)\b|inconclusive|never mind)"
+    r"|(?:not|n't|unable)(?: \w+){0,2} (?:determined?|tell|confirm|say|decide|know|sure|find|enough)(?= ?[^\w ]|$"
     r"| (?:th(?:is|at)|it|which|whether|anything|(?:the|to) (?:answer|result)|evidence|information)\b)"
 )
 
 # A clause's role goes by the words that open it. A dismissal or a possibility also covers the subject before it.
 _ROLES = {
-    "doubt": r"if|unless|whether|either|maybe|perhaps|possibly|otherwise|alternat\w+",
+    "doubt": r"if|tied with|unless|whether|either|maybe|perhaps|possibly|otherwise|alternat\w+",
     "possibility": r"(?:could|might|may)(?: (?!not)\w+)? be|(?:is|are)(?: \w+)? (?:possible|plausible)",
     "dismissal": r"(?:is|are|was|were|can)(?:(?: ?not|n?'t)(?= (?:be )?(?:the|an?|it|right|correct|at|to)\b|\W*$)"
     r"| (?:only|just|merely)(?! \W{0,3}\d)| (?:\w+ ){0,2}(?:fine|healthy|wrong|incorrect|ruled out|symptoms?|noise))"
     r"|(?:does|do|did)(?: not|n't) (?:fit|meet|match|qualify|hold)",
-    "denial": r"not|\w+n't|cannot|unable|doubt|never|nor|neither|nicht|would|except|exclud\w+|rejected|anything but"
+    "denial": r"not|no|\w+n't|cannot|unable|doubt|never|nor|neither|nicht|would|except|exclud\w+|rejected|anything but"
     r"|(?:rul|leav)\w+ out|for example|than|at (?:least|most)|between|(?:over|under|up to)(?= \W?\d)|followed by|unlike"
     r"|(?:instead|ahead) of|compared|initially|at first|first pass|suspected|considered|I (?:had|looked|first)",
     "aside": r"which|who|that(?= (?:was|were|had|have|did))|while|whereas|because|since|after|(?:al)?though|across"
@@ -78,12 +78,13 @@ _SIGNS = {r"不是|(?<!\S)[<>≤≥]=?(?= |\$?\d[\d,.]*(?![\d,.>]))": " not ", "
 # How firmly a value is put forward.
 _ASIDE, _STATED, _STRESSED, _CONCLUDED = range(4)
 _VALUE = r"(\S{1,80}(?-i: [A-Z]\w+)?)"
-_CONCLUDES = _words(
-    r"\b(?:(?:answer|result|fault|cause|it|(?:correct|right|real|actual) \w+)(?: is|'s| lies| (?:should|must) be)"
-    r"|out to be|I meant|makes? (?:it|that)|go with|correction:)(?=\W{0,3}(?:in |with )?(?:the )?" + _VALUE + ")"
-    rf"|^[*#]{{0,3}}{_VALUE}\W{{0,3}}$"
+_CONCLUDES = _words(  # "it is X", a sentence about the answer itself that ends on X, or X alone
+    r"\b(?:(?:answer|result|fault|cause|it|(?:correct|right|real|actual) \w+|so the(?: \w+){1,3})(?: is|'s| lies"
+    rf"| (?:should|must) be)|out to be|makes? (?:it|that))(?=\W{{0,3}}(?:in |with )?(?:the )?{_VALUE})"
+    r"|(?:\b(?:I(?! \w+ed\b| also| saw)|answer|above|another|correction)\b.{0,40}? |^[*#]{0,3})"
+    rf"(?={_VALUE}(?: instead)?\W{{0,3}}$)"
 )
-_STRESSES = _words(r"(?:^\W*(?:so|therefore|thus|hence|result|conclusion)|\btotal (?:is|of))\b(.*)|\*\*([^*]+)\*\*")
+_STRESSES = _words(r"(?:\A\W*(?:so|therefore|thus|hence|result|conclusion)|\btotal (?:is|of))\b(.*)|\*\*([^*]+)\*\*")
 
 
 def final_answer(reply: str, *, values: Values | None = None, whole: bool = False) -> str:
@@ -134,16 +135,16 @@ def _without_quoted_code(text: str) -> str:
 
 def _parts(text: str) -> tuple[list[str], list[str]]:
     """The sentences under the last label, and the prose after them. Without a label, all of it is prose."""
-    if (keyed := _ANSWER_KEY.findall(text)) and not _LABEL.search(text.rpartition("}")[2]):
-        return [] if keyed[-1] == "null" else keyed[-1:], []
+    if (keyed := _ANSWER_KEY.findall(text)) and not _LABEL.search(later := text.rpartition("}")[2]):
+        return ([], []) if keyed[-1] == "null" else (keyed[-1:], _sentences(later) if "}" in text else [])
     if not (labels := list(_LABEL.finditer(text))):
         prose = _sentences(text)
         return [], [] if any(_LEFT_OPEN.search(last) and not _OFFER.search(last) for last in prose[-1:]) else prose
     label, length = labels.pop(), 1
-    rest = text[label.end() :].partition("</answer>")[0]
-    if not rest.partition("\n")[0].strip("*_$ "):  # a heading, whose paragraph or list is the answer
+    rest = text[label.end() :].replace("</answer>", "\n\n")
+    if not rest.partition("\n")[0].strip("*_$ "):  # a heading, whose first sentence or list is the answer
         rest = rest.lstrip("*_$ ").lstrip()
-        length = len(_sentences(_PARAGRAPH.findall(rest)[0]))
+        length = len(_sentences(items[0])) if (items := _LIST.match(rest)) else 1
     if labels and labels[-1][0] == label[0] and _ONE_LINE.fullmatch(rival := text[labels[-1].end() : label.start()]):
         rest = f"{rival.strip()}, {rest}"  # the same label twice in a row gives two candidates, and no correction
     sentences = _sentences(rest)
@@ -152,18 +153,17 @@ def _parts(text: str) -> tuple[list[str], list[str]]:
 
 def _committed(labelled: list[str], prose: list[str], values: Values) -> str:
     """The only value among those with the most weight. A doubt counts as one more value, the empty one."""
-    leaders: set[str] = set()
-    named: set[str] = set()
+    leaders, named = set[str](), set[str]()
     top = least = _ASIDE
     for number, whole in enumerate(labelled + prose):
-        for sentence in re.split(r"(?<!anything) (?=but )", whole):
+        for sentence in re.split(r"(?<!anything) (?=but |no,|wait,)", whole):
             if leaders and _TURNS.match(sentence):  # from here on, any other value is a rival
                 top = least = _STATED
             if _TAKES_BACK.search(sentence) and (leaders & named or not named):  # unless it is about another value
                 leaders, top = {""}, _STATED
             named = set(values(sentence))
             for value, weight in _claims(sentence, values) if named else ():
-                is_labelled = number < len(labelled) and weight > _ASIDE
+                is_labelled = number < len(labelled) and weight > _ASIDE and least == _ASIDE
                 weight = _CONCLUDED if is_labelled else max(weight, least if value else top)
                 if weight > top:
                     leaders, top = set(), weight
