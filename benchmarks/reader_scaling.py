@@ -21,6 +21,13 @@ from loadgen.workload.traces.formats import open_log
 from loadgen.workload.traces.notes import Notes
 
 LOGS = Path(__file__).parents[1] / "tests/workload/traces/logs"
+CASES = {
+    "log-aiperf-session-delays": "trace.jsonl",
+    "log-gemini-cli-lines": "session-2026-09-10T00-26-e6b36ed0.jsonl",
+    "log-opencode-export": "session.json",
+    "log-pi-session": "session.jsonl",
+    "log-qwen-code-session": "chats",
+}
 MOST_SLOWDOWN = 1.5  # in time a step
 
 _IS_ID = re.compile(r"(^|_)(uu)?id$|(Id|ID|Uuid)$|^(content|text|value)$")
@@ -33,6 +40,8 @@ def renamed(value: object, copy: int, key: str = "") -> object:
         return [renamed(inner, copy, key) for inner in value]
     if key.endswith("chat_id") and isinstance(value, int):
         return value if value < 0 else value + 10**6 * copy
+    if key in ("timestamp", "created") and isinstance(value, int) and value > 10**12:  # or it would be a fork's copy
+        return value + copy
     return f"{value}{copy}" if _IS_ID.search(key) and isinstance(value, str) and value[:1] not in "{[" else value
 
 
@@ -41,6 +50,27 @@ def copies(sample: Path, steps: int) -> Iterator[object]:
     fields = [record.fields for record in records]
     for copy in range(-(-steps // inspect_trace(sample, agents=1).steps)):
         yield from [renamed(fields, copy)] if name == "message-list" else renamed(fields, copy)
+
+
+def openhands_events(steps: int) -> Iterator[object]:
+    for step in range(steps):
+        response = {"id": step, "usage": {"prompt_tokens": 5000 + 400 * step, "completion_tokens": 300}}
+        event = {"source": "agent", "action": "run", "timestamp": 9 * step}
+        yield event | {"tool_call_metadata": {"model_response": response}}
+
+
+def workload(steps: int) -> Iterator[object]:
+    for _ in range(steps // 10):
+        yield {"family": "f", "prefix_tokens": 300, "steps": [{"new_tokens": 70, "output_tokens": 30}] * 10}
+
+
+def bare_counts(steps: int) -> Iterator[object]:
+    """Conversations of ten steps that only their hits join, with a miss in every other one."""
+    for step in range(steps):
+        prompt = 5000 + step // 10 % 97 * 40 + 400 * (step % 10)
+        cached = (prompt - 400) // 16 * 16 if step % 10 and step % 20 != 5 else 0
+        counts = {"prompt_tokens": prompt, "output_tokens": 30, "cached_tokens": cached}
+        yield {"request_id": step, "ts": 9 * step} | counts
 
 
 def long_session_of_counts(steps: int) -> Iterator[object]:
@@ -72,6 +102,9 @@ def main() -> bool:
     options = parser.parse_args()
     files = options.files or [LOGS / name for name in json.loads((LOGS / "expected.json").read_text())]
     logs = {file.name: partial(copies, file) for file in files if not file.name.startswith("miss-")}
+    if not options.files:
+        logs |= {case: partial(copies, LOGS.with_name("cases") / case / file) for case, file in CASES.items()}
+        logs |= {"events": openhands_events, "tasks": workload, "counts": bare_counts}
     logs |= {"one session": long_session_of_counts, "one conversation": long_conversation}
     slowdowns = []
     for name, records in logs.items():

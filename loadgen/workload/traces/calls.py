@@ -63,12 +63,6 @@ class Turn(Struct, frozen=True, gc=False, cache_hash=True):
 def turn_of(message: ChatMessage, record: Record) -> Turn:
     if message.role not in ROLES:
         raise record.fault(f"a message's role is not one of OpenAI's. {suggest(message.role[:40], ROLES)}")
-    if (
-        isinstance(message.content, str)
-        and message == ChatMessage(message.role, message.content)
-        and message.role != "function"
-    ):
-        return Turn(message.role, message.content)
     try:
         texts = texts_in(message.content)
     except (ValidationError, UnicodeError) as error:
@@ -134,6 +128,14 @@ class CallUsage(Struct, frozen=True, gc=False):
     cached_tokens: int | None = None
     written_tokens: int = 0  # to the cache, where the API tells
     left_out_cached: bool = False  # against its API's rule, so that they had to be added
+
+    def since(self, before: "CallUsage") -> "CallUsage":
+        """Of running totals."""
+        return CallUsage(
+            max(0, (self.prompt_tokens or 0) - (before.prompt_tokens or 0)),
+            max(0, (self.output_tokens or 0) - (before.output_tokens or 0)),
+            self.cached_tokens and max(0, self.cached_tokens - (before.cached_tokens or 0)),
+        )
 
 
 class CallText(Struct, gc=False):

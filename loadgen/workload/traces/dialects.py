@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 from msgspec import Struct, ValidationError
 
 from loadgen.workload.apis import CHAT, MESSAGES, RESPONSES, Api, anthropic, chat, responses
@@ -22,6 +23,7 @@ from loadgen.workload.traces.calls import (
 from loadgen.workload.traces.records import Record, found, parsed, unquoted
 
 MOST_CHOICES = 1024
+RECENT_BYTES = 2**23
 
 _SETTINGS = (
     *("reasoning_effort", "reasoning", "thinking", "output_config", "chat_template_kwargs", "chat_template"),
@@ -59,13 +61,35 @@ class _RequestBody(Struct):
     functions: Tools = None  # the form before `tools`
 
 
-def call_of(request: object, response: object, record: Record, api: Api | None = None) -> Call:
+class RecentTurns:
+    """A log's requests repeat the messages of those before them, so each is worked out once."""
+
+    def __init__(self) -> None:
+        self._turns: dict[bytes, list[Turn]] = {}
+        self._bytes = 0
+
+    def of(self, messages: list[ChatMessage], record: Record) -> list[Turn]:
+        try:
+            keys = list(map(msgspec.json.encode, messages))
+        except UnicodeError:  # half an emoji
+            return turns_of(messages, record)
+        if self._bytes > RECENT_BYTES:
+            self._turns, self._bytes = {}, 0
+        for key, message in zip(keys, messages, strict=True):
+            if key not in self._turns:
+                self._turns[key], self._bytes = turns_of([message], record), self._bytes + len(key)
+        return [turn for key in keys for turn in self._turns[key]]
+
+
+def call_of(
+    request: object, response: object, record: Record, api: Api | None = None, recent: RecentTurns | None = None
+) -> Call:
     """`response` is a body, a stream's events or its text. Either may be missing. `api` is that of a logged route."""
     with _blaming(record):
         call = answered(_read_reply(unquoted(response)), record)
     if request:
         call.api = (api or _api_of(request, response)).name
-        call.request = text_of(request, record, call.api)
+        call.request = text_of(request, record, call.api, recent)
     if call.request and isinstance(choices := found(response, "choices"), list):  # a logger may leave `n` out
         call.request.choices = max(call.request.choices, min(len(choices), MOST_CHOICES))
     return call
@@ -93,9 +117,10 @@ def is_request(body: object, response: object = None) -> bool:
     return isinstance(items, str) and (answered or any(key in body for key in ("conversation", *_RESPONSES_KEYS)))
 
 
-def text_of(request: object, record: Record, api: str) -> CallText | None:
+def text_of(request: object, record: Record, api: str, recent: RecentTurns | None = None) -> CallText | None:
     body = record.read(_RequestBody, request)
-    turns = item_turns(body.input, record) if body.messages is None else turns_of(body.messages, record)
+    read = recent.of if recent else turns_of
+    turns = item_turns(body.input, record) if body.messages is None else read(body.messages, record)
     system = anthropic.without_billing_header(body.system) if api == MESSAGES.name else body.system or body.instructions
     text = CallText(turns, tool_schemas(body.tools or body.functions, record), **options_of(request))
     text.instructions = turn_of(ChatMessage("system", system), record) if system else None

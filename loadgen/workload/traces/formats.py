@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain, islice
 from math import inf
 from pathlib import Path
@@ -146,7 +147,7 @@ FORMATS = {
     "openhands-events": Format(openhands.tells_events, Batches(openhands.read_events), whole_records=False),
     "sharegpt": Format(conversations.tells_sharegpt, _by_record(conversations.read_sharegpt)),
     "message-list": Format(conversations.tells_list, Batches(conversations.read_lists), whole_records=False),
-    "usage": Format(request_log.has_counts, _as_a_whole(request_log.read)),
+    "usage": Format(request_log.has_counts, _as_a_whole(partial(request_log.read, bare_counts=True))),
     "azure": Format(_has("ContextTokens", "GeneratedTokens"), Arrivals(tables.read_azure)),
     "burstgpt": Format(_has("Request tokens", "Response tokens"), Arrivals(tables.read_burstgpt)),
 }

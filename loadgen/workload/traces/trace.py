@@ -89,24 +89,27 @@ class Trace:
         if (first := next(tasks, None)) is None:
             self._models.conclude(self.notes)
             raise InputError(" ".join((f"{self._path} holds no tasks.", *self.notes.warnings())))
-        room = SAMPLED_STEPS
-        for shape, dialogue in chain([first], tasks):
-            if dialogue and room > 0:
-                self._sampled.append(list(islice(dialogue.text_steps(), room)))
-                room -= len(dialogue.calls)
-            yield shape, dialogue
+        yield from chain([first], tasks)
         for doubt in self.tally.doubts():
             self.notes.add(doubt)
         self._models.conclude(self.notes)
         self.notes.add(_ESTIMATED, times=not (self.counts_recorded or self._load.tokenizer or self._captured))
 
+    def replayed(self) -> Iterator[tuple[TaskShape, Dialogue | None]]:
+        """For a run, a simulation or a plan, which need a sample of the text, and must say where it loses reuse."""
+        room = SAMPLED_STEPS
+        for shape, dialogue in self.tasks():
+            if dialogue and room > 0:
+                self._sampled.append(list(islice(dialogue.text_steps(), room)))
+                room -= len(dialogue.calls)
+            yield shape, dialogue
+        self._note_misses()
+
     @property
     def shapes(self) -> Iterator[TaskShape]:
-        """For a run, a simulation or a plan, which must say so where the workload itself loses reuse."""
-        yield from (shape for shape, _ in self.tasks())
-        self.note_misses()
+        return (shape for shape, _ in self.replayed())
 
-    def note_misses(self) -> None:
+    def _note_misses(self) -> None:
         misses = self.diagnosis().misses
         if mended := [miss.cause for miss in misses if miss.cause in self.mend]:
             self.notes.add(f"The trace is replayed as if {' and '.join(mended)} were mended, with the same lengths.")
@@ -155,8 +158,7 @@ class TextTrace(NamedTuple):
 def read_trace(path: Path, load: Load) -> ShapeTrace | TextTrace:
     """The tasks to be sent: as text where the log has it all, and otherwise as tokens of the recorded lengths."""
     trace = Trace(path, load, keep_text=True)
-    tasks = sorted(trace.tasks(), key=lambda task: task[0].task)
-    trace.note_misses()
+    tasks = sorted(trace.replayed(), key=lambda task: task[0].task)
     with_text = [(shape, dialogue) for shape, dialogue in tasks if dialogue and dialogue.has_text]
     whole = len(with_text) == len(tasks) and not trace.mend
     if whole and (load.natural or not (_text_falls_short(with_text) or _reuses_replies(with_text))):

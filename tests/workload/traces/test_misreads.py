@@ -573,3 +573,7 @@ def test_calls_that_fan_out_in_turn_are_told_by_their_hits(read):
 
 def test_a_short_session_on_a_server_of_larger_blocks_misses_nothing(read):
     assert causes(read([spend(9 * n, 10_000 + 1000 * n, (9000 + 1000 * n) // 128 * 128, "s") for n in range(4)])) == []
+
+
+def test_responses_that_no_id_ties_to_a_request_are_no_calls(read):
+    assert read([{key: row[key] for key in row if key != "request_id"} for row in apart(chats())]).steps == 12

@@ -89,7 +89,7 @@ def _add_lengths(
 def _add_text(call: Call, turn: _Turn, earlier: _Session, record: Record, notes: Notes) -> None:
     """`messages` and a `payload` are whole requests, and plain text is added to the conversation."""
     fields = record.fields
-    text = next(filter(None, (fields.get("text_input"), fields.get("text"), found(fields, "payload.prompt"))), None)
+    text = next(filter(None, (fields.get("text_input"), fields.get("text"), record.get("payload.prompt"))), None)
     body = {"messages": [{"role": "user", "content": text}]} if text else fields.get("payload") or fields
     if not (request := call_of(body, None, record).request):
         raise record.fault("a line needs `input_length`, `text_input`, `messages` or `payload`. Mend or remove it.")

@@ -8,7 +8,7 @@ from msgspec import Struct
 from loadgen.workload.traces.calls import Call, Turn, result_turn
 from loadgen.workload.traces.dialects import loose_turns, usage_of
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.readers.transcript import NO_REPLY, Transcript
+from loadgen.workload.traces.readers.conversations import NO_REPLY, Transcript
 from loadgen.workload.traces.records import Record, found
 
 

@@ -71,15 +71,15 @@ class _SessionLog:
     def _add_reply(self, record: Record, speaker: _Speaker, stamp_s: float | None) -> None:
         """A reply has a line for each of its blocks. All repeat its usage, and only the last has the whole output."""
         fields = record.fields
-        usage = usage_of(found(fields, "message.usage"), record)
-        failed = found(fields, "message.model") == "<synthetic>" or bool(fields.get("isApiErrorMessage"))
+        usage = usage_of(record.get("message.usage"), record)
+        failed = record.get("message.model") == "<synthetic>" or bool(fields.get("isApiErrorMessage"))
         new = Call(where=record.where, usage=usage, failed=failed, start_s=stamp_s, end_s=stamp_s)
         new.model = record.name("message.model")
         first, call = self._replies.setdefault(record.name("message.id", "requestId") or record.where, (speaker, new))
         if (ours := self._first(speaker.session)) != (theirs := self._first(first.session)):
             self._before[ours] = theirs  # a resumed session begins with a copy of the old one
         call.usage = max(call.usage, usage, key=_progress)
-        if found(fields, "message.stop_reason"):
+        if record.get("message.stop_reason"):
             call.reply = None
         elif speaker == first and (call.usage.output_tokens or 0) <= OPENING_TOKENS:
             call.reply = _with_block(call.reply, record)

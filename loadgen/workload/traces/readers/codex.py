@@ -112,7 +112,7 @@ def _calls(rollout: _Rollout, name: str, seen: set[CallUsage]) -> Iterator[Call]
         elif kind == "answered" and not counted_early:
             start_s, end_s = asked_s if end_s is None else start_s, stamp_s
         elif kind == "counted" and now != total:
-            usage, total, counted_early = usage if usage.prompt_tokens else _growth(total, now), now, end_s is None
+            usage, total, counted_early = usage if usage.prompt_tokens else now.since(total), now, end_s is None
             start_s = asked_s if counted_early else start_s
             end_s = stamp_s if asked_s == start_s else end_s
             if usage.prompt_tokens and now not in seen:
@@ -121,11 +121,3 @@ def _calls(rollout: _Rollout, name: str, seen: set[CallUsage]) -> Iterator[Call]
                 call.start_s, call.end_s = start_s, end_s
                 yield call
             end_s, compacted = None, False
-
-
-def _growth(before: CallUsage, after: CallUsage) -> CallUsage:
-    return CallUsage(
-        max(0, (after.prompt_tokens or 0) - (before.prompt_tokens or 0)),
-        max(0, (after.output_tokens or 0) - (before.output_tokens or 0)),
-        after.cached_tokens and max(0, after.cached_tokens - (before.cached_tokens or 0)),
-    )

@@ -2,19 +2,67 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any
 
 from msgspec import Struct, field
 
 from loadgen.workload.apis.replies import ChatMessage
 from loadgen.workload.messages import call_id
-from loadgen.workload.traces.calls import Call, Tools, turn_of
+from loadgen.workload.traces.calls import Call, CallText, Tools, Turn, tool_schemas, turn_of
 from loadgen.workload.traces.dialects import loose_turns, turns_of
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.readers.transcript import NO_REPLY, Transcript, calls_in
 from loadgen.workload.traces.records import Record, Time, found, lists_in, unquoted
 
+NO_REPLY = "Conversations without a reply {} have no step, and were skipped."
+
+_names = map("transcript {}".format, count())
 _SHAREGPT_TURNS = ("conversations", "conversation", "items")
+
+
+class Transcript:
+    def __init__(self, tools: Tools, record: Record, notes: Notes) -> None:
+        self.name = next(_names)
+        self.replies = 0
+        self._latest: str | None = None  # the id of its last reply
+        self._tools = tool_schemas(tools, record)
+        self._notes = notes
+        self._system: list[Turn] = []
+        self._unanswered: list[Turn] = []
+
+    def add_context(self, turn: Turn) -> None:
+        """A message that no call made, such as a reply in a demonstration."""
+        self._unanswered.append(turn)
+        if turn.role == "system" and not self.replies:
+            self._system.append(turn)
+
+    def restart(self) -> None:
+        """The history is dropped, but for the system prompt."""
+        self._unanswered, self._latest = list(self._system), None
+
+    def add(self, turn: Turn, record: Record, **facts: Any) -> Iterator[Call]:
+        """The call, if this is a reply. `facts` are its times and usage."""
+        if turn.role != "assistant" or not (self._latest or self._unanswered):
+            self._notes.add(
+                "Replies with no message before them {} are not steps.", record.where, turn.role == "assistant"
+            )
+            self.add_context(turn)
+            return
+        request = CallText(self._unanswered, self._tools, follows=self._latest)
+        self._unanswered, self._latest, self.replies = [], next(_names), self.replies + 1
+        if all(facts.get(time) is None for time in ("start_s", "end_s", "wait_s")):
+            facts["wait_s"] = 0.0
+        yield Call(
+            where=record.where, request=request, reply=turn, reply_id=self._latest, conversation=self.name, **facts
+        )
+
+
+def _calls_in(turns: Iterable[Turn], tools: Tools, record: Record, notes: Notes) -> Iterator[Call]:
+    """Of a conversation without times or usage."""
+    transcript = Transcript(tools, record, notes)
+    for turn in turns:
+        yield from transcript.add(turn, record)
+    notes.add(NO_REPLY, record.where, times=not transcript.replies)
 
 
 class _Chat(Struct, kw_only=True):
@@ -34,7 +82,7 @@ def read(record: Record, notes: Notes, kind: type[_Chat] = _Chat) -> Iterator[Ca
     chat = record.read(kind)
     own_system = chat.system and not any(message.role == "system" for message in chat.messages[:1])
     messages = [ChatMessage("system", chat.system), *chat.messages] if own_system else chat.messages
-    return calls_in(turns_of(messages, record), chat.tools or chat.functions, record, notes)
+    return _calls_in(turns_of(messages, record), chat.tools or chat.functions, record, notes)
 
 
 def read_tau_bench(record: Record, notes: Notes) -> Iterator[Call]:
@@ -52,7 +100,7 @@ def read_sharegpt(record: Record, notes: Notes) -> Iterator[Call]:
     messages = list(map(_sharegpt_message, turns))
     if (system := record.fields.get("system")) and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system})
-    return calls_in(loose_turns(messages, record), record.fields.get("tools"), record, notes)
+    return _calls_in(loose_turns(messages, record), record.fields.get("tools"), record, notes)
 
 
 def _sharegpt_message(turn: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +123,7 @@ def read_lists(records: Iterable[Record], notes: Notes) -> Iterator[Iterator[Cal
     for messages in lists_in(records):
         first = next(messages)
         said = [record.fields for record in (first, *messages) if record.fields.get("role") != "exit"]
-        yield calls_in(loose_turns(said, first), None, first, notes)
+        yield _calls_in(loose_turns(said, first), None, first, notes)
 
 
 class _Result(Struct):

@@ -22,12 +22,11 @@ def tells_standard(fields: dict[str, Any]) -> bool:
 
 def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
     for record in records:
-        fields = record.fields
-        if "startTime" not in fields:
+        if "startTime" not in record.fields:
             raise record.fault("a LiteLLM record needs a `startTime`. Mend or remove that one.")
-        if not any(kind in str(fields.get("call_type") or "completion") for kind in _GENERATING):
+        if not any(kind in str(record.fields.get("call_type") or "completion") for kind in _GENERATING):
             notes.add("Embeddings and other calls that generate no text {} were skipped.", record.where)
-        elif str(fields.get("cache_hit")).lower() == "true":
+        elif str(record.fields.get("cache_hit")).lower() == "true":
             notes.add(
                 "Calls that LiteLLM answered from its own cache {} reached no server, and were skipped.", record.where
             )
@@ -36,12 +35,11 @@ def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
 
 
 def _call(record: Record) -> Call:
-    fields = record.fields
-    call = call_of(None, fields.get("response"), record)
+    call = call_of(None, record.fields.get("response"), record)
     call.request = _text(record)
     call.reply = call.reply if call.request.turns else None
     call.usage = _usage(record)
-    call.failed |= found(fields, "status", "metadata.status") == "failure"
+    call.failed |= record.get("status", "metadata.status") == "failure"
     call.failed |= bool(record.get("metadata.error_information.error_code", "error_str"))
     call.start_s = record.time("startTime")
     call.end_s = record.time("endTime")
@@ -61,9 +59,8 @@ def _usage(record: Record) -> CallUsage:
 
 
 def _text(record: Record) -> CallText:
-    fields = record.fields
-    body = found(fields, "proxy_server_request.body", "proxy_server_request")
+    body = record.get("proxy_server_request.body", "proxy_server_request")
     if not found(body, "messages", "input"):
-        parameters = record.read(dict[str, Any], found(fields, "model_parameters") or {})
-        body = parameters | {"messages": found(fields, "messages.messages", "messages")}
+        parameters = record.read(dict[str, Any], record.get("model_parameters") or {})
+        body = parameters | {"messages": record.get("messages.messages", "messages")}
     return logged_text(body, record) or CallText((), **options_of(body))

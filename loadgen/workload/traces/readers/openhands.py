@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from loadgen.workload.traces.calls import Call
+from msgspec.structs import replace
+
+from loadgen.workload.traces.calls import Call, CallUsage
 from loadgen.workload.traces.dialects import call_of, logged_text, usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, Time, found, lists_in
@@ -24,7 +26,7 @@ def read_completions(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
     for record in records:
         fields = record.fields
         call = call_of(None, fields.get("response"), record)
-        tools = found(fields, "kwargs.tools", "tools")
+        tools = record.get("kwargs.tools", "tools")
         named = isinstance(tools, list) and all(found(tool, "function.name", "name") for tool in tools)
         body = record.read(dict[str, Any], fields.get("kwargs") or {}) | fields | {"tools": tools if named else None}
         call.request = logged_text(body, record)
@@ -50,16 +52,15 @@ def read_events(records: Iterable[Record], notes: Notes) -> Iterator[Iterator[Ca
 
 def _calls(events: Iterable[Record]) -> Iterator[Call]:
     """Parallel actions repeat their response. A plain message has none, and only moves the running totals."""
-    asked_s, seen, totals = None, set(), (0, 0)
+    asked_s, seen, totals = None, set(), CallUsage()
     for event in events:
-        fields = event.fields
         stamp_s = event.time()
-        if fields.get("source") == "agent" and "action" in fields:
-            response = found(fields, "tool_call_metadata.model_response")
-            running = usage_of(found(fields, "llm_metrics.accumulated_token_usage"), event)
-            before, totals = totals, (running.prompt_tokens or totals[0], running.output_tokens or totals[1])
-            moved = {"prompt_tokens": max(0, totals[0] - before[0]), "completion_tokens": max(0, totals[1] - before[1])}
-            usage, name = usage_of(found(response, "usage") or moved, event), str(found(response, "id") or totals)
+        if event.fields.get("source") == "agent" and "action" in event.fields:
+            response = event.get("tool_call_metadata.model_response")
+            running = usage_of(event.get("llm_metrics.accumulated_token_usage"), event)
+            before, totals = totals, replace(running, cached_tokens=None) if running.prompt_tokens else totals
+            counts, name = found(response, "usage"), str(found(response, "id") or totals)
+            usage = usage_of(counts, event) if counts else totals.since(before)
             if usage.prompt_tokens and name not in seen:
                 seen.add(name)
                 yield Call(where=event.where, usage=usage, start_s=asked_s, end_s=stamp_s, conversation="events")

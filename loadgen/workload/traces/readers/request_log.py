@@ -7,7 +7,7 @@ from typing import Any
 
 from loadgen.workload.apis import api_at
 from loadgen.workload.traces.calls import Call, CallUsage
-from loadgen.workload.traces.dialects import call_of, is_request, usage_of
+from loadgen.workload.traces.dialects import RecentTurns, call_of, is_request, usage_of
 from loadgen.workload.traces.notes import Notes
 from loadgen.workload.traces.records import Record, Time, found
 
@@ -37,6 +37,7 @@ _USAGES = ("usage", "response.usage", "response.usageMetadata", "response.usage_
 _FAILURES = ("error", "failed", "failure", "timeout", "timed_out", "cancelled", "canceled", "aborted")
 _ERROR_KEYS = ("detail", "errors", "error_message", "errorMessage", "errorCode", "exception", "fault")
 _REPLICAS = ("replica", "upstream", "upstream_addr", "backend", "api_base")
+_MODELS = ("model", "modelId", "request.model", "response.model")
 _IDS = ("request_id", "requestId", "id")
 _ERROR_PAGE = re.compile(
     r"(?i)\s*(<!doctype|<html|([45]\d\d )?(upstream |no healthy upstream|bad gateway|gateway time|too many requests"
@@ -58,14 +59,16 @@ def has_counts(fields: dict[str, Any]) -> bool:
     return bool(is_one_call) and found(counts, "completion_tokens", "output_tokens") is not None
 
 
-def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
-    stored = defaultdict[str, list[Call]](list)
+def read(records: Iterable[Record], notes: Notes, *, bare_counts: bool = False) -> Iterator[Call]:
+    """Among requests, counts that stand alone may repeat those of one."""
+    stored, recent = defaultdict[str, list[Call]](list), RecentTurns()
     for record in _paired(records):
         request = request_in(record.fields) or {}
-        if not (request or has_counts(record.fields)) or _route(record.fields).endswith(_NOT_A_CALL):
+        is_call = request or ((bare_counts or record.get(*_REQUESTS)) and has_counts(record.fields))
+        if not is_call or _route(record).endswith(_NOT_A_CALL):
             notes.add("Records without `messages` {} are no chat requests, and were skipped.", record.where)
             continue
-        call = _call(request, record)
+        call = _call(request, record, recent)
         if "input" in request and not call.failed and (name := found(request, "conversation.id", "conversation")):
             stored[str(name)].append(call)
         else:
@@ -76,21 +79,19 @@ def read(records: Iterable[Record], notes: Notes) -> Iterator[Call]:
 
 def _paired(records: Iterable[Record]) -> Iterator[Record]:
     """A logger may write a request and its response as two records with one id."""
-    awaiting, given_up, most = dict[str, Record](), set[int](), MOST_AWAITED
+    awaiting, most = dict[str | None, Record](), MOST_AWAITED
     for record in records:
-        name, asks = record.name(*_IDS), request_in(record.fields) is not None
-        if name and name in awaiting and not asks:
-            asked = awaiting.pop(name)
+        name = record.name(*_IDS)
+        if name in awaiting and not request_in(record.fields) and record.get(*_RESPONSES, "body", "usage", "error"):
+            asked, most = awaiting.pop(name), most + 1
             answer = {"response": record.get(*_RESPONSES, "body"), "end_time": record.get(*_ENDS, *_STARTS)}
             yield asked._replace(fields=record.fields | asked.fields | answer)
-            most += 1
-        elif name and name not in awaiting and asks and not record.get(*_RESPONSES, *_USAGES):
+        elif name and name not in awaiting and not record.get(*_RESPONSES, *_USAGES) and request_in(record.fields):
             awaiting[name] = record
             if len(awaiting) > most:
-                given_up.add(hash(oldest := next(iter(awaiting))))
-                yield awaiting.pop(oldest)
+                yield awaiting.pop(next(iter(awaiting)))
         else:
-            yield record if asks or hash(name) not in given_up else record._replace(fields={})
+            yield record
     yield from awaiting.values()
 
 
@@ -104,15 +105,15 @@ def _chained(conversation: str, calls: list[Call]) -> Iterator[Call]:
         yield call
 
 
-def _call(request: dict[str, Any], record: Record) -> Call:
+def _call(request: dict[str, Any], record: Record, recent: RecentTurns) -> Call:
     fields = record.fields
     answer = {key: fields[key] for key in ("choices", "usage") if key in fields}
-    response = found(fields, *_RESPONSES) or {}
+    response = record.get(*_RESPONSES) or {}
     response = answer | response if isinstance(response, dict) else response
     is_withheld = isinstance(request.get("messages"), str) and not isinstance(found(request, "messages"), list)
-    call = call_of(None if is_withheld else request, response, record, api_at(_route(fields)))
+    call = call_of(None if is_withheld else request, response, record, api_at(_route(record)), recent)
     if call.usage == CallUsage():
-        call.usage = usage_of(found(fields, *_USAGES) or found(response, "usage") or fields, record)
+        call.usage = usage_of(record.get(*_USAGES) or found(response, "usage") or fields, record)
         call.failed |= not call.reply and call.usage == CallUsage() and _is_error(response)
     if call.request and not call.reply and len(turns := call.request.turns) > 1 and turns[-1].role == "assistant":
         *call.request.turns, call.reply = turns
@@ -128,14 +129,12 @@ def _call(request: dict[str, Any], record: Record) -> Call:
             call.start_s = call.end_s - taken_s
     call.session, call.replica = record.name(*_SESSIONS), record.name(*_REPLICAS)
     call.id = record.name("request_id", "response.id")
-    call.model = record._replace(fields=request).name("model") or record.name(
-        "model", "modelId", "request.model", "response.model"
-    )
+    call.model = record._replace(fields=request).name("model") or record.name(*_MODELS)
     return call
 
 
-def _route(fields: dict[str, Any]) -> str:
-    return str(found(fields, "request.url", "url", "request.path", "path")).partition("?")[0]
+def _route(record: Record) -> str:
+    return str(record.get("request.url", "url", "request.path", "path")).partition("?")[0]
 
 
 def _is_error(body: object) -> bool:

@@ -128,16 +128,14 @@ def _otlp_span(record: Record, notes: Notes) -> Span:
 
 
 def _otlp_call(record: Record, attributes: Attributes, usage: CallUsage, trace: str | None, notes: Notes) -> Call:
-    fields = record.fields
-    for event in record.read(list[dict[str, Any]], fields.get("events") or []):
+    for event in record.read(list[dict[str, Any]], record.fields.get("events") or []):
         attributes = _attributes(event.get("attributes"), record) | attributes
     model = _first(attributes, "gen_ai.request.model", "llm.model_name", "gen_ai.response.model")
     host = _first(attributes, "server.address")
     call = Call(
         where=record.where,
         usage=usage,
-        failed=found(fields, "status.code", "status.status_code", "status_code") in _ERROR
-        or "error.type" in attributes,
+        failed=record.get("status.code", "status.status_code", "status_code") in _ERROR or "error.type" in attributes,
         start_s=record.time("startTimeUnixNano", "start_time_unix_nano", "start_time"),
         end_s=record.time("endTimeUnixNano", "end_time_unix_nano", "end_time"),
         session=str(_first(attributes, "gen_ai.conversation.id", "session.id") or trace),
@@ -234,17 +232,16 @@ def _observations(record: Record, notes: Notes) -> Iterator[Span]:
 
 
 def _generation(record: Record, session: str | None, notes: Notes) -> Call:
-    fields = record.fields
     call = Call(
         where=record.where,
         usage=_langfuse_usage(record),
-        failed=fields.get("level") == "ERROR",
+        failed=record.fields.get("level") == "ERROR",
         start_s=record.time("startTime", "start_time"),
         end_s=record.time("endTime", "end_time"),
         session=session,
         model=record.name("model", "providedModelName", "provided_model_name"),
     )
-    asked, tools = found(fields, "input"), found(fields, "metadata.tools", "modelParameters.tools")
+    asked, tools = record.get("input"), record.get("metadata.tools", "modelParameters.tools")
     options = record.get("modelParameters", "model_parameters")
     _add_text(call, asked, record.get("output"), options, record, notes, tools=tools)
     return call
@@ -252,8 +249,7 @@ def _generation(record: Record, session: str | None, notes: Notes) -> Call:
 
 def _langfuse_usage(record: Record) -> CallUsage:
     """Langfuse's kinds of token do not overlap, so the prompt is the sum of all that have `input` in their name."""
-    fields = record.fields
-    logged = record.read(dict[str, Any], found(fields, "usageDetails", "usage_details") or {})
+    logged = record.read(dict[str, Any], record.get("usageDetails", "usage_details") or {})
     if "prompt_tokens" in logged:
         return usage_of(logged, record)
     details = record.read(dict[str, Tokens | None], logged)
@@ -263,9 +259,9 @@ def _langfuse_usage(record: Record) -> CallUsage:
         output = details.get("output") or 0  # an integration that left the parts in the whole, as older ones do
         prompt = min(prompt, total - output)
     counts = {
-        "prompt_tokens": prompt or found(fields, "inputUsage", "usage.input", "promptTokens", "usage.promptTokens"),
+        "prompt_tokens": prompt or record.get("inputUsage", "usage.input", "promptTokens", "usage.promptTokens"),
         "completion_tokens": output
-        or found(fields, "outputUsage", "usage.output", "completionTokens", "usage.completionTokens"),
+        or record.get("outputUsage", "usage.output", "completionTokens", "usage.completionTokens"),
         "cached_tokens": next((details[key] for key in _CACHED if key in details), None),
     }
     return usage_of(counts, record)

@@ -10,7 +10,7 @@ from loadgen.workload.tokens import TokenCounter
 from loadgen.workload.traces.calls import Call, CallText, CallUsage
 from loadgen.workload.traces.dialects import loose_turns, usage_of
 from loadgen.workload.traces.notes import Notes
-from loadgen.workload.traces.readers.transcript import NO_REPLY, Transcript
+from loadgen.workload.traces.readers.conversations import NO_REPLY, Transcript
 from loadgen.workload.traces.records import Record, Time, found
 
 _SHARED_OUT = "SWE-agent records only a task's total tokens. They are shared out among its steps by the text of each."

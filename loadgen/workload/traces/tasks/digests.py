@@ -67,6 +67,7 @@ class DigestedCall(Struct, gc=False):
     output_tokens: int | None
     tools: Digest | None = None
     messages: tuple[Digest, ...] = ()  # none where the log has no text
+    stored: tuple[Digest, ...] = ()  # the very messages of the call that it follows, which spares comparing them
     salt: str | None = None
     reply_gist: int | None = None
     reply_calls: int = 0
@@ -118,7 +119,7 @@ class DigestedCall(Struct, gc=False):
         return hash(tuple(map(attrgetter("key"), self.messages)))
 
     def drop_text(self) -> None:
-        self.messages = ()
+        self.messages = self.stored = ()
         self.tools = self.own_prompt = self.reply_gist = self.reply_json = None
         self.output_tokens = self.output_tokens if self.call.usage.output_tokens is not None else None
 
@@ -209,8 +210,8 @@ class Digester:
             call.conversation = call.conversation or history
             digested.drop_text()
         elif any(history):
-            asked, answer = history
-            digested.messages = system + (messages := asked + (answer + messages))
+            digested.stored, answer = history
+            digested.messages = system + (messages := digested.stored + (answer + messages))
         if call.reply_id:
             self._responses[call.reply_id] = (
                 history if isinstance(history, str) else (messages, (reply,) if reply else ())

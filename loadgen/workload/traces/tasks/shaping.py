@@ -285,7 +285,9 @@ class Shaper:
 def _added_messages(earlier: DigestedCall, later: DigestedCall) -> Sequence[Digest]:
     """Those of a prompt that only goes on with a reply. Placing no more than them keeps a long conversation quick."""
     held = len(earlier.messages)
-    same = held and (earlier.salt, earlier.tools, earlier.messages) == (later.salt, later.tools, later.messages[:held])
+    same = held and (earlier.salt, earlier.tools) == (later.salt, later.tools)
+    follows = earlier.messages is later.stored and earlier.messages[:1] == later.messages[:1]
+    same = same and (follows or earlier.messages == later.messages[:held])
     added = later.messages[held:] if same else ()
     return added if added and added[0].role == "assistant" else ()
 
