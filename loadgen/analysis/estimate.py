@@ -3,7 +3,9 @@
 Margins are half-widths at 95%, in the figure's logarithm. Independent ones add as the sides of a right triangle.
 """
 
-from math import exp, expm1, hypot, inf, log, log1p
+from collections.abc import Sequence
+from math import exp, expm1, hypot, inf, log, log1p, sqrt
+from statistics import pvariance
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -73,6 +75,15 @@ class Estimate(Struct, frozen=True):
         """Of a ratio: one rate is better only if the whole interval says so."""
         low, high = self.interval or (1, 1)
         return "faster" if low > 1 else "slower" if high < 1 else "inconclusive"
+
+
+def batch_means(rate: float, without_each: Sequence[float]) -> Estimate:
+    """A rate's interval, from how it moves when each of several equal batches of time is left out."""
+    if min(rate, *without_each) <= 0:
+        return Estimate(rate)
+    freedom = len(without_each) - 1
+    margin = student(freedom) * sqrt(freedom * pvariance(map(log, without_each)))
+    return Estimate.within(rate, margin, margin, "batch_means")
 
 
 def student(freedom: int) -> float:

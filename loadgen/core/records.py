@@ -220,6 +220,10 @@ class RunInfo(Struct, kw_only=True):
     warnings: list[Caveat] = []
     warning_parts: list[Parts] = []  # only in the file, where `warnings` holds their text alone
 
+    @property
+    def has_people(self) -> bool:
+        return bool(self.settings.get("users")) or self.settings.get("think_time") is not None
+
 
 class Run(Struct, kw_only=True):
     """A whole run in memory. It is also a `RecordSink`."""

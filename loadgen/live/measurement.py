@@ -83,8 +83,8 @@ class Measurement:
             window = sinks.window
             if window and info.status != "finished":  # requests were still out, as in a stall
                 window = window[0], max(window[1], clock.now())
-            if steady := info.window:
-                window = None if steady.start_s is None else (steady.start_s, steady.end_s or clock.now())
+            if isinstance(sink, WindowSink):
+                window = sink.close()
             info.wall_s = round(window[1] - window[0], 6) if window else None
             if lag := worst([monitor.lag.so_far(), self.workers.lag if self.workers else None]):
                 info.median_loop_lag_s, info.loop_lag_s = lag

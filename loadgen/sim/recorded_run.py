@@ -10,11 +10,12 @@ import msgspec
 
 from loadgen.analysis.run.captured import is_captured
 from loadgen.analysis.run.server_counters import acceptance_by_position
+from loadgen.analysis.run.spoilt_figures import TOLERANCE
 from loadgen.analysis.run.unsolved import wrong_parser
 from loadgen.core.errors import InputError
 from loadgen.core.records import Run, ServerInfo, SolveRate
 from loadgen.core.run_folder import read_run
-from loadgen.core.shape import TaskShape
+from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.core.vllm.draft_methods import method_named
 from loadgen.core.vllm.flags import Flags, foreign_flags
 from loadgen.core.vllm.releases.release import Release, choose_release, nearest_release, version_by_labels
@@ -87,7 +88,7 @@ class RecordedRun:
     def tasks(self) -> list[TaskShape]:
         """Of a task that did not complete, only the beginning is known."""
         if self.run.info.window:
-            return self.run.workload
+            return _as_counted(self.run)
         completed = {task.task for task in self.run.tasks if task.outcome == "completed"}
         return [shape for shape in self.run.workload if shape.task in completed]
 
@@ -98,7 +99,8 @@ class RecordedRun:
     def filled_in(self, load: Load) -> Load:
         """With the run's agents or people, unless `load` has its own."""
         info = self.run.info
-        if load.agents or load.users or load.rate:
+        as_recorded = load.time_scale and not info.settings.get("agents") and any(task.arrival_s for task in self.tasks)
+        if load.agents or load.users or load.rate or as_recorded:
             return load
         users, think_time = (None if load.limit else info.settings.get(name) for name in ("users", "think_time"))
         think_time = think_time if load.think_time is None else load.think_time
@@ -111,7 +113,7 @@ class RecordedRun:
         info = self.run.info
         provenance: Provenance = "suite" if info.workload in ("graded", "scripted", "plain") else "stored"
         provenance = "steady" if info.window else "capture" if is_captured(info) else provenance
-        return ReplayWorkload(self.tasks, load, provenance=provenance)
+        return ReplayWorkload(self.tasks, load, provenance=provenance, stored_by=info)
 
     @property
     def solve_rate(self) -> SolveRate | None:
@@ -285,6 +287,26 @@ def open_recorded_run(folder: Path, *, several_engines: bool = False) -> Recorde
     if not recording.tasks:
         raise InputError(f"{folder} holds no completed task in its workload.jsonl, so there is nothing to replay.")
     return recording
+
+
+def _as_counted(run: Run) -> list[TaskShape]:
+    """A window's sessions were saved before any was sent, so the lengths of their texts are estimates."""
+    sizes = [(step.work.prompt_tokens, step.prompt_tokens) for step in run.steps if step.work and step.prompt_tokens]
+    scale = sum(counted for _, counted in sizes) / max(1, sum(planned for planned, _ in sizes))
+    if not sizes or abs(scale - 1) < TOLERANCE:
+        return run.workload
+
+    def stretched(steps: Sequence[StepShape]) -> tuple[StepShape, ...]:
+        return tuple(
+            msgspec.structs.replace(
+                step,
+                prompt=tuple(Segment(name, round(tokens * scale)) for name, tokens in step.prompt),
+                subagents=tuple(map(stretched, step.subagents)),
+            )
+            for step in steps
+        )
+
+    return [msgspec.structs.replace(shape, steps=stretched(shape.steps)) for shape in run.workload]
 
 
 def _family_of(name: object) -> str | None:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from loadgen.core.records import RunInfo
 from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, conversations, shared_tokens
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.workload.compaction import compacted
@@ -33,14 +34,16 @@ class ReplayWorkload:
         warnings: Sequence[Caveat] = (),
         text: TextSample | None = None,
         provenance: Provenance = "stored",
+        stored_by: RunInfo | None = None,
     ) -> None:
         self._shapes, self._text = shapes, text
         self._load = load
-        self.provenance = provenance
+        self.provenance, self.stored_by = provenance, stored_by
         self.context: int | None = None
         self.count: int | None = min(len(shapes), load.limit or len(shapes))
         self._has_arrivals = bool(load.rate) or any(self.arrival_s(number) for number in range(self.count))
-        self.real_pauses = load.has_people or self._has_arrivals
+        as_recorded = self._has_arrivals and not (load.rate or load.agents)
+        self.real_pauses = load.has_people or as_recorded
         self.warnings = [*warnings, *too_few_tasks(len(shapes), load)]
         if self._has_arrivals and not (load.rate or load.has_people):
             self.warnings.append(
@@ -71,8 +74,10 @@ class ReplayWorkload:
         """A fixed number of agents stands for a server that is kept busy, which one long pause would undo."""
         if self._load.max_wait is not None:
             return self._load.max_wait
-        recorded = shape.recorded_waits or self.provenance in ("log", "capture")
-        return DEFAULT_MAX_WAIT_S if recorded and not self.real_pauses else inf
+        return DEFAULT_MAX_WAIT_S if self._has_recorded_waits(shape) and not self.real_pauses else inf
+
+    def _has_recorded_waits(self, shape: TaskShape) -> bool:
+        return shape.recorded_waits or self.provenance in ("log", "capture")
 
     def arrival_s(self, number: int) -> float | None:
         return paced_arrival_s(number, self._shapes[number].arrival_s, self._load)
@@ -95,9 +100,10 @@ class ReplayWorkload:
         return compacted(self.whole(number), None if self.provenance == "suite" else self.context)
 
     def whole(self, number: int) -> TaskShape:
-        """The task on a server with ample context."""
+        """The task on a server with ample context. Pauses that stay whole are marked, so that agents can cut them."""
         shape = self._shapes[number]
-        return paced(replace(shape, task=number, recorded_waits=False), self._load, self._max_wait_s(shape))
+        uncut = self.real_pauses and self._has_recorded_waits(shape)
+        return paced(replace(shape, task=number, recorded_waits=uncut), self._load, self._max_wait_s(shape))
 
     def sessions(self) -> list[TaskShape]:
         return [replace(self.whole(number), arrival_s=None) for number in range(self.count or 0)]

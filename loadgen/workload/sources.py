@@ -6,6 +6,8 @@ from pathlib import Path
 from msgspec.structs import replace as replace_fields
 
 from loadgen.core.errors import InputError
+from loadgen.core.records import RunInfo
+from loadgen.core.run_folder import read_info
 from loadgen.workload.conversation import Conversation, Workload
 from loadgen.workload.load import DEFAULT_AGENTS, Load
 from loadgen.workload.long_shapes import LONG_SHAPES, LongShapeWorkload, coding_context
@@ -33,7 +35,7 @@ def make_workload(load: Load) -> Workload:
     trace = read_trace(Path(load.trace), load)
     if isinstance(trace, TextTrace):
         return TextWorkload(trace, load)
-    return ReplayWorkload(trace.tasks, load, trace.warnings, trace.text, trace.provenance)
+    return ReplayWorkload(trace.tasks, load, trace.warnings, trace.text, trace.provenance, _stored_by(load))
 
 
 def is_steady(workload: Workload) -> bool:
@@ -44,6 +46,8 @@ def sessions_of(load: Load, like: Workload | None = None, *, people: bool = Fals
     """Any workload as a steady load, without its arrival times. `like` is one that has been made already."""
     people, think_s = people or load.has_people, think_s or load.think_time or 0.0
     workload = like or _without_text(replace(load, rate=None, duration=None, users=None, think_time=None))
+    if people:
+        _require_real_pauses(workload)
     follow_ups = coding_context(load) if people and load.tasks == "coding" else None
     if isinstance(workload, ReplayWorkload):
         workload.real_pauses = people
@@ -94,7 +98,21 @@ def _without_text(load: Load) -> Workload:
         return make_workload(load)
     trace = Trace(Path(load.trace), load)
     shapes = [replace_fields(shape, arrival_s=None) for shape in trace.shapes]
-    return ReplayWorkload(shapes, load, trace.notes.warnings(), trace.text, trace.provenance)
+    return ReplayWorkload(shapes, load, trace.notes.warnings(), trace.text, trace.provenance, _stored_by(load))
+
+
+def _stored_by(load: Load) -> RunInfo | None:
+    folder = Path(str(load.trace))
+    return read_info(folder) if (folder / "run.json").is_file() else None
+
+
+def _require_real_pauses(workload: Workload) -> None:
+    run = workload.stored_by if isinstance(workload, ReplayWorkload) else None
+    if run and run.waits_cut and not run.has_people:
+        raise InputError(
+            f"That run cut {run.waits_cut:,} of its log's waits short, and people's pauses decide how many a server "
+            "takes. Give the log itself as --trace."
+        )
 
 
 def agent_count(load: Load, workload: Workload) -> int:

@@ -2,15 +2,18 @@
 
 import asyncio
 import json
+import signal
 from pathlib import Path
 
 import pytest
 
 import loadgen
-from loadgen import Load
+from loadgen import Endpoint, Load
+from loadgen.core.observer import Observer
+from loadgen.core.records import StepRecord
 from loadgen.core.run_folder import read_run
 from loadgen.live import measurement
-from tests.mock_vllm import MockVllm, Say
+from tests.mock_vllm import MockVllm, Say, for_ever
 from tests.workload.traces.samples import TOOLS, dialogue, hashed, write
 
 STEP_S = 0.05
@@ -61,7 +64,8 @@ def test_without_a_duration_it_ends_when_the_rate_is_known(server, measure, tmp_
 
 def test_a_pause_under_way_does_not_hold_up_the_end(server, measure, tmp_path):
     summary = measure(trace=hashes(tmp_path, 3, 3000), limit=None, agents=None, users=2, duration=0.2)
-    assert (summary.status, summary.steps, summary.tasks_per_hour) == ("finished", 0, 0)
+    assert (summary.status, summary.steps, summary.tasks_per_hour) == ("finished", 0, None)
+    assert any("No request fell in the window" in warning for warning in summary.warnings)
 
 
 @pytest.mark.parametrize("limit", [None, 1])
@@ -76,3 +80,39 @@ def test_a_session_that_outgrows_the_context_goes_on(server, measure, tmp_path, 
         roles = [message["role"] for message in body["messages"]]
         assert roles[:3] in (["system", "user"], ["system", "user", "assistant"])
     assert summary.reuse.full > 0.9
+
+
+@pytest.mark.parametrize("answered", [0, 40], ids=["warm-up", "window"])
+@pytest.mark.parametrize("ending", ["dies", "stalls"])
+def test_a_server_that_fails_leaves_the_rate_that_it_had(server, measure, tmp_path, ending, answered):
+    fail = server.die if ending == "dies" else for_ever
+    server.script = lambda body: slowly(body) if len(server.steps) <= answered else fail()
+    summary = measure(Endpoint(server.url, stall_timeout=1), trace=conversations(tmp_path, 9), limit=None, agents=2)
+    assert (summary.status, summary.partial) == ("failed", True)
+    if answered:
+        replies_s = [step.end_s for step in read_run(Path(summary.folder)).steps if not step.failed]
+        assert summary.warm_up_s + summary.wall_s < max(replies_s)
+        assert summary.tasks == pytest.approx(summary.steps / 10, rel=0.25)
+    else:
+        assert summary.tasks_per_hour is None and "nothing was measured" in summary.warnings[0]
+
+
+@pytest.mark.parametrize("answered", [1, 40], ids=["warm-up", "window"])
+def test_ctrl_c_keeps_what_was_measured(server, measure, tmp_path, answered):
+    class CtrlC(Observer):
+        steps = 0
+
+        def add(self, record):
+            self.steps += isinstance(record, StepRecord)
+            if isinstance(record, StepRecord) and self.steps == answered:
+                signal.raise_signal(signal.SIGINT)
+
+    server.script = lambda body: slowly(body) if len(server.steps) <= answered else for_ever()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(loadgen.Interrupted) as interruption:
+            measure(trace=conversations(tmp_path, 9), limit=None, agents=2, observer=CtrlC())
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    summary = loadgen.read_summary(interruption.value.folder)
+    assert (summary.status, summary.tasks_per_hour is None) == ("interrupted", answered == 1)

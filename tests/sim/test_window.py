@@ -2,11 +2,16 @@
 
 import json
 from itertools import count
+from pathlib import Path
 
+import msgspec
 import pytest
 
 import loadgen
 from loadgen import InputError, Load, read_summary
+from loadgen.analysis.run.summarize import summarize
+from loadgen.core.run_folder import line_of, read_run, write_run
+from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.core.warnings import Kind, of_kind
 from loadgen.sim.resolve import resolve_setup
 from loadgen.sim.simulation import Simulation
@@ -86,6 +91,59 @@ def test_peoples_pauses_are_real(tmp_path, simulate):
     assert simulate(like=summary.folder).tasks_per_hour == summary.tasks_per_hour
     with pytest.raises(InputError, match="Give --trace"):
         simulate(users=2)
+
+
+def test_agents_never_sit_out_a_pause_that_an_earlier_run_kept(tmp_path, simulate):
+    trace = log(tmp_path / "log", pause_s=14 * 3600)
+    agents, people = simulate(trace=trace, agents=8), simulate(trace=trace, users=8)
+    for again in (simulate(like=people.folder, agents=8), simulate(trace=people.folder, agents=8)):
+        assert (again.waits_cut, again.tasks_per_hour) == (1, agents.tasks_per_hour)
+    assert simulate(trace=trace, rate=1000).wall_s < 100
+    for stored in ({"like": agents.folder}, {"trace": agents.folder}):
+        with pytest.raises(InputError, match="Give the log itself"):
+            simulate(**stored, users=8)
+
+
+def test_recorded_arrivals_keep_their_pauses_unless_agents_are_given(tmp_path, simulate):
+    steps = (StepShape((Segment("a", 500),), Segment("b", 9)), StepShape((Segment("a", 600),), Segment("c", 9), 500))
+    shapes = [TaskShape(task, 0, steps, arrival_s=task, recorded_waits=True) for task in range(2)]
+    (saved := tmp_path / "saved.jsonl").write_bytes(b"".join(msgspec.json.encode(line_of(s)) + b"\n" for s in shapes))
+    recorded = simulate(trace=saved)
+    assert recorded.wall_s == simulate(like=recorded.folder).wall_s > 500
+    for agents in (simulate(trace=saved, agents=2), simulate(like=recorded.folder, agents=2)):
+        assert agents.waits_cut == 2 and agents.wall_s < 15
+
+
+def test_a_window_that_was_cut_off_is_not_slowed_by_the_requests_that_were_out(tmp_path, simulate):
+    whole = simulate(trace=log(tmp_path / "log"), agents=16, duration=120)
+    run = read_run(Path(whole.folder))
+    run.steps = [step for step in run.steps if step.end_s < whole.warm_up_s + 15]
+    run.info.status, run.info.window.end_s = "running", None
+    assert summarize(run).tasks_per_hour == pytest.approx(whole.tasks_per_hour, rel=0.03)
+
+
+def test_a_window_too_short_for_an_interval_gets_no_verdict(tmp_path, simulate):
+    trace = log(tmp_path / "log")
+    comparison = loadgen.compare(simulate(trace=trace).folder, simulate(trace=trace, duration=0.5).folder, max_loss=0.1)
+    assert (comparison.verdict, comparison.gate.certain) == ("inconclusive", False)
+    assert "longer --duration" in comparison.why_no_interval
+
+
+def test_a_short_window_counts_only_the_tokens_written_in_it(simulate):
+    summary = simulate(tasks="coding", agents=1, duration=0.5)
+    assert summary.output_tokens_per_s <= simulate(plain=True, agents=1).decode_tokens_per_s
+
+
+def test_like_takes_the_lengths_that_the_server_counted(tmp_path, simulate):
+    planned = simulate(trace=log(tmp_path / "log"))
+    run = read_run(Path(planned.folder))
+    for step in run.steps:
+        step.prompt_tokens = round(1.25 * step.prompt_tokens)
+    (folder := tmp_path / "counted").mkdir()
+    write_run(folder, run)
+    again = simulate(like=folder)
+    assert again.prompt_tokens / again.steps == pytest.approx(1.25 * planned.prompt_tokens / planned.steps, rel=0.05)
+    assert again.reuse.full == 1
 
 
 def test_duration_sets_the_window_and_a_short_one_says_so(tmp_path, simulate):

@@ -63,6 +63,8 @@ def _margins(basis: Basis, baseline: ComparedArm, candidate: ComparedArm, metric
     between = hypot(*(_half_range(arm.rates(metric)) for arm in (baseline, candidate)))  # where one arm has repeats
     if basis == "batch_means":
         return None if within is None else (hypot(within, between), hypot(within, between))
+    if within is None and (baseline.typical.run.info.window or candidate.typical.run.info.window):
+        return None  # a few steps are a sample of the sessions, where tasks that played once are all of them
     ours, theirs = baseline.typical.summary, candidate.typical.summary
     luck_is_known = ours.source == theirs.source and seed_margin(ours.calibration, theirs.calibration)
     luck = hypot(between, 0 if luck_is_known else within or 0)

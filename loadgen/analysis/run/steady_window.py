@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from loadgen.analysis.estimate import BATCHES, Estimate, student
+from loadgen.analysis.estimate import BATCHES, Estimate, batch_means
 from loadgen.analysis.run.open_loop import first_requests_s, is_open_loop
 from loadgen.core.records import NOMINAL_SECONDS, Record, RecordSink, Run, StepRecord, TaskRecord, Window, Work
 from loadgen.core.shape import TaskShape
@@ -70,6 +70,13 @@ class WindowSink:
             self.window.start_s = now_s
         return self.window.start_s is not None
 
+    def close(self) -> tuple[float, float] | None:
+        """Its start and end, however the load ended. None where nothing was measured."""
+        if (start_s := self.window.start_s) is None:
+            return None
+        self.window.end_s = end_s = self.window.end_s or answered_until_s(self.steps, start_s)
+        return (start_s, end_s) if end_s > start_s else None
+
     def shortfall(self, end_s: float, precision: float) -> float:
         """How many times as long the window must be, for all that can be told at `end_s`. 1 or less will do."""
         start_s = self.window.start_s or 0
@@ -80,7 +87,7 @@ class WindowSink:
 
 
 def steady_rate(steps: Sequence[StepRecord], window: Window, agents: int) -> Estimate:
-    """Tasks an hour. The interval comes from leaving out each of several equal batches of time."""
+    """Tasks an hour in the window."""
     start_s, end_s = window.start_s or 0, window.end_s or 0
     if end_s <= start_s:
         return Estimate(0)
@@ -91,11 +98,11 @@ def steady_rate(steps: Sequence[StepRecord], window: Window, agents: int) -> Est
         _tasks_a_slice(done[batch != left_out], served_s[batch != left_out].sum(), mean_task) * SLICES / hours
         for left_out in range(-1, BATCHES)
     )
-    if not all(without_each) or (requests := done[:, 1].sum()) < BATCHES:
+    seen = batch_means(rate, without_each)
+    if not seen.interval or (requests := done[:, 1].sum()) < BATCHES:
         return Estimate(_rounded(rate))
-    seen = student(BATCHES - 1) * sqrt((BATCHES - 1) * np.var(np.log(without_each)))
     spells = window.spells * max(0, 1 - rate * hours / agents / TASKS_TO_SEE_SPELLS)
-    margin = _rounded(hypot(seen, UNSEEN_LUCK / sqrt(requests), spells))
+    margin = _rounded(hypot(max(seen.margins), UNSEEN_LUCK / sqrt(requests), spells))
     return Estimate.within(_rounded(rate), margin, margin, "batch_means")
 
 
@@ -144,13 +151,29 @@ def _shares_done(starts_s: Floats, lengths_s: Floats, times_s: Floats) -> Floats
     return np.clip((times_s[:, None] - starts_s) / np.maximum(lengths_s, 1e-9), 0, 1)
 
 
+def answered_until_s(steps: Sequence[StepRecord], start_s: float) -> float:
+    """Where a window ends whose load was cut off, or still goes on. Requests that are out have left no record yet."""
+    answered = [step for step in steps if not step.failed and step.end_s > start_s]
+    last_s = max((step.end_s for step in answered), default=start_s)
+    return max(start_s, last_s - max((step.latency_s for step in answered), default=0))
+
+
+def output_tokens_in(steps: Sequence[StepRecord], window: Window) -> float:
+    """A reply that crosses an edge counts by its part inside."""
+    spans = [
+        (step.start_s + (step.ttft_s or 0), step.end_s, step.output_tokens or 0) for step in steps if not step.failed
+    ]
+    first_s, last_s, tokens = np.array(spans).reshape(-1, 3).T
+    before, after = _shares_done(first_s, last_s - first_s, np.array([window.start_s, window.end_s]))
+    return _rounded((after - before) @ tokens)
+
+
 def within_window(run: Run) -> Run:
     """The requests that were sent in it, with the samples from its start. Failures count wherever they fell."""
     window = run.info.window
     assert window
-    last_s = max((step.end_s for step in run.steps), default=0)
-    start_s = last_s if window.start_s is None else window.start_s
-    end_s = last_s if window.end_s is None else window.end_s
+    start_s = max((step.end_s for step in run.steps), default=0) if window.start_s is None else window.start_s
+    end_s = answered_until_s(run.steps, start_s) if window.end_s is None else window.end_s
     window = replace(window, start_s=start_s, end_s=end_s)
     return Run(
         info=replace(run.info, window=window, wall_s=end_s - start_s, counters=window.counters),
@@ -184,9 +207,8 @@ def while_busy(run: Run) -> tuple[float, Estimate] | None:
     starts_s, lengths_s = np.array([step.start_s for step in steps]), np.array([step.latency_s for step in steps])
     edges, hours = np.linspace(start_s, end_s, BATCHES + 1), (end_s - start_s) / HOUR_S
     done = [float(np.sum(worth * shares)) for shares in _shares_done(starts_s, lengths_s, edges)]
-    rate = (done[-1] - done[0]) / hours
-    error = student(BATCHES - 1) * float(np.std(np.diff(done), ddof=1)) * sqrt(BATCHES) / hours
-    return end_s - start_s, Estimate(rate, (max(0, rate - error), rate + error), "batch_means")
+    total = done[-1] - done[0]
+    return end_s - start_s, batch_means(total / hours, (total - np.diff(done)).tolist())
 
 
 def _while_all_agents_worked(run: Run) -> tuple[float, float]:

@@ -22,7 +22,7 @@ from loadgen.analysis.run.reuse import (
 )
 from loadgen.analysis.run.server_counters import acceptance_by_position, counter_ratio, host_cached_tokens, moved
 from loadgen.analysis.run.spoilt_figures import has_other_traffic, spoilt_figures
-from loadgen.analysis.run.steady_window import steady_rate, while_busy, whole_tasks, within_window
+from loadgen.analysis.run.steady_window import output_tokens_in, steady_rate, while_busy, whole_tasks, within_window
 from loadgen.analysis.run.summary import Gauge, Percentiles, ReplicaLoad, Status, Summary
 from loadgen.analysis.run.unsolved import by_family
 from loadgen.analysis.run.warnings import warnings_for
@@ -56,6 +56,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
 
     prompt_tokens = known_sum(step.prompt_tokens for step in steps)
     output_tokens = known_sum(step.output_tokens for step in steps)
+    output_in_time = output_tokens_in(whole.steps, info.window) if info.window and output_tokens else output_tokens
     cached_tokens = known_sum(step.credible_cached_tokens for step in steps)
     unit = match_unit(run)
     reuse = [] if cached_tokens is None else reuse_by_step(whole.steps, unit)
@@ -78,7 +79,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         model=info.server.model,
         card=info.card,
         agents=info.agents,
-        people=bool(info.settings.get("users")) or info.settings.get("think_time") is not None,
+        people=info.has_people,
         replicas=len(info.replicas) or 1,
         routing=str(routing) if (routing := info.settings.get("routing")) else None,
         calibration=info.calibration,
@@ -103,12 +104,12 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         reconnects=_reconnects(whole.steps),
         wall_s=wall_s,
         warm_up_s=window.start_s if window else None,
-        tasks_per_hour=rate.value if rate and hours else _ratio(done, hours),
+        tasks_per_hour=rate.value or None if rate else _ratio(done, hours),
         tasks_per_hour_interval=rate.interval if rate else None,
         solved_per_hour=_ratio(solved, hours),
         steady_s=steady[0] if steady else None,
-        steady_tasks_per_hour=steady[1].value if steady else None,
-        output_tokens_per_s=_ratio(output_tokens, wall_s),
+        steady_tasks_per_hour=steady[1].value or None if steady else None,
+        output_tokens_per_s=_ratio(output_in_time, wall_s),
         decode_tokens_per_s=median(decode_rates) if decode_rates else None,
         ttft_s=_percentiles(step.ttft_s for step in steps),
         first_ttft_s=_percentiles(step.ttft_s for step in steps if not step.step),

@@ -42,8 +42,8 @@ def _partial(run: Run, summary: Summary) -> Iterator[Caveat]:
     causes = {"interrupted": "It was interrupted.", "incomplete": "It was killed, or is still going."}
     text = f"This run is partial. {run.info.stop_reason or causes.get(summary.status, 'It failed.')}"
     unfinished = [str(task.task) for task in run.tasks if task.outcome == "unfinished"]
-    if run.info.window and run.info.window.start_s is None:
-        text += " Its warm-up had not ended, so nothing was measured."
+    if run.info.window and not summary.wall_s:
+        text = f"{text.rstrip('.')}. It ended in or just after its warm-up, so nothing was measured."
     elif unfinished and not run.info.window:
         more = " and more" if len(unfinished) > UNFINISHED_TASKS_LISTED else ""
         listed = ", ".join(unfinished[:UNFINISHED_TASKS_LISTED])
@@ -93,7 +93,9 @@ def _few_tasks(run: Run, summary: Summary) -> Iterator[Caveat]:
 
 
 def _wide_interval(run: Run, summary: Summary) -> Iterator[Caveat]:
-    if summary.tasks_per_hour and (margin := summary.rate.margin) > NOTABLE_MARGIN:
+    if not summary.tasks and not summary.partial and not summary.errors:
+        yield Caveat(Kind.NOT_STEADY, "No request fell in the window, so it has no rate.", "Give a longer --duration.")
+    elif summary.tasks_per_hour and (margin := summary.rate.margin) > NOTABLE_MARGIN:
         known = f"only within {margin:.0%}" if summary.tasks_per_hour_interval else "from too few steps for an interval"
         yield Caveat(Kind.NOT_STEADY, f"The window gives the rate {known}.", "A longer --duration narrows that.")
 
