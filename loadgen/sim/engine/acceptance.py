@@ -38,17 +38,19 @@ class RandomAcceptance:
             self._rng.set_state(("MT19937", np.array(state[:-1], np.uint32), state[-1], 0, 0.0))
 
     def __call__(self, output_tokens: int) -> Verifier:
-        draws = output_tokens if self._at_most else 0
-        if self._used + draws > len(self._passes):
-            luck = self._rng.random_sample(max(draws, DRAWS_AT_ONCE))
+        if self._used + output_tokens > len(self._passes):
+            draws = max(output_tokens, DRAWS_AT_ONCE)
+            luck = self._rng.random_sample(draws) if self._at_most else np.zeros(draws)
             passes = np.zeros(len(luck), np.uint8)
             for at_most in self._at_most:
                 passes += luck >= at_most
             self._passes, self._used = self._passes[self._used :] + passes.tobytes(), 0
             gains = np.frombuffer(b"\0" + self._passes, np.uint8)
             self._totals = np.cumsum(gains, dtype=np.int64) + np.arange(len(gains))
-        self._used += draws
-        return _Drawn(self._passes, self._totals, self._used - draws)
+        verifier = _Drawn(self._passes, self._totals, self._used)
+        if self._at_most:  # without rates no draft passes, and all requests can share their luck
+            self._used += output_tokens
+        return verifier
 
 
 class _Drawn:
