@@ -14,6 +14,7 @@ from loadgen.core.vllm.releases.versions import is_version, release_name
 from loadgen.core.warnings import Caveat, Parts
 
 FORMAT = 1
+HOUR_S = 3600
 
 Amount = TypeVar("Amount", int, float)
 
@@ -26,6 +27,7 @@ Source = Literal["measured", "simulated"]
 Status = Literal["running", "finished", "interrupted", "failed"]
 Outcome = Literal["completed", "errored", "too_long", "unfinished"]
 
+CAPTURED = "captured"  # the `workload` of a run that `loadgen capture` recorded
 TOO_LONG = "too_long"  # the one `error_kind` that is no fault of the server or the network
 UNPARSED_CALL = "unparsed_call"  # the `reason` of a task whose model wrote a tool call that the server did not parse
 
@@ -219,6 +221,11 @@ class RunInfo(Struct, kw_only=True):
     settings: dict[str, Any] = {}
     warnings: list[Caveat] = []
     warning_parts: list[Parts] = []  # only in the file, where `warnings` holds their text alone
+
+    @property
+    def is_captured(self) -> bool:
+        """A simulation that replays a capture has its workload, but no URL."""
+        return self.workload == CAPTURED and "url" in self.settings
 
     @property
     def has_people(self) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 from math import ceil
 from statistics import fmean
 
-from loadgen.analysis.run.cache_layout import label, stated_match_unit
+from loadgen.analysis.run.reuse import label, stated_match_unit
 from loadgen.core.records import ServerInfo
 from loadgen.diagnosis.observed import Observed
 from loadgen.diagnosis.results import Finding

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from loadgen.analysis.run.cache_layout import derived_kv_tokens
+from loadgen.analysis.run.reuse import derived_kv_tokens
 from loadgen.core.errors import MAX_SECONDS, InputError, listed, require_range
 from loadgen.core.event_loop import run_to_end
 from loadgen.core.files import pretty_json, write_atomically

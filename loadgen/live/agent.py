@@ -12,9 +12,9 @@ from math import inf
 from time import perf_counter
 from typing import NamedTuple, Protocol, TypeVar
 
+from loadgen.core.event_loop import together
 from loadgen.core.records import TOO_LONG, Outcome, RecordSink, StepRecord, TaskRecord
 from loadgen.core.shape import StepSize, TaskShape
-from loadgen.live.concurrency import together
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import Dialect
 from loadgen.live.http.failure import RATE_LIMITED, RequestFailure

@@ -1,30 +1,33 @@
-"""The timed part of a live run: the agents, and all that watches them."""
+"""The timed part of a live run: the agents, the queue that they take tasks from, and all that watches them."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, takewhile
 
 from loadgen.analysis.run.steady_window import LONGEST_WINDOW_S, PRECISION, WindowSink
 from loadgen.core.errors import LoadgenError, ServerError
+from loadgen.core.event_loop import accompanied
 from loadgen.core.observer import Observer
 from loadgen.core.records import Record, RecordSink, RunInfo, StepRecord
+from loadgen.core.routings import Homes
 from loadgen.core.run_folder import RunWriter
 from loadgen.core.warnings import Caveat, Kind
-from loadgen.live.agent import Clock, Target, Team
-from loadgen.live.concurrency import accompanied, together
-from loadgen.live.fleet.replicas import naming
+from loadgen.live.agent import Assignment, Clock, Target, Team, rest
 from loadgen.live.fleet.workers import WorkerLost, Workers
-from loadgen.live.task_queue import TaskQueue, TurnQueue
 from loadgen.live.telemetry.energy import Meter
 from loadgen.live.telemetry.lag import noticeable_wait, short_pauses, worst
 from loadgen.live.telemetry.monitor import Monitor
-from loadgen.live.watchdog import ParserWatch, Watchdog
+from loadgen.live.watchdog import ParserWatch, Watchdogs
 from loadgen.workload.conversation import Workload
+from loadgen.workload.sessions import Plays
 from loadgen.workload.sources import SteadyWorkload
 
 LOOK_INTERVAL_S = 0.05
 LOOK_AGAIN = 1.2  # at the interval, with so many times the steps
+HEAD_START_S = 0.1  # a task is handed out this long before its time, so that opening it does not make it late
 
 
 @dataclass(kw_only=True)
@@ -39,7 +42,7 @@ class Measurement:
 
     async def take(self, info: RunInfo, writer: RunWriter) -> None:
         """Write the records, and complete `info` however the run ends."""
-        watchdogs = _Watchdogs(self.servers, info.agents)
+        watchdogs = Watchdogs(self.servers, info.agents)
         sinks = _Sinks(writer, watchdogs, parser := ParserWatch(), self.observer)
         if isinstance(self.workload, SteadyWorkload):
             for shape in self.workload.sessions.shapes:
@@ -147,18 +150,63 @@ class _Sinks:
             sink.add(record)
 
 
-class _Watchdogs:
-    """One for each replica, so that those which work hide none that has died."""
+class TaskQueue:
+    """Hands out tasks until the count or the duration is reached. Tasks under way then run to their end."""
 
-    def __init__(self, servers: Sequence[Target], agents: int) -> None:
-        self._each = [(client.endpoint, Watchdog(client, -(-agents // len(servers)))) for client, _ in servers]
+    def __init__(
+        self, workload: Workload, duration_s: float | None, clock: Clock, replicas: int, on_take: Callable[[int], None]
+    ) -> None:
+        self._workload = workload
+        self._duration_s = duration_s or float("inf")
+        self._clock = clock
+        self._on_take = on_take
+        self._next = 0
+        self._given_back = deque[int]()
+        self._homes = Homes(replicas)
 
-    def add(self, record: Record) -> None:
-        if isinstance(record, StepRecord):
-            self._each[record.replica or 0][1].add(record)
+    async def take(self, agent: int) -> Assignment | None:
+        self._homes.leave(agent)
+        task = self._given_back[0] if self._given_back else self._next
+        if task == self._workload.count:
+            return None
+        arrival_s = self._workload.arrival_s(task)
+        if max(self._clock.now(), arrival_s or 0) >= self._duration_s:
+            return None
+        if self._given_back:
+            self._given_back.popleft()
+        else:
+            self._next += 1
+        try:
+            await self._clock.wait_until((arrival_s or 0) - HEAD_START_S)
+        except BaseException:  # the agent's worker was lost, and another may have the task
+            self._given_back.append(task)
+            raise
+        self._on_take(task)
+        return Assignment(task, self._homes.choose(agent), arrival_s)
 
-    async def watch(self) -> None:
-        await together(naming(endpoint, len(self._each), dog.watch) for endpoint, dog in self._each)
+    def never_started(self) -> int:
+        """How many tasks arrived in time, but found no free agent before the duration ended."""
+        left = count(self._next) if self._workload.count is None else range(self._next, self._workload.count)
+        arrivals = map(self._workload.arrival_s, left)
+        return sum(1 for _ in takewhile(lambda due_s: due_s is not None and due_s < self._duration_s, arrivals))
 
-    async def check_failures(self) -> None:
-        await together(naming(endpoint, len(self._each), dog.check_failures) for endpoint, dog in self._each)
+
+class TurnQueue:
+    """Hands out turns at sessions until the window closes."""
+
+    def __init__(self, plays: Plays, closed: asyncio.Event, replicas: int, on_take: Callable[[int], None]) -> None:
+        self._plays = plays
+        self._closed = closed
+        self._on_take = on_take
+        self._homes = Homes(replicas)
+        self._last: dict[int, int] = {}
+
+    async def take(self, agent: int) -> Assignment | None:
+        home, last = self._homes.leave(agent), self._last.get(agent)
+        await rest(0 if last is None else self._plays.rest_s(last), self._closed)
+        if self._closed.is_set():
+            return None
+        turn = self._last[agent] = self._plays.take(last)
+        self._on_take(turn)
+        goes_on = last is not None and self._plays.is_followed(last)
+        return Assignment(turn, self._homes.choose(agent, home if goes_on else None), None)

@@ -12,7 +12,7 @@ from loadgen.analysis.requirements import Rules, rules_for_a_run, with_requireme
 from loadgen.analysis.run.summarize import read_summary
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError, Interrupted, listed
-from loadgen.core.event_loop import run_to_end
+from loadgen.core.event_loop import accompanied, run_to_end, together
 from loadgen.core.observer import Observer
 from loadgen.core.records import Replica, RunInfo
 from loadgen.core.run_folder import RunWriter, check_unused, new_folder
@@ -20,7 +20,6 @@ from loadgen.core.secrets import MASK, mask_arguments, mask_values
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.flag_table import long_name
 from loadgen.live.agent import Target
-from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.replicas import as_one_server, name_of, naming, require_alike, require_distinct
 from loadgen.live.fleet.worker_protocol import Fit
 from loadgen.live.fleet.workers import Link, Workers, worker_links

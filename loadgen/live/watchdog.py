@@ -1,11 +1,15 @@
 """Ending a run whose server has died, stalled, fails every request, or parses no tool calls."""
 
 import asyncio
+from collections.abc import Sequence
 from time import perf_counter
 
 from loadgen.analysis.run.unsolved import MOST_UNPARSED
 from loadgen.core.errors import ServerError
+from loadgen.core.event_loop import together
 from loadgen.core.records import TOO_LONG, UNPARSED_CALL, Record, StepRecord, TaskRecord
+from loadgen.live.agent import Target
+from loadgen.live.fleet.replicas import naming
 from loadgen.live.http.client import Client
 from loadgen.live.http.failure import CONNECTION, CUT_STREAM, RATE_LIMITED, RequestFailure
 
@@ -72,6 +76,23 @@ class Watchdog:
         except RequestFailure as failure:
             if failure.status is None and not self._client.pulse.beat:
                 raise ServerError(f"The server has died or stalled: {failure.message}") from failure
+
+
+class Watchdogs:
+    """One for each replica, so that those which work hide none that has died."""
+
+    def __init__(self, servers: Sequence[Target], agents: int) -> None:
+        self._each = [(client.endpoint, Watchdog(client, -(-agents // len(servers)))) for client, _ in servers]
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, StepRecord):
+            self._each[record.replica or 0][1].add(record)
+
+    async def watch(self) -> None:
+        await together(naming(endpoint, len(self._each), dog.watch) for endpoint, dog in self._each)
+
+    async def check_failures(self) -> None:
+        await together(naming(endpoint, len(self._each), dog.check_failures) for endpoint, dog in self._each)
 
 
 class ParserWatch:

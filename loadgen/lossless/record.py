@@ -16,13 +16,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from loadgen.core.errors import Interrupted, ServerError
-from loadgen.core.event_loop import run_to_end
+from loadgen.core.event_loop import accompanied, run_to_end, together
 from loadgen.core.observer import Observer
 from loadgen.core.records import TOO_LONG, ServerInfo, TaskRecord
 from loadgen.core.run_folder import check_unused, new_folder
 from loadgen.core.vllm import counters
 from loadgen.core.warnings import Caveat, Kind
-from loadgen.live.concurrency import accompanied, together
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import new_salt
 from loadgen.live.http.discovery import Discovery, discover, explain, require_listed_model

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise, takewhile
 from math import ceil
 
-from loadgen.analysis.run.limits import LATENCIES, p95_of
+from loadgen.analysis.run.summary import LATENCIES, p95_of
 from loadgen.core.secrets import mask_arguments
 from loadgen.core.vllm.draft_rates import length_of
 from loadgen.core.warnings import Caveat, Kind, of_kind

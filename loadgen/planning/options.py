@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from loadgen.analysis.run.limits import p95_of
-from loadgen.analysis.run.summary import Summary
+from loadgen.analysis.run.summary import Summary, p95_of
 from loadgen.core.errors import InputError, require_range
 from loadgen.core.routings import ROUTING_HELP, SimulatedRouting
 from loadgen.core.settings import Settings, option, split_commas

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from loadgen.analysis.comparison.comparability import KV_TOLERANCE
 from loadgen.analysis.comparison.differences import SIZING_FLAGS
 from loadgen.analysis.comparison.results import SPECULATION, Comparison, Gate
-from loadgen.analysis.run.limits import LATENCIES
-from loadgen.analysis.run.summary import Summary
+from loadgen.analysis.run.summary import LATENCIES, Summary
 from loadgen.core.accuracy import STATUS_WORDS
 from loadgen.report.document import Paragraph
 from loadgen.report.run_text import provenance

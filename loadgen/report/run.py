@@ -8,7 +8,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from loadgen.analysis.run.captured import is_captured
 from loadgen.analysis.run.summary import Probe, Summary
 from loadgen.core.records import RunInfo
 from loadgen.core.run_folder import FAILED, read_info, read_run
@@ -150,7 +149,7 @@ def run_commands(info: RunInfo) -> list[tuple[str, str]]:
     """Each command's label and text. What the run did not record is left out."""
     model, flags = info.server.model or "MODEL", info.server.args
     load = [("The load", load_command(info))] if "url" in info.settings else []
-    if is_captured(info):
+    if info.is_captured:
         load = [("The capture", _joined(["loadgen", "capture", *_options(info.settings)]))]
     if info.source == "measured":
         variables = list(takewhile(lambda word: not word.startswith("-"), flags or ()))

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-from loadgen.analysis.run.captured import is_captured
 from loadgen.analysis.run.server_counters import acceptance_by_position
 from loadgen.analysis.run.spoilt_figures import TOLERANCE
 from loadgen.analysis.run.unsolved import wrong_parser
@@ -112,7 +111,7 @@ class RecordedRun:
             raise InputError("--like replays that run's tasks. Leave out --tasks, --trace, --scripted and --plain.")
         info = self.run.info
         provenance: Provenance = "suite" if info.workload in ("graded", "scripted", "plain") else "stored"
-        provenance = "steady" if info.window else "capture" if is_captured(info) else provenance
+        provenance = "steady" if info.window else "capture" if info.is_captured else provenance
         return ReplayWorkload(self.tasks, load, provenance=provenance, stored_by=info)
 
     @property

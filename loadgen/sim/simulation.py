@@ -9,15 +9,14 @@ from statistics import fmean
 
 from msgspec.structs import astuple, replace
 
-from loadgen.analysis.run.cache_layout import match_unit
-from loadgen.analysis.run.reuse import Reuse, reuse_by_step, reuse_shares
+from loadgen.analysis.run.reuse import Reuse, match_unit, reuse_by_step, reuse_shares
 from loadgen.analysis.run.server_counters import moved
 from loadgen.analysis.run.steady_window import PRECISION, TASKS_TO_TIME, WindowSink, steady_rate
 from loadgen.analysis.run.summarize import summarize
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.accuracy import Drafts, Spread
 from loadgen.core.errors import InputError
-from loadgen.core.records import RecordSink, Run, RunInfo
+from loadgen.core.records import HOUR_S, RecordSink, Run, RunInfo
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm import counters
 from loadgen.core.vllm.draft_rates import length_of
@@ -103,19 +102,18 @@ class Simulation:
         seed: int,
         frontend: type[Frontend] = Frontend,
     ) -> Totals:
-        return run_agents(
-            tasks,
+        fleet = self._fleet(cost, seed, frontend)
+        return run_agents(tasks, fleet, sink, self.agents, self.duration_s, self.sampled)
+
+    def _fleet(self, cost: StepCost, seed: int, frontend: type[Frontend] = Frontend) -> Fleet:
+        return Fleet(
             self.server.engine,
             cost,
-            sink,
-            agents=self.agents,
             deployment=self.deployment,
             data_parallel=self.server.engines,
-            duration_s=self.duration_s,
+            frontend=partial(frontend, terms=cost.terms),
             acceptance=drafts.rates if (drafts := self.draft_rates) else (),
             seed=seed,
-            sampled=self.sampled,
-            frontend=partial(frontend, terms=cost.terms),
         )
 
     def _drafts(self, run: Run, cost: PrefillTimingCost) -> Drafts | None:
@@ -135,12 +133,11 @@ class SimulatedWindow:
     def __init__(self, simulation: Simulation, sessions: Sessions, seed: int) -> None:
         if simulation.agents > MOST_AGENTS:
             raise InputError(f"A window takes at most {MOST_AGENTS:,} agents or people. Simulate a share of the fleet.")
-        server, drafts = simulation.server, simulation.draft_rates
+        server = simulation.server
         self._simulation, self._sessions = simulation, sessions
         self._cost = cost = PrefillTimingCost(server, simulation.hardware.terms)
         self._run = simulation._new_run(seed)
-        frontend, rates = partial(Frontend, terms=cost.terms), drafts.rates if drafts else ()
-        self._fleet = Fleet(server.engine, cost, simulation.deployment, server.engines, frontend, rates, seed)
+        self._fleet = simulation._fleet(cost, seed)
         plays = sessions.plays(simulation.agents, server.engine.max_model_len, seed)
         engines = len(self._fleet.engines)
         window = plays.window(engines * server.pool.tokens, engines)
@@ -252,4 +249,4 @@ def tasks_per_hour(run: Run) -> float:
         return steady_rate(run.steps, run.info.window, run.info.agents).value
     completed = sum(task.outcome == "completed" for task in run.tasks)
     wall_s = run.info.wall_s or max((step.end_s for step in run.steps), default=0)
-    return 3600 * completed / wall_s if wall_s else 0
+    return HOUR_S * completed / wall_s if wall_s else 0

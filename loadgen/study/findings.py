@@ -17,9 +17,8 @@ from loadgen.analysis.comparison.differences import SIZING_FLAGS, flag_settings
 from loadgen.analysis.comparison.interval import UNSEEN_LAUNCHES
 from loadgen.analysis.comparison.launches import median_summary
 from loadgen.analysis.comparison.results import Comparison, Difference
-from loadgen.analysis.run.limits import p95_of
 from loadgen.analysis.run.summarize import read_summary, summarize
-from loadgen.analysis.run.summary import Summary
+from loadgen.analysis.run.summary import Summary, p95_of
 from loadgen.core.errors import InputError
 from loadgen.core.records import Run
 from loadgen.core.run_folder import read_run

@@ -1,11 +1,17 @@
 """The load to put on a server, real or simulated."""
 
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
+from random import Random
 
 from loadgen.core.errors import MAX_SECONDS, InputError, listed, require_range
+from loadgen.core.records import HOUR_S
 from loadgen.core.settings import Settings, option
-from loadgen.workload.arrivals import HOUR_S, arrivals_before, poisson_arrival_s
 from loadgen.workload.suite.families import DEFAULT_SUITE, GROWING, GROWING_CONTEXTS
 
 DEFAULT_AGENTS = 4
@@ -129,7 +135,7 @@ class Load(Settings):
         """
         if self.limit or not self.duration:
             return self.limit or max(default, self._tasks_for_agents())
-        return arrivals_before(self.duration, self.rate, self.seed) if self.rate else None
+        return _arrivals_before(self.duration, self.rate, self.seed) if self.rate else None
 
     def _tasks_for_agents(self) -> int:
         """So many that the start and the tail cost the rate about 2% at most (benchmarks/run_length.py).
@@ -149,4 +155,23 @@ class Load(Settings):
 
     def arrival_s(self, number: int) -> float | None:
         """When `rate` makes a task due."""
-        return poisson_arrival_s(number, self.rate, self.seed) if self.rate else None
+        return _poisson_arrival_s(number, self.rate, self.seed) if self.rate else None
+
+
+def _poisson_arrival_s(number: int, per_hour: float, seed: int) -> float:
+    """The first task arrives at 0, since a run's rates count from its first request."""
+    return round(_in_mean_gaps(seed, 2 ** number.bit_length())[number] * HOUR_S / per_hour, 6)
+
+
+def _arrivals_before(time_s: float, per_hour: float, seed: int) -> int:
+    gaps, count = time_s * per_hour / HOUR_S, 1
+    while (times := _in_mean_gaps(seed, count))[-1] < gaps:
+        count *= 2
+    return bisect_left(times, gaps)
+
+
+@lru_cache(maxsize=64)
+def _in_mean_gaps(seed: int, count: int) -> Sequence[float]:
+    """One seed gives one pattern, which a rate only stretches, so runs at two rates are comparable."""
+    rng = Random(f"{seed}/arrivals")
+    return array("d", accumulate((rng.expovariate(1) for _ in range(count - 1)), initial=0.0))

@@ -9,7 +9,7 @@ import pytest
 from loadgen import Endpoint, Load
 from loadgen.core.run_folder import read_run
 from loadgen.live.agent import Clock
-from loadgen.live.task_queue import TaskQueue
+from loadgen.live.measurement import TaskQueue
 from loadgen.workload.plain import PlainWorkload
 from tests.mock_vllm import Say
 

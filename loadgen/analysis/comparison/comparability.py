@@ -11,7 +11,6 @@ from scipy.special import bdtr, ndtr
 
 from loadgen.analysis.comparison.launches import ComparedArm, Launch, is_copy
 from loadgen.analysis.comparison.results import AcceptanceBasis, Difference
-from loadgen.analysis.run.captured import is_captured
 from loadgen.analysis.run.warnings import distortions
 from loadgen.core.records import Run, TaskRecord
 from loadgen.core.shape import TaskShape
@@ -272,7 +271,7 @@ def _load(run: Run) -> dict[str, str]:
     load: dict[str, object] = {"agents": info.agents}
     if info.workload:
         load["workload"] = info.workload
-    if "url" in info.settings and not is_captured(info):  # runs that did not record it could only use chat
+    if "url" in info.settings and not info.is_captured:  # runs that did not record it could only use chat
         load["--api"] = info.api if info.api in ("messages", "responses") else "chat"
     load["measure"] = "a steady window" if info.window else "each task once"
     if info.window:

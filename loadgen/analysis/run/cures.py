@@ -7,6 +7,10 @@ from loadgen.core.records import ServerInfo
 from loadgen.core.vllm.tool_parsers import tool_parser
 from loadgen.core.warnings import Caveat, Kind
 
+NO_USAGE_CURE = (
+    'Have the agent send `"stream_options": {"include_usage": true}`, or start vLLM with --enable-force-include-usage.'
+)
+
 
 class Cures(NamedTuple):
     cached_count: str

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
-from loadgen.analysis.run.captured import SET_BY_THE_AGENTS, WHY_NO_RATES
 from loadgen.analysis.run.server_counters import moved
 from loadgen.analysis.run.summary import Summary
 from loadgen.analysis.run.unsolved import wrong_parser
@@ -26,6 +25,10 @@ _GAUGES = ("kv_usage", "running", "waiting")
 _FROM_COUNTERS = (
     *("prefix_cache_hit_rate", "host_cached_fraction", "preemptions"),
     *("acceptance_rate", "acceptance_by_position", "mean_acceptance_length"),
+)
+_SET_BY_THE_AGENTS = (
+    *("tasks_per_hour", "tasks_per_hour_range", "steady_s", "steady_tasks_per_hour", "output_tokens_per_s"),
+    *("offered_per_hour", "overloaded", "wait_s", "joules_per_task"),
 )
 
 
@@ -66,7 +69,13 @@ def others_requests(run: Run, summary: Summary) -> float:
 
 def _own_pace(run: Run, summary: Summary) -> Iterator[Spoilt]:
     if summary.captured:
-        yield Spoilt(WHY_NO_RATES, SET_BY_THE_AGENTS, distorts_speed=False)
+        reason = Caveat(
+            Kind.UNKNOWN_FIGURE,
+            "A capture gives no tasks an hour and no energy a task, since the agents set the pace and idle time "
+            "counts in.",
+            "`loadgen plan --like` on this folder finds how much of this traffic a card can take.",
+        )
+        yield Spoilt(reason, _SET_BY_THE_AGENTS, distorts_speed=False)
 
 
 def _wrong_parser(run: Run, summary: Summary) -> Iterator[Spoilt]:

@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 
 from loadgen.analysis.estimate import BATCHES, Estimate, batch_means
 from loadgen.analysis.run.open_loop import first_requests_s, is_open_loop
-from loadgen.core.records import NOMINAL_SECONDS, Record, RecordSink, Run, StepRecord, TaskRecord, Window, Work
+from loadgen.core.records import HOUR_S, NOMINAL_SECONDS, Record, RecordSink, Run, StepRecord, TaskRecord, Window, Work
 from loadgen.core.shape import TaskShape
 
 Floats = NDArray[np.float64]
 
-HOUR_S = 3600
 PRECISION = 0.03
 LONGEST_WINDOW_S = 600  # on a real server, without --duration
 LEAST_STEPS = 200  # before an interval may end a window

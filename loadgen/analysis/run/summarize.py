@@ -10,10 +10,9 @@ import numpy as np
 
 from loadgen.analysis.estimate import rate_margins
 from loadgen.analysis.run import open_loop
-from loadgen.analysis.run.cache_layout import match_unit
-from loadgen.analysis.run.captured import is_captured
 from loadgen.analysis.run.reuse import (
     StepReuse,
+    match_unit,
     only_block_missed,
     reuse_by_step,
     reuse_shares,
@@ -26,11 +25,10 @@ from loadgen.analysis.run.steady_window import output_tokens_in, steady_rate, wh
 from loadgen.analysis.run.summary import Gauge, Percentiles, ReplicaLoad, Status, Summary
 from loadgen.analysis.run.unsolved import by_family
 from loadgen.analysis.run.warnings import warnings_for
-from loadgen.core.records import TOO_LONG, Run, StepRecord, known_sum
+from loadgen.core.records import HOUR_S, TOO_LONG, Run, StepRecord, known_sum
 from loadgen.core.run_folder import read_run
 from loadgen.core.vllm import counters
 
-HOUR_S = 3600
 MAX_TOKENS_PER_CHUNK = 16  # more than any speculation yields in a step: beyond it, something buffered the stream
 
 
@@ -71,7 +69,7 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         source=info.source,
         status=status,
         partial=status != "finished",
-        captured=is_captured(info),
+        captured=info.is_captured,
         folder=str(folder) if folder else None,
         workload=info.workload,
         api=info.api,

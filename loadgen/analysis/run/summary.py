@@ -12,6 +12,12 @@ from loadgen.core.result import Result
 from loadgen.core.warnings import Caveat
 
 Status = Literal["finished", "interrupted", "failed", "incomplete"]
+LATENCIES = {  # those on which a plan sets limits, by a summary's key
+    "later_ttft_s": "a later step's first token",
+    "ttft_s": "the first token",
+    "tpot_s": "each token",
+    "task_s": "a task",
+}
 
 
 class Percentiles(Struct, frozen=True):
@@ -174,3 +180,9 @@ class Probe(Result, kw_only=True):
     folder: str
     runs: dict[str, Summary]
     warnings: list[Caveat]
+
+
+def p95_of(summary: Summary, figure: str) -> float | None:
+    """Requests that stand alone have no later step, so their only one counts as that."""
+    times: Percentiles | None = getattr(summary, figure) or (summary.ttft_s if figure == "later_ttft_s" else None)
+    return times.p95 if times else None

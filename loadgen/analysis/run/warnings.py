@@ -1,16 +1,19 @@
 """What a reader must know before trusting a summary: one function a concern, each naming the cure."""
 
+from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
+from statistics import median
 
-from loadgen.analysis.run.captured import failed_requests, missing_usage
-from loadgen.analysis.run.cures import cures_for, no_cached_count
+from loadgen.analysis.run.cures import NO_USAGE_CURE, cures_for, no_cached_count
 from loadgen.analysis.run.open_loop import is_open_loop
-from loadgen.analysis.run.server_counters import moved
-from loadgen.analysis.run.server_limits import prefix_under_a_block, queueing
+from loadgen.analysis.run.reuse import with_previous
+from loadgen.analysis.run.server_counters import counter_ratio, moved
 from loadgen.analysis.run.spoilt_figures import MOST_CLIENT_WAIT, TOLERANCE, others_requests, spoilt_figures
 from loadgen.analysis.run.summary import Summary
 from loadgen.analysis.run.unsolved import early_endings
-from loadgen.core.records import Run
+from loadgen.core.records import TOO_LONG, Run
+from loadgen.core.shape import shared_tokens
 from loadgen.core.vllm import counters
 from loadgen.core.warnings import Caveat, Kind
 
@@ -18,6 +21,11 @@ MIN_TASKS_PER_AGENT = 5
 NOTABLE_MARGIN = 0.035  # a window ends at 3%, and its last replies move that a little
 NOTICEABLE_LAG_S = 0.02
 UNFINISHED_TASKS_LISTED = 10
+MIN_QUEUED_SAMPLES = 5
+FULL_CACHE = 0.9
+SHARE_AT_THE_PEAK = 0.8
+DEFAULT_MAX_NUM_SEQS = 128  # the least that vLLM chooses for any card
+SHORTEST_NOTABLE_PREFIX = 32  # less is only the chat template's opening
 
 
 def warnings_for(run: Run, summary: Summary) -> list[Caveat]:
@@ -25,7 +33,7 @@ def warnings_for(run: Run, summary: Summary) -> list[Caveat]:
     withheld = [spoilt.reason for spoilt in spoilt_figures(run, summary)]
     pacing = () if summary.captured else (_overload, _capped) if is_open_loop(run) else (_few_tasks,)
     pacing = (_wide_interval,) if run.info.window else pacing
-    about_server = (_slight_traffic, _hit_rate_gap, queueing, prefix_under_a_block)
+    about_server = (_slight_traffic, _hit_rate_gap, _queueing, _prefix_under_a_block)
     checks = (*pacing, _compactions, _forced_text, _cut_replies, *about_server, _client_delays, _unknown_figures)
     notes = [text for check in checks for text in check(run, summary)]
     return list(dict.fromkeys([*failures, *withheld, *run.info.warnings, *notes]))
@@ -53,7 +61,7 @@ def _partial(run: Run, summary: Summary) -> Iterator[Caveat]:
 
 def _lost_tasks(run: Run, summary: Summary) -> Iterator[Caveat]:
     if summary.captured:
-        yield from failed_requests(run)
+        yield from _failed_requests(run)
         return
     for kind, count in summary.errors.items():
         example = next(step.error for step in run.steps if step.failed and (step.error_kind or "other") == kind)
@@ -217,7 +225,7 @@ def _unknown_figures(run: Run, summary: Summary) -> Iterator[Caveat]:
             "Replies came without usage, so token counts are unknown.",
             "Let stream_options through the gateway.",
         )
-        yield missing_usage(run) if summary.captured else stripped
+        yield _missing_usage(run) if summary.captured else stripped
     elif summary.cached_tokens is None:
         yield _why_no_cached_count(run)
     if summary.block_size is None and summary.workload != "plain":
@@ -253,3 +261,90 @@ def _blocks_differ(run: Run) -> bool:
 
 def _tasks(count: int) -> str:
     return f"{count:,} task" + "s" * (count != 1)
+
+
+def _queueing(run: Run, summary: Summary) -> Iterator[Caveat]:
+    """Requests also wait while others are prefilled, as all do at the start. That is no limit on how many run."""
+    read = [sample for sample in run.samples if sample.running is not None and sample.waiting is not None]
+    queued = [(sample.running, sample.kv_usage or 0) for sample in read if sample.waiting and sample.running]
+    if not summary.running or len(queued) < max(MIN_QUEUED_SAMPLES, len(read) / 2):
+        return
+    if summary.captured:  # its conversations may be idle, so their number says nothing of how many waited
+        return
+    peak, engines = summary.running.peak, run.info.server.engines
+    busy = min(summary.agents, summary.tasks_under_way.peak) if summary.tasks_under_way else summary.agents
+    if peak >= busy:
+        return
+    held = f"The server ran at most {peak:.0f} of {busy:.0f} agents at once, and the rest waited"
+    if median(usage * (1 + engines / running) for running, usage in queued) >= FULL_CACHE:
+        yield Caveat(
+            Kind.QUEUEING,
+            f"{held}, because its KV cache had no room for another.",
+            "Give it a larger cache, or less load.",
+        )
+    elif sum(running == peak for running, _ in queued) >= SHARE_AT_THE_PEAK * len(queued) and _may_be_capped(run, peak):
+        yield Caveat(Kind.QUEUEING, f"{held}, although its KV cache had room.", "That points to its --max-num-seqs.")
+
+
+def _may_be_capped(run: Run, peak: float) -> bool:
+    if not (args := run.info.server.args):
+        return peak > 2 * run.info.server.engines  # as many as share a step when long prompts are prefilled in turn
+    caps = [value for flag, value in pairwise(args) if flag == "--max-num-seqs" and value.isdecimal()]
+    return peak >= (int(caps[-1]) if caps else DEFAULT_MAX_NUM_SEQS)
+
+
+def _prefix_under_a_block(run: Run, summary: Summary) -> Iterator[Caveat]:
+    """Where most of what requests share is too short for the cache to hold."""
+    if not (unit := summary.match_unit) or summary.cached_tokens is None or not summary.prompt_tokens:
+        return
+    if summary.cached_tokens > summary.prompt_tokens / 2 or (summary.rewritten_fraction or 0) > 1 / 2:
+        return  # where the workload rewrites its history, that is the cause, and the verdict names it
+    least = 2 * unit if summary.acceptance_rate is not None and not summary.cached_tokens else unit
+    shared = _shared_prefixes(run)
+    short = [tokens for tokens in shared if SHORTEST_NOTABLE_PREFIX <= tokens < least]
+    if sum(short) <= max(summary.cached_tokens, sum(shared) - sum(short), summary.prompt_tokens / 100):
+        return
+    dropped = ", of which MTP and EAGLE drop the last" if max(short) >= unit else ""
+    cure = "A larger cache will not help, but a shared prefix of more than a block would be found."
+    if summary.rewritten_fraction is not None and unit > SHORTEST_NOTABLE_PREFIX:
+        cure = "A larger cache will not help. On a hybrid model, vLLM's --prefix-match-unit matches in smaller units."
+    yield Caveat(
+        Kind.LOST_REUSE,
+        f"{'Little' if summary.cached_tokens else 'Nothing'} was cached, because requests share a prefix of only "
+        f"about {median(short):,.0f} tokens, and this server matches whole blocks of {unit:,}{dropped}.",
+        cure,
+    )
+
+
+def _shared_prefixes(run: Run) -> list[int]:
+    """What each request has in common with the step before it, or a task's first with another task's."""
+    openings = sorted(shape.steps[0].prompt for shape in run.workload if shape.steps)
+    later = (
+        (previous.prompt_tokens or 1) - 1 if step.shared_tokens is None else step.shared_tokens
+        for step, previous in with_previous(run.steps)
+    )
+    return [*(shared_tokens(*pair) for pair in pairwise(openings)), *later]
+
+
+def _failed_requests(run: Run) -> Iterator[Caveat]:
+    failures = Counter((step.error_kind, str(step.error).rstrip(".")) for step in run.steps if step.failed)
+    for (kind, error), count in failures.most_common():
+        cure = f"{cures_for(run.info.server).longer_context}." if kind == TOO_LONG else ""
+        cause = f'{count:,} of the requests ended with "{error}". Their tokens are not counted.'
+        yield Caveat(Kind.FAILED_TASKS, cause, cure)
+
+
+def _missing_usage(run: Run) -> Caveat:
+    answered = [step for step in run.steps if not step.failed]
+    missing = sum(step.prompt_tokens is None or step.output_tokens is None for step in answered)
+    prompt, output = (moved(run.info, name) for name in (counters.PROMPT_TOKENS, counters.OUTPUT_TOKENS))
+    hit_rate, counted = counter_ratio(run.info, counters.CACHE_HITS, counters.CACHE_QUERIES), ""
+    if prompt and output and hit_rate is not None:
+        counted = f" For all its clients, the server counted {prompt:,.0f} in and {output:,.0f} out, at a prefix-cache"
+        counted += f" hit rate of {hit_rate:.0%}."
+    return Caveat(
+        Kind.UNKNOWN_FIGURE,
+        f"{missing:,} of {len(answered):,} replies came without usage, so the token totals and reuse are unknown. For "
+        f"those steps, the saved workload and the causes of misses use counts estimated from the text.{counted}",
+        NO_USAGE_CURE,
+    )

@@ -13,13 +13,12 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import asdict
 
-from loadgen.analysis.run.captured import CAPTURED
 from loadgen.analysis.run.summarize import read_summary
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError, ServerError, require_range
 from loadgen.core.event_loop import run_to_end
 from loadgen.core.observer import Observer
-from loadgen.core.records import RunInfo
+from loadgen.core.records import CAPTURED, RunInfo
 from loadgen.core.run_folder import check_unused, new_folder
 from loadgen.core.secrets import mask_arguments
 from loadgen.core.vllm.flags import Flags

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from loadgen.analysis.run.cache_layout import stated_match_unit
-from loadgen.analysis.run.captured import CAPTURED, NO_USAGE_CURE
+from loadgen.analysis.run.cures import NO_USAGE_CURE
+from loadgen.analysis.run.reuse import stated_match_unit
 from loadgen.core.errors import InputError
 from loadgen.core.files import write_atomically
-from loadgen.core.records import TOO_LONG, Outcome, RunInfo, StepRecord, TaskRecord
+from loadgen.core.records import CAPTURED, TOO_LONG, Outcome, RunInfo, StepRecord, TaskRecord
 from loadgen.core.run_folder import OPEN_TASKS, RunWriter, line_of
 from loadgen.live.agent import Clock
 from loadgen.live.capture.transcript import MAX_BODY_BYTES, Copy, Omission, Transcript

@@ -14,11 +14,10 @@ from time import process_time
 from typing import Any
 
 from loadgen.core.errors import LoadgenError
-from loadgen.core.event_loop import run_to_end
+from loadgen.core.event_loop import accompanied, run_to_end
 from loadgen.core.run_folder import RunWriter
 from loadgen.live.capture.feed import READY, SIZE, Job
 from loadgen.live.capture.ledger import Ledger
-from loadgen.live.concurrency import accompanied
 from loadgen.live.http.client import Client
 from loadgen.live.settings import Metering
 from loadgen.live.telemetry.energy import Meter, NoEnergy, open_meters

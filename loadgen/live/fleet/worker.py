@@ -15,8 +15,8 @@ from typing import TypeVar
 import uvloop
 
 from loadgen.core.errors import InputError, LoadgenError, ServerError
+from loadgen.core.event_loop import accompanied, together
 from loadgen.live.agent import Assignment, Clock, Target, Team
-from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.worker_protocol import (
     READ_BYTES,
     Close,

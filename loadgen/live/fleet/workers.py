@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import Any, Protocol, Self, TypeVar
 
 from loadgen.core.errors import InputError, LoadgenError
+from loadgen.core.event_loop import accompanied, together
 from loadgen.core.records import Record, RecordSink, StepRecord, TaskRecord, Transcript
 from loadgen.core.shape import StepSize, TaskShape, growing_task
 from loadgen.live.agent import Team
-from loadgen.live.concurrency import accompanied, together
 from loadgen.live.fleet.ray_cluster import connected
 from loadgen.live.fleet.worker_protocol import (
     READ_BYTES,

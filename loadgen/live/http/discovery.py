@@ -6,8 +6,8 @@ from pathlib import PurePath
 import msgspec
 from msgspec import Struct
 
-from loadgen.analysis.run.cache_layout import derived_kv_tokens
 from loadgen.analysis.run.cures import cures_for
+from loadgen.analysis.run.reuse import derived_kv_tokens
 from loadgen.core.accuracy import Calibration
 from loadgen.core.errors import InputError, ServerError, suggest
 from loadgen.core.records import Positive, ServerInfo

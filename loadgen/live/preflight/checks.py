@@ -3,8 +3,8 @@
 from dataclasses import replace
 from random import Random
 
-from loadgen.analysis.run.cache_layout import stated_match_unit
 from loadgen.analysis.run.cures import cures_for, no_cached_count
+from loadgen.analysis.run.reuse import stated_match_unit
 from loadgen.core.errors import InputError, ServerError
 from loadgen.core.records import TOO_LONG
 from loadgen.core.shape import Segment

@@ -10,7 +10,7 @@ from loadgen.core.vllm.tool_parsers import SWALLOWED
 from loadgen.live.http.client import Client
 from loadgen.live.http.dialect import Dialect
 from loadgen.workload.conversation import Workload
-from loadgen.workload.suite.graded import unparsed_call
+from loadgen.workload.suite.workload import unparsed_call
 
 CALL_PROBE_TOKENS = 384
 TASKS_TRIED = 5

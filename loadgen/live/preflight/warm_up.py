@@ -9,7 +9,7 @@ from itertools import accumulate, islice
 
 import msgspec
 
-from loadgen.live.concurrency import together
+from loadgen.core.event_loop import together
 from loadgen.workload.conversation import Reply, Request, Workload
 from loadgen.workload.messages import ToolCall
 

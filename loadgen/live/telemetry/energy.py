@@ -15,8 +15,8 @@ import numpy as np
 import pynvml
 
 from loadgen.core.errors import InputError
+from loadgen.core.event_loop import together
 from loadgen.live.agent import Clock
-from loadgen.live.concurrency import together
 from loadgen.live.http.client import Client
 from loadgen.live.http.failure import RequestFailure
 from loadgen.live.settings import Metering, metrics_page, place_of

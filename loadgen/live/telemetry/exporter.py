@@ -9,8 +9,7 @@ from typing import Self, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, start_http_server
 
-from loadgen.analysis.run.cache_layout import stated_match_unit
-from loadgen.analysis.run.reuse import Bucket, reuse_of
+from loadgen.analysis.run.reuse import Bucket, reuse_of, stated_match_unit
 from loadgen.core.errors import InputError, require_range
 from loadgen.core.observer import Observer
 from loadgen.core.records import TOO_LONG, Outcome, Record, RunInfo, Sample, StepRecord, TaskRecord

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 
+from loadgen.core.event_loop import together
 from loadgen.core.records import RecordSink, RunInfo, Sample, Window, known_sum
 from loadgen.core.vllm import counters
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.live.agent import Clock
-from loadgen.live.concurrency import together
 from loadgen.live.http.client import Client
 from loadgen.live.http.failure import RequestFailure
 from loadgen.live.settings import place_of

@@ -14,8 +14,7 @@ import numpy as np
 from matplotlib.colors import to_rgba_array
 from numpy.typing import NDArray
 
-from loadgen.analysis.run.cache_layout import match_unit
-from loadgen.analysis.run.reuse import reuse_by_step
+from loadgen.analysis.run.reuse import match_unit, reuse_by_step
 from loadgen.core.records import Run, Sample, StepRecord
 from loadgen.report.document import Drawing, Panel
 from loadgen.report.html import palette

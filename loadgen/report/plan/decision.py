@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import exp, hypot, log
 
-from loadgen.analysis.run.limits import LATENCIES, p95_of
+from loadgen.analysis.run.summary import LATENCIES, p95_of
 from loadgen.core.routings import ROUTINGS
 from loadgen.planning.options import HOURS_A_MONTH
 from loadgen.planning.results import Advice, Plan

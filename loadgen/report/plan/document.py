@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 
-from loadgen.analysis.run.limits import LATENCIES, p95_of
+from loadgen.analysis.run.summary import LATENCIES, p95_of
 from loadgen.core.accuracy import STATUS_WORDS
 from loadgen.planning.levers import OFFLOAD, OTHER_ANSWERS
 from loadgen.planning.results import Advice, Gain, LoadPoint, Plan

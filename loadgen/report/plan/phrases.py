@@ -2,7 +2,7 @@
 
 import shlex
 
-from loadgen.analysis.run.limits import LATENCIES
+from loadgen.analysis.run.summary import LATENCIES
 from loadgen.core.vllm.draft_methods import method_named
 from loadgen.core.vllm.flags import Flags
 from loadgen.planning.options import Goals

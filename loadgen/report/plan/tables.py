@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import asdict
 
-from loadgen.analysis.run.limits import p95_of
+from loadgen.analysis.run.summary import p95_of
 from loadgen.planning.results import Advice, Plan, Row
 from loadgen.report.document import Table
 from loadgen.report.plan.decision import ranked

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from loadgen.core.records import TOO_LONG, Outcome, RecordSink, StepRecord, TaskRecord
+from loadgen.core.routings import Homes
 from loadgen.core.shape import Segment, StepShape, TaskShape, conversations, shared_tokens
 from loadgen.sim.engine.acceptance import RandomAcceptance
 from loadgen.sim.engine.batch import Cost
@@ -26,26 +27,13 @@ class Totals(NamedTuple):
 
 def run_agents(
     tasks: Iterable[TaskShape],
-    config: EngineConfig,
-    cost: Cost,
+    fleet: "Fleet",
     sink: RecordSink,
-    *,
     agents: int,
-    deployment: Deployment = ONE_SERVER,
-    data_parallel: int = 1,
-    frontend: Callable[[Cost, int], Frontend] = Frontend,
     duration_s: float | None = None,
-    acceptance: Sequence[float] = (),
-    seed: int = 0,
-    jump: bool = True,
     sampled: bool = True,
 ) -> Totals:
-    """Let `agents` agents work through `tasks`, which may be endless. No task starts after `duration_s`.
-
-    `acceptance[i]` is the chance that drafts 0 to i all pass, as in vLLM's `synthetic_acceptance_rates`.
-    Without `jump` the result is the same, and one engine asks `cost` for every batch once, in order.
-    """
-    fleet = Fleet(config, cost, deployment, data_parallel, frontend, acceptance, seed, jump=jump)
+    """Let `agents` agents work through `tasks`, which may be endless. No task starts after `duration_s`."""
     team = Team(fleet, sink, _Once(tasks), duration_s or math.inf)
     if sampled:
         Sampler(fleet.engines, fleet.events, sink)
@@ -55,7 +43,7 @@ def run_agents(
     first_request_s = min(team.first_request_s, team.last_reply_s)
     for served in fleet.engines:
         served.engine.idle_until(team.last_reply_s)
-    joules = sum(served.engine.joules - first_request_s * cost.idle_watts for served in fleet.engines)
+    joules = sum(served.engine.joules - first_request_s * fleet.idle_watts for served in fleet.engines)
     return Totals(team.last_reply_s - first_request_s, joules, summed_counters(fleet.engines))
 
 
@@ -66,14 +54,19 @@ class Fleet:
         self,
         config: EngineConfig,
         cost: Cost,
-        deployment: Deployment,
-        data_parallel: int,
-        frontend: Callable[[Cost, int], Frontend],
-        acceptance: Sequence[float],
-        seed: int,
         *,
+        deployment: Deployment = ONE_SERVER,
+        data_parallel: int = 1,
+        frontend: Callable[[Cost, int], Frontend] = Frontend,
+        acceptance: Sequence[float] = (),
+        seed: int = 0,
         jump: bool = True,
     ) -> None:
+        """`acceptance[i]` is the chance that drafts 0 to i all pass, as in vLLM's `synthetic_acceptance_rates`.
+
+        Without `jump` the result is the same, and one engine asks `cost` for every batch once, in order.
+        """
+        self.idle_watts = cost.idle_watts
         self.events, self.router, self.context = EventHeap(), deployment.router(), config.max_model_len
         self.engines: list[ServedEngine] = []
         count = deployment.replicas * data_parallel
@@ -117,7 +110,7 @@ class _TaskUnderWay:
     shape: TaskShape
     agent: int
     due_s: float
-    home: int  # the replica that the router gave it
+    home: int
     outcome: Outcome = "completed"
 
 
@@ -143,6 +136,7 @@ class Team:
         self.sent_s: dict[tuple[int, int, int], float] = {}  # of the requests in flight, the oldest first
         self._replicas = fleet.replicas
         self._router = fleet.router
+        self._homes = Homes(len(fleet.replicas))
         self._events = fleet.events
         self._context = fleet.context
         self._ranks = len(fleet.replicas[0].engines)
@@ -169,7 +163,7 @@ class Team:
 
     def _begin_task(self, shape: TaskShape, agent: int, home: int | None) -> None:
         due_s = self._events.now_s if shape.arrival_s is None else shape.arrival_s
-        self._begin_step(_Talk(_TaskUnderWay(shape, agent, due_s, self._router.begin_task(home)), shape.steps))
+        self._begin_step(_Talk(_TaskUnderWay(shape, agent, due_s, self._homes.choose(agent, home)), shape.steps))
 
     def _begin_step(self, talk: _Talk) -> None:
         subagents = talk.steps[talk.step].subagents
@@ -243,7 +237,7 @@ class Team:
 
     def _end_task(self, task: _TaskUnderWay) -> None:
         self.last_reply_s = now_s = self._events.now_s
-        self._router.end_task(task.home)
+        self._homes.leave(task.agent)
         self._sink.add(task.shape)
         self._sink.add(
             TaskRecord(

@@ -49,24 +49,10 @@ ONE_SERVER = Deployment()
 
 
 class Router:
-    """Sticky, as in `loadgen run`: a task stays on the replica that had the fewest tasks when it began."""
+    """Sticky, as in `loadgen run`: a task stays at its home."""
 
     def __init__(self, replicas: int) -> None:
         self.requests = [0] * replicas  # under way on each
-        self._tasks = [0] * replicas
-        self._longest_unchosen = list(range(replicas))
-
-    def begin_task(self, home: int | None = None) -> int:
-        """The task's home. One that continues a conversation keeps the `home` that it had."""
-        if home is None:
-            home = min(self._longest_unchosen, key=self._tasks.__getitem__)
-            self._longest_unchosen.remove(home)
-            self._longest_unchosen.append(home)
-        self._tasks[home] += 1
-        return home
-
-    def end_task(self, home: int) -> None:
-        self._tasks[home] -= 1
 
     def choose(self, home: int, step: int, prompt: Prompt) -> int:
         return home

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from loadgen.analysis.run.cache_layout import stated_match_unit
+from loadgen.analysis.run.reuse import stated_match_unit
 from loadgen.analysis.run.summarize import summarize
 from loadgen.core.records import Run, RunInfo, ServerInfo, StepRecord
 from loadgen.core.shape import StepSize, growing_task

@@ -11,7 +11,7 @@ from loadgen.core.vllm import counters
 from loadgen.core.vllm.releases.release import NEWEST, OLDEST
 from loadgen.sim.engine.batch import Batch
 from loadgen.sim.engine.engine import SchedulerStuck
-from loadgen.sim.fleet.agents import run_agents
+from loadgen.sim.fleet.agents import Fleet, run_agents
 from tests.sim.fleet.toy_costs import DENSE, HYBRID, MTP, Curved, Discard, Flat, simulate, task
 
 
@@ -152,7 +152,7 @@ def test_finished_tasks_leave_nothing_behind(config):
                 objects.append(len(gc.get_objects()))
             yield task(number, 900, 1000, output=3, prefix=500)
 
-    run_agents(tasks(), config, Curved(), Discard(), agents=2)
+    run_agents(tasks(), Fleet(config, Curved()), Discard(), agents=2)
     assert objects[1] - objects[0] < 50
 
 

@@ -7,7 +7,7 @@ from loadgen.core.shape import StepSize, growing_task
 from loadgen.sim.engine.batch import EMPTY
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import FullGroup, StateGroup
-from loadgen.sim.fleet.agents import run_agents
+from loadgen.sim.fleet.agents import Fleet, run_agents
 
 DENSE = EngineConfig(blocks=1000, max_model_len=4096)
 GROUPS = (*[StateGroup(block_size=400)] * 3, FullGroup(block_size=400))
@@ -54,9 +54,9 @@ class Discard:
         pass
 
 
-def simulate(tasks, config=DENSE, cost=None, agents=1, **options):
+def simulate(tasks, config=DENSE, cost=None, agents=1, duration_s=None, sampled=True, **options):
     run = Run(info=RunInfo(source="simulated", agents=agents))
-    return run, run_agents(tasks, config, cost or Flat(), run, agents=agents, **options)
+    return run, run_agents(tasks, Fleet(config, cost or Flat(), **options), run, agents, duration_s, sampled)
 
 
 def task(number, *prompts, output=10, prefix=0, delay_s=0.0, **options):

@@ -11,7 +11,7 @@ from loadgen.core.run_folder import read_run
 from loadgen.sim.engine.batch import EMPTY
 from loadgen.sim.engine.config import EngineConfig
 from loadgen.sim.engine.groups import FullGroup
-from loadgen.sim.fleet.agents import run_agents
+from loadgen.sim.fleet.agents import Fleet, run_agents
 from loadgen.workload.sources import make_workload
 from tests.real_vllm import SMALL_MODEL, cpu_vllm
 from tests.workload.traces.samples import (
@@ -62,7 +62,7 @@ def simulated(tasks, measured):
     config = EngineConfig(
         groups=(FullGroup(block_size=server.block_size),), blocks=server.blocks, max_model_len=server.max_model_len
     )
-    run_agents(tasks, config, AnyCost(), run, agents=1)
+    run_agents(tasks, Fleet(config, AnyCost()), run, agents=1)
     return run
 
 
