@@ -1,5 +1,6 @@
 """Requests, replies and token counts as calls: in the three APIs, and as frameworks and tracers rewrite them."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -208,7 +209,11 @@ def _blaming(record: Record) -> Iterator[None]:
 def usage_of(usage: object, record: Record, paths: Mapping[str, str] | None = None) -> CallUsage:
     """Under the names of any API or SDK. For a program with names of its own, `paths` says where each count stands."""
     if paths:
-        usage = {name: found(usage, path) for name, path in paths.items()}
+        try:
+            return CallUsage(*read_as(Usage, {name: found(usage, path) for name, path in paths.items()}).counts())
+        except ValidationError as error:
+            cause = re.sub(r"(?<=`\$\.)\w+", lambda name: paths[name[0]], str(error))  # in the file's own words
+            raise record.invalid(ValidationError(cause)) from error
     if isinstance(usage, dict) and not _NAMES.keys().isdisjoint(usage):
         usage = {_NAMES.get(name, name): count for name, count in usage.items()}
     return CallUsage(*record.read(Usage, usage or {}).counts())

@@ -282,3 +282,8 @@ def test_a_codex_fork_that_names_no_original_is_told_by_its_copy(tmp_path):
     rollout("original", 0, 5, 9)
     rollout("fork", 60, 60, 60, 70)
     assert totals(tmp_path) == (2, 0, 4, 4000)
+
+
+def test_a_bad_count_is_named_as_the_file_names_it(tmp_path):
+    with pytest.raises(InputError, match=r"line 1: .*`\$\.thoughts`"):
+        inspect_trace(write(tmp_path, [gemini("a", 0, 0, tokens={"input": 9, "thoughts": "N/A"})]))
