@@ -58,6 +58,7 @@ class Window(Struct, kw_only=True):
     mean_task: list[float]  # the `amounts` of its steps' work, summed
     too_long: Count = 0  # sessions left out, since no summary makes them fit the context
     compacted_for: Positive | None = None  # the context, where a session outgrew it
+    follow_ups: Positive | None = None  # the context within which a person's next task continues the conversation
     spells: Share = 0  # the margin that spells of thrashing add to a short window, where the cache is about full
     counters: dict[str, float] | None = None  # how far they moved in the window
 

@@ -98,12 +98,12 @@ class _Pool:
                 f"its first prompts have {min(shape.steps[0].prompt_tokens for shape in fitted):,} tokens or more. "
                 "Raise vLLM's --max-model-len."
             )
-        self.too_long = len(fitted) - len(kept)
+        self.too_long, self.follow_ups = len(fitted) - len(kept), sessions.follow_ups
         if all(shape is sessions.shapes[source] for source, shape in kept.items()):
             self.compacted_for = None
         self.common, self.is_linked = _common_text(list(kept.values()))
         self.sessions: list[_Session] = []
-        room = min(sessions.follow_ups or 0, context or sessions.follow_ups or 0)
+        room = min(sessions.follow_ups or 0, context or sessions.follow_ups or 0) if self.people else 0
         for source, shape in kept.items():
             if room and self.sessions and (follow_up := _continued(self.sessions[-1].shape, shape, room)):
                 self.sessions[-1], shape = self.sessions[-1]._replace(is_followed=True), follow_up
@@ -210,7 +210,13 @@ class Plays:
         """The engines have `kv_tokens` together."""
         pool = self._pool
         spells = pool.spells(self._agents / engines, kv_tokens / engines) / sqrt(engines) if kv_tokens else 0
-        return Window(mean_task=pool.mean_task, too_long=pool.too_long, compacted_for=pool.compacted_for, spells=spells)
+        return Window(
+            mean_task=pool.mean_task,
+            too_long=pool.too_long,
+            compacted_for=pool.compacted_for,
+            follow_ups=pool.follow_ups,
+            spells=spells,
+        )
 
     def take(self, last: int | None) -> int:
         """The turn for an agent that has ended `last`."""

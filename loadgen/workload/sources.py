@@ -46,9 +46,13 @@ def sessions_of(load: Load, like: Workload | None = None, *, people: bool = Fals
     """Any workload as a steady load, without its arrival times. `like` is one that has been made already."""
     people, think_s = people or load.has_people, think_s or load.think_time or 0.0
     workload = like or _without_text(replace(load, rate=None, duration=None, users=None, think_time=None))
-    if people:
-        _require_real_pauses(workload)
-    follow_ups = coding_context(load) if people and load.tasks == "coding" else None
+    run = workload.stored_by if isinstance(workload, ReplayWorkload) else None
+    if people and run and run.waits_cut and not run.has_people:
+        raise InputError(
+            f"That run cut {run.waits_cut:,} of its log's waits short, and people's pauses decide how many a server "
+            "takes. Give the log itself as --trace."
+        )
+    stored_follow_ups = run.window.follow_ups if run and run.window else None
     if isinstance(workload, ReplayWorkload):
         workload.real_pauses = people
         shapes, compacts, waits_cut = workload.sessions(), workload.provenance != "suite", workload.waits_cut
@@ -58,7 +62,7 @@ def sessions_of(load: Load, like: Workload | None = None, *, people: bool = Fals
         shapes,
         people=people,
         think_s=think_s,
-        follow_ups=follow_ups,
+        follow_ups=coding_context(load) if load.tasks == "coding" else stored_follow_ups,
         compacts=compacts,
         waits_cut=waits_cut,
         warnings=workload.warnings,
@@ -104,15 +108,6 @@ def _without_text(load: Load) -> Workload:
 def _stored_by(load: Load) -> RunInfo | None:
     folder = Path(str(load.trace))
     return read_info(folder) if (folder / "run.json").is_file() else None
-
-
-def _require_real_pauses(workload: Workload) -> None:
-    run = workload.stored_by if isinstance(workload, ReplayWorkload) else None
-    if run and run.waits_cut and not run.has_people:
-        raise InputError(
-            f"That run cut {run.waits_cut:,} of its log's waits short, and people's pauses decide how many a server "
-            "takes. Give the log itself as --trace."
-        )
 
 
 def agent_count(load: Load, workload: Workload) -> int:

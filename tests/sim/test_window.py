@@ -146,6 +146,12 @@ def test_like_takes_the_lengths_that_the_server_counted(tmp_path, simulate):
     assert again.reuse.full == 1
 
 
+def test_like_keeps_peoples_follow_ups_in_their_conversations(simulate):
+    people = simulate(tasks="coding", users=6, think_time=20, duration=200)
+    again = simulate(like=simulate(like=people.folder, duration=200).folder, duration=200)
+    assert (again.tasks_per_hour, again.prompt_tokens) == (people.tasks_per_hour, people.prompt_tokens)
+
+
 def test_duration_sets_the_window_and_a_short_one_says_so(tmp_path, simulate):
     summary = simulate(trace=log(tmp_path / "log"), duration=8)
     assert summary.wall_s == pytest.approx(8) and summary.task_s is None
