@@ -41,7 +41,7 @@ CASES = (
     Case("dense", "llama-3.1-8b", "rtx-4090", 16),
     # The search was improved with the cases above in view, and never with these.
     Case("hybrid", "qwen3.5-9b", "l40s", 8, "coding", "0.32"),
-    Case("experts", "qwen3-30b-a3b-fp8", "h200-sxm", 16, "coding", "0.32"),
+    Case("experts", "qwen3-coder-30b-a3b-fp8", "h200-sxm", 16, "coding", "0.32"),
     Case("hybrid", "qwen3.5-9b", "rtx-5090", 12),
     Case("window", "gpt-oss-20b", "l4", 12),
 )

@@ -33,6 +33,7 @@ R = TypeVar("R")
 Effort = Literal["quick", "sure", "arrivals"]  # the last plays tasks as they arrive at --rate
 
 WINDOW_STEPS = {"quick": (200, 5), "sure": (800, 16)}  # the least, and for each agent
+LEAST_STEPS_AN_AGENT = 3  # hundreds of agents even out each other's luck
 STEPS_A_PERSON = {"quick": 1, "sure": 3}  # beyond the least
 UNSETTLED_STEPS = 3  # times as many, at most, while a long window's interval is wide
 USABLE_PRECISION = 0.3  # people are counted by their latency, and their rate need only be near
@@ -302,6 +303,7 @@ class Capacities:
         effort = effort if self.hurries else "sure"
         least, each = WINDOW_STEPS[effort]
         steps = least + load * STEPS_A_PERSON[effort] if self.sessions.people else max(least, load * each)
+        steps = min(steps, 2 * least + LEAST_STEPS_AN_AGENT * load)
         return min(steps, round(max(self.load.limit or steps, 2 * load) * self._steps_a_task))
 
     def run(self, candidate: Candidate, load: int, effort: Effort) -> Run:

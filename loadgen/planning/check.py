@@ -44,10 +44,7 @@ def write_check(folder: Path, answer: Answer) -> None:
     question, advice, (advised, best, _) = answer.question, answer.advice, answer.found
     lines = {"defaults": answer.start, "advised": advised, "runner-up": best}
     arms = {name: trial for name, trial in lines.items() if name == next(n for n in lines if lines[n] is trial)}
-    path, checked = (
-        _unused_path(folder, advised.candidate.server.card.name),
-        "advised" if "advised" in arms else "defaults",
-    )
+    path, checked = _path(folder, answer), "advised" if "advised" in arms else "defaults"
     load = live_load(question.traffic, question.sessions, path.with_suffix(".jsonl"))
     load, is_long_enough = _timed(arms, advised, load)
     server, expected, before = advised.candidate.server, _rate_each(advised), _rate_each(answer.start)
@@ -208,11 +205,13 @@ def _absolute(name: str) -> str:
     return str(path.absolute()) if path.exists() and ("/" in name or path.suffix or holds_a_model) else name
 
 
-def _unused_path(folder: Path, card: str) -> Path:
-    stem, number = "check-" + re.sub(r"[^\w-]+", "-", card)[:60], 1
-    while (path := folder / f"{stem}{f'-{number}' * (number > 1)}.yaml").exists():
-        number += 1
-    return path
+def _path(folder: Path, answer: Answer) -> Path:
+    """Numbered where several of the plan's cards are of one kind."""
+    cards = answer.question.cards
+    stems = ["check-" + re.sub(r"[^\w-]+", "-", card.setup.hardware.card.name)[:60] for card in cards]
+    stem = stems[place := cards.index(answer.card)]
+    number = stems[: place + 1].count(stem)
+    return folder / f"{stem}{f'-{number}' * (number > 1)}.yaml"
 
 
 def _without_none(keys: dict[str, Any]) -> dict[str, Any]:

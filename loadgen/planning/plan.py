@@ -114,10 +114,9 @@ def _answered(question: Question, solve_rate: SolveRate | None, folder: Path, me
             if answer.find():
                 if question.sweep.map:
                     _add_maps(answer)
+                write_check(folder, answer)
                 result.advice.append(answer.advice)
                 result.warnings = list(dict.fromkeys([*result.warnings, *answer.warnings()]))
-        for answer in (answer for answer in answers if hasattr(answer, "advice")):
-            write_check(folder, answer)
         result.status = "finished"
     except KeyboardInterrupt:
         raise Interrupted(folder) from None

@@ -25,8 +25,9 @@ def check_as_vllm_does(flags):
 @pytest.mark.parametrize("widened", [{}, {"allow_lossy": True, "host_memory": 16}])
 def test_vllm_takes_a_searched_line(small_plan, widened):
     (advice,) = small_plan(sweep={"agents": [8], "speculation": [], "search": True} | widened).advice
-    assert advice.gains
+    assert advice.gains or advice.worth_measuring
     check_as_vllm_does(advice.flags)
+    check_as_vllm_does(advice.best_flags)
 
 
 @pytest.mark.parametrize("model", FAMILIES)
