@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from hashlib import sha256
 from math import log, log2, sqrt
+from statistics import fmean
 from typing import Literal, TypeVar
 
 import msgspec
@@ -37,6 +38,7 @@ LEAST_STEPS_AN_AGENT = 3  # hundreds of agents even out each other's luck
 STEPS_A_PERSON = {"quick": 1, "sure": 3}  # beyond the least
 UNSETTLED_STEPS = 3  # times as many, at most, while a long window's interval is wide
 USABLE_PRECISION = 0.3  # people are counted by their latency, and their rate need only be near
+SHORT_REPLY = 150
 LEAST_ARRIVALS = 192  # with fewer, an overload of a quarter cannot be told from chance
 
 NEARLY_BEST = 0.97  # more agents only make each task slower, where they add less than this leaves
@@ -302,6 +304,7 @@ class Capacities:
         """--limit shortens a window to so many tasks, but to no fewer than two for each agent."""
         effort = effort if self.hurries else "sure"
         least, each = WINDOW_STEPS[effort]
+        least *= 2 if self._has_short_replies and not self.sessions.people else 1
         steps = least + load * STEPS_A_PERSON[effort] if self.sessions.people else max(least, load * each)
         steps = min(steps, 2 * least + LEAST_STEPS_AN_AGENT * load)
         return min(steps, round(max(self.load.limit or steps, 2 * load) * self._steps_a_task))
@@ -350,6 +353,11 @@ class Capacities:
     @cached_property
     def wait_a_task_s(self) -> float:
         return self.sessions.plays(0, None, 0).window(None, 1).mean_task[0]
+
+    @cached_property
+    def _has_short_replies(self) -> bool:
+        """Their steps are quick to simulate, and the order in which they meet matters more."""
+        return fmean(step.output.tokens for shape in self.sessions.shapes for step in shape.all_steps) < SHORT_REPLY
 
     @cached_property
     def _steps_a_task(self) -> float:

@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 from loadgen.core.vllm.releases.release import NEWEST
 from loadgen.core.vllm.server_settings import speculative_config
-from loadgen.planning.candidate import NO_SPECULATION, SPECULATION, Candidate, power_of_two, safe_context
+from loadgen.planning.candidate import (
+    NO_SPECULATION,
+    SPECULATION,
+    USUAL_SEQUENCES,
+    Candidate,
+    power_of_two,
+    safe_context,
+)
 from loadgen.planning.capacity import NEARLY_FULL, Trial
 from loadgen.planning.question import Question, left_out_at
 from loadgen.planning.speculations import with_speculation
@@ -63,6 +70,17 @@ def moves_from(at: Trial, question: Question) -> Iterator[Candidate]:
         near = [f"{drafter.method}-{depth}" for depth in (drafter.tokens - 1, drafter.tokens + 1)]
         names += [name for name in near if name in depths and not drafter.kind.is_lookup]
         yield from (with_speculation(candidate, name) for name in names)
+        if near[-1] in names:  # the deeper the drafts, the more those flags are worth
+            yield helped(with_speculation(candidate, near[-1]), at, question)
+
+
+def helped(drafting: Candidate, at: Trial, question: Question) -> Candidate:
+    """With every flag that suits drafts, and that vLLM takes beside the others."""
+    for lever in levers_at(at, question):
+        if lever.suits_drafts and lever.name not in drafting.changes:
+            other = turned(drafting, lever.name, lever.values[0])
+            drafting = drafting if other.refusal and not drafting.refusal else other
+    return drafting
 
 
 def turned(candidate: Candidate, lever: str, value: str) -> Candidate:
@@ -96,7 +114,7 @@ def _levers(at: Trial, question: Question) -> Iterator[Lever]:
     is_stated = own.model.settings.attention_backend or own.model.settings.flash_attn_version
     if not is_stated and walks_from(own.kernel) < inf:  # FlashAttention 2 and Triton may not split a long context
         others = (name for name in BACKENDS if name not in (own.kernel.backend, server.kernel.backend))
-        yield Lever(BACKEND, _typed(BACKEND, *others), suits_drafts=BACKEND not in at.candidate.changes, large=True)
+        yield Lever(BACKEND, _typed(BACKEND, *others), suits_drafts=True, large=True)
 
 
 def _scheduling(at: Trial) -> Iterator[Lever]:
@@ -113,6 +131,8 @@ def _scheduling(at: Trial) -> Iterator[Lever]:
     yield Lever("max-num-batched-tokens", _typed("max-num-batched-tokens", *budgets))
     caps = [power_of_two(agents)] if at.crowded or agents > sequences else []
     is_short = at.fill > NEARLY_FULL or bool(at.summary.preemptions)
+    if not is_short and sequences < USUAL_SEQUENCES:  # more of them bring larger CUDA graphs
+        caps += [2 * sequences, min(8 * sequences, USUAL_SEQUENCES)]
     if is_short and not at.counts_people:
         rungs = sorted({max(1, agents * quarters // 4) for quarters in (1, 2, 3, 4)})
         caps += _either_side(sequences, rungs) if sequences <= agents else rungs[-3:]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from loadgen.planning.candidate import NO_SPECULATION, SPECULATION, Candidate
 from loadgen.planning.capacity import Capacities, Trial, best_of
-from loadgen.planning.levers import GPUS, OFFLOAD, levers_at, moves_from, turned
+from loadgen.planning.levers import GPUS, OFFLOAD, helped, levers_at, moves_from
 from loadgen.planning.question import Question
 from loadgen.planning.speculations import with_speculation
 
@@ -19,6 +19,7 @@ PLAINLY_SMALL = 1.04  # a gain that no longer window will lift above the error
 WIDER_MAY_PAY = 1.2  # the error is far larger between numbers of GPUs
 MOST_ROUNDS = 4
 FINALISTS = 3
+CLOSE = 0.96
 MORE_SLACK = 0.7  # of the strain
 
 
@@ -147,14 +148,11 @@ class Search:
 
     def _climb_with_other_drafts(self, own: Trial) -> list[Trial]:
         """Drafts may lose by themselves and win beside other flags, so each also starts with all of those."""
-        helpers = [lever for lever in levers_at(own, self._question) if lever.suits_drafts]
-        starts = []
-        for name in (name for name in self._question.speculations if name != own.candidate.speculation):
-            line = alone = with_speculation(own.candidate, name)
-            for lever in helpers:
-                helped = turned(line, lever.name, lever.values[0])
-                line = line if helped.refusal and not line.refusal else helped
-            starts += [line] if own.counts_people else [alone, line]  # whose windows are dear
+        names = [name for name in self._question.speculations if name != own.candidate.speculation]
+        alone = [with_speculation(own.candidate, name) for name in names]
+        starts = [helped(line, own, self._question) for line in alone]
+        if not own.counts_people:  # whose windows are dear
+            starts += alone
         if not (tried := self.glances(starts, own)):
             return []
         best = max(tried, key=_merit)
@@ -163,8 +161,11 @@ class Search:
 
     def _winner(self, trials: Sequence[Trial], rival: Trial) -> Trial:
         """Luck decides among lines that are close, so the first few get a long window."""
-        first, *others = {trial.candidate: trial for trial in trials}.values()
-        close = [trial for trial in others if not any(_is_behind(trial, each, 0.97) for each in (first, rival))]
+        distinct: dict[float, Trial] = {}
+        for trial in trials:
+            distinct.setdefault(trial.rate, trial)  # a flag that changes nothing leaves the very same rate
+        first, *others = distinct.values()
+        close = [trial for trial in others if not any(_is_behind(trial, each, CLOSE) for each in (first, rival))]
         self._anchor = first
         found = self.capacities(
             [trial.candidate for trial in [first, *close][: 1 if first.counts_people else FINALISTS]]

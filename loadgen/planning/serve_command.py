@@ -28,7 +28,7 @@ _REASONING_PARSERS = {
     r"deepseek-r1": "deepseek_r1",
     r"^minimax_m2": "minimax_m2",
 }
-_WITH_VISION = re.compile(r"qwen3\.5|gemma-[34]|llama-4|kimi-k(2\.5|3)")
+_WITH_VISION = re.compile(r"qwen3\.[56]|gemma-[34]|llama-4|kimi-k(2\.5|3)")
 
 
 def serve_command(server: Server) -> str:

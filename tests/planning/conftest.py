@@ -21,6 +21,7 @@ def short_windows():
     """The tasks here are short and alike, so fewer steps show their rates."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(capacity, "WINDOW_STEPS", {"quick": (60, 4), "sure": (120, 6)})
+        patch.setattr(capacity, "SHORT_REPLY", 0)
         patch.setattr(check, "ENOUGH_STEPS", 100)
         yield
 

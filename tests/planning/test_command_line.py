@@ -161,7 +161,7 @@ def test_no_process_is_left_behind(write_trace, tmp_path, ending, status):
 
 def test_workers_and_ray_give_the_same_plan(small_plan):
     def figures(**where):
-        result = small_plan(sweep={"map": True, "agents": [2]}, **where)
+        result = small_plan(load={"limit": 8}, sweep={"map": True, "agents": [2]}, **where)
         return result.rows, result.advice[0].mtp_map
 
     alone = figures()
