@@ -301,12 +301,11 @@ class Answer:
         own, at = self.start.candidate.setup.release, quick[offer.candidate]
         if offer.candidate.setup.release is own:
             return offer
-        new = [
-            move
-            for move in moves_from(at, self.question)
-            if any(name != SPECULATION and not own.takes(name) for name in move.changes)
-        ]
-        best = max([at, *self._search.glances(new, at)], key=lambda trial: trial.worth)
+        moves = list(moves_from(at, self.question))
+        new = [move for move in moves if any(name != SPECULATION and not own.takes(name) for name in move.changes)]
+        if at.worth < self.found.advised.worth:  # a flag that helped may do harm there
+            new += [move for move in moves if len(move.changes) < len(at.candidate.changes)]
+        best = max([at, *self._search.glances(new, at, walks=True)], key=lambda trial: trial.worth)
         quick[best.candidate] = best
         return offer._replace(candidate=best.candidate) if best.worth[1] > PLAINLY_SMALL * at.worth[1] else offer
 

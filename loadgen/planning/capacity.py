@@ -50,6 +50,7 @@ CROWDED = 0.45  # a cache that is less full evicts nothing that an agent needs
 FULL, OVERFULL = 0.95, 1.3  # between the two, a cache thrashes in spells that a short window misses
 NEARLY_FULL = 0.8
 SAME_FILL = 1.05
+MOSTLY = 0.7
 LATENCY_POWER = 4
 BORNE_OUT = 0.93
 BUSY_MOMENT = 2.5  # standard deviations of the agents' contexts together
@@ -78,6 +79,11 @@ class Point:
     def work(self) -> float:
         return self.load if self.counts_people else self.rate
 
+    @property
+    def may_thrash(self) -> bool:
+        """So that fewer agents may finish more. Only a simulation can tell."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial(Point):
@@ -103,6 +109,14 @@ class Trial(Point):
     def crowded(self) -> bool:
         """Whether the size of the KV cache can matter at this load."""
         return self.fill > CROWDED or self.counts_people  # whose idle contexts count too
+
+    @property
+    def may_thrash(self) -> bool:
+        return (
+            self.crowded
+            and not self.counts_people
+            and _lost_a_step(self.summary) > MOSTLY * _prefill_a_step(self.summary)
+        )
 
     @property
     def promised_load(self) -> int:
@@ -141,20 +155,15 @@ def best_of(points: Iterable[P]) -> P:
     return next(point for point in able if point.work >= least)
 
 
-def walk(
-    tried: Sequence[P], measure: Callable[[int], P | None], loads: Sequence[int], close: float, *, downhill: bool
-) -> Iterator[P]:
-    """Further points, until the load is bracketed beyond which a limit is missed or a doubling no longer pays.
-
-    With `downhill`, less load than the best so far may finish more, as it does where a cache thrashes.
-    """
+def walk(tried: Sequence[P], measure: Callable[[int], P | None], loads: Sequence[int], close: float) -> Iterator[P]:
+    """Further points, until the load is bracketed beyond which a limit is missed or a doubling no longer pays."""
     points = {point.load: point for point in tried}
-    while (load := _next_load(points, loads, close, downhill)) and (point := measure(load)):
+    while (load := _next_load(points, loads, close)) and (point := measure(load)):
         points[load] = point
         yield point
 
 
-def _next_load(points: dict[int, P], loads: Sequence[int], close: float, downhill: bool) -> int | None:
+def _next_load(points: dict[int, P], loads: Sequence[int], close: float) -> int | None:
     def merit(point: Point) -> tuple[bool, float]:
         return point.within, point.work / point.load ** log2(DOUBLING_PAYS) if point.within else -point.load
 
@@ -167,11 +176,10 @@ def _next_load(points: dict[int, P], loads: Sequence[int], close: float, downhil
     stride = min(2, (close if best.counts_people else sqrt(2)) ** len(points))
     above = min((load for load in points if load > best.load), default=None)
     below = max((load for load in points if load < best.load), default=None)
+    if (not best.within or best.may_thrash) and not below and (fewer := between(0, best.load, best.load / stride)):
+        return fewer
     if best.within and not above and (more := between(best.load, loads[-1] + 1, stride * best.load)):
         return more
-    may_do_better = not best.within or (downhill and not best.counts_people)
-    if may_do_better and not below and (fewer := between(0, best.load, best.load / stride)):
-        return fewer
     falls = above and (not points[above].within or points[above].work < NEARLY_BEST * best.work)
     if best.within and above and falls and above > close * best.load:
         return between(best.load, above, sqrt(best.load * above))
@@ -269,7 +277,7 @@ class Capacities:
         tried = [first]
         if first.counts_people and (load := self.nearest_load(candidate, first.load / first.pressure)) != first.load:
             tried += filter(None, [self.trial(candidate, load)])
-        return [*tried, *walk(tried, partial(self.trial, candidate), loads, close, downhill=first.fill > FULL)]
+        return [*tried, *walk(tried, partial(self.trial, candidate), loads, close)]
 
     def capacity(self, candidate: Candidate, near: float, effort: Effort = "sure") -> Trial | None:
         """Short windows find the load, and a long one measures it. The load falls until that bears them out."""
@@ -291,7 +299,7 @@ class Capacities:
         summary, candidate = trial.summary, trial.candidate
         if (summary.preemptions or 0) > THRASHING_PREEMPTIONS * summary.steps:
             return True
-        prefill = ((summary.prompt_tokens or 0) - (summary.cached_tokens or 0)) / max(1, summary.steps)
+        prefill = _prefill_a_step(summary)
         if not trial.crowded or THRASHING_PREFILL * (prefill - _lost_a_step(summary)) >= prefill:
             return False
         longest = candidate.server.layout.blocks_for(candidate.server.engine.max_model_len)
@@ -362,6 +370,10 @@ class Capacities:
     @cached_property
     def _steps_a_task(self) -> float:
         return sum(len(shape.all_steps) for shape in self.sessions.shapes) / len(self.sessions.shapes)
+
+
+def _prefill_a_step(summary: Summary) -> float:
+    return ((summary.prompt_tokens or 0) - (summary.cached_tokens or 0)) / max(1, summary.steps)
 
 
 def _lost_a_step(summary: Summary) -> float:

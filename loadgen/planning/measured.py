@@ -89,7 +89,7 @@ def measure_plan(
         points = [measure(agents) for agents in sorted(set(sweep.agents)) or [1]]
         if not sweep.agents and points[0].within:
             points.append(measure(_guess(points[0].summary, resolve, sessions, goals)))
-            further = walk(points, measure, ladder(MOST_AGENTS), CLOSE_ENOUGH, downhill=False)
+            further = walk(points, measure, ladder(MOST_AGENTS), CLOSE_ENOUGH)
             points += islice(further, MOST_RUNS - len(points))
         plan.status, plan.advice = "finished", [_advice(rows[best_of(points).load], list(rows.values()), goals)]
     except KeyboardInterrupt:

@@ -70,7 +70,7 @@ class Search:
     def glances(self, candidates: Iterable[Candidate], at: Trial, *, walks: bool = False) -> list[Trial]:
         """By short windows: at the load of `at`, and at others only where the change may move the best load.
 
-        A line that is behind and misses the limits gets its own best load only with `walks`.
+        A line that is behind because it thrashes or misses the limits gets its own best load only with `walks`.
         """
         unique = dict.fromkeys(candidates)
         trials = self._capacities.each(self.stage, lambda each: self._glance(each, at, walks), unique)
@@ -105,7 +105,10 @@ class Search:
             return None
         if at.counts_people:
             return _promise(best_of(capacities.around(candidate, trial.load)) if offloads else trial)
-        if at.within and not trial.within:
+        is_another_server = walks or candidate.speculation != at.candidate.speculation
+        if is_another_server and trial.may_thrash and _is_behind(trial, at, FAR_BEHIND):
+            moves = True
+        elif at.within and not trial.within:
             moves = walks or trial.work / trial.cards > FAR_BEHIND * at.work / at.cards
         else:
             moves = (offloads and at.crowded) or (at.strain > 0.5 and trial.strain < MORE_SLACK * at.strain)
