@@ -6,6 +6,8 @@ The names in `__all__` are the whole public interface. Each is imported on first
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from loadgen.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from loadgen.analysis.comparison.results import Comparison as Comparison
     from loadgen.analysis.run.summarize import read_summary as read_summary
@@ -48,7 +50,6 @@ if TYPE_CHECKING:
     from loadgen.workload.suite.final_answer import final_answer as final_answer
     from loadgen.workload.traces.inspection import inspect_trace as inspect_trace
 
-__version__ = "0.3.0"
 
 _HOMES = {
     "analysis.comparison.results": ("Comparison",),

@@ -11,7 +11,6 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from loadgen import __version__
 from loadgen.analysis.estimate import Estimate, simulated_ratio
 from loadgen.analysis.run.steady_window import PRECISION
 from loadgen.analysis.run.summarize import summarize
@@ -19,6 +18,7 @@ from loadgen.analysis.run.summary import Summary
 from loadgen.core.accuracy import Calibration
 from loadgen.core.records import Run, SolveRate
 from loadgen.core.shape import TaskShape
+from loadgen.core.version import __version__
 from loadgen.planning.candidate import Candidate
 from loadgen.planning.memory import Memory
 from loadgen.planning.options import MAX_AGENTS, Goals
@@ -332,7 +332,8 @@ class Capacities:
         window, steps = simulation.window(self.sessions, self.load.seed), self.steps_for(load, effort)
         window.advance(None, None, steps, whole_tasks=bool(self.goals.max_task_time))
         if self.sessions.people:
-            window.advance(USABLE_PRECISION, None, UNSETTLED_STEPS * steps, whole_tasks=False)
+            if summarize(window.run).rate.margin > USABLE_PRECISION:
+                window.advance(None, None, UNSETTLED_STEPS * steps, whole_tasks=False)
         elif (effort == "sure" or not self.hurries) and not self.load.limit and self.fill(candidate, load) > FULL:
             window.advance(PRECISION, None, UNSETTLED_STEPS * steps, whole_tasks=False)
         return window.run
