@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from benchmarks.timing.evidence import Evidence
+from loadgen.analysis.run.steady_window import task_rate
 from loadgen.report.terminal import print_table
 from loadgen.sim.calibration.frozen_steps import Timing
-from loadgen.sim.simulation import tasks_per_hour
 from loadgen.sim.timing.defaults import Errors
 from loadgen.sim.timing.error_bars import default_widths, gpus_of, kinds_of
 from loadgen.sim.timing.terms import Terms
@@ -42,7 +42,7 @@ class Score:
         token_s = Timing.of(simulated.steps, wall_s, None).token_s
         return cls(
             run,
-            rate=tasks_per_hour(simulated) / _rate(run) - 1,
+            rate=task_rate(simulated).value / _rate(run) - 1,
             ttft=float(np.median([step.ttft_s for step in simulated.steps])) / run.median_ttft_s - 1,
             token=token_s.mean() / run.mean_token_s - 1 if len(token_s) else np.nan,
             joules=simulated.info.joules / (wall_s * watts) - 1,

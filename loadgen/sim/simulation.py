@@ -11,12 +11,12 @@ from msgspec.structs import astuple, replace
 
 from loadgen.analysis.run.reuse import Reuse, match_unit, reuse_by_step, reuse_shares
 from loadgen.analysis.run.server_counters import moved
-from loadgen.analysis.run.steady_window import PRECISION, TASKS_TO_TIME, WindowSink, steady_rate
+from loadgen.analysis.run.steady_window import PRECISION, TASKS_TO_TIME, WindowSink, task_rate
 from loadgen.analysis.run.summarize import summarize
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.accuracy import Drafts, Spread
 from loadgen.core.errors import InputError
-from loadgen.core.records import HOUR_S, RecordSink, Run, RunInfo
+from loadgen.core.records import RecordSink, Run, RunInfo
 from loadgen.core.shape import TaskShape
 from loadgen.core.vllm import counters
 from loadgen.core.vllm.draft_rates import length_of
@@ -229,7 +229,7 @@ class _Turns:
 
 def typical_run(runs: Sequence[Run]) -> Run:
     """Of one simulation under several seeds, the run nearest to their mean speed and reuse, with the spread noted."""
-    rates = [tasks_per_hour(run) for run in runs]
+    rates = [task_rate(run).value for run in runs]
     if len(runs) == 1 or not all(rates):
         return runs[0]
     points = [(log(rate), *_reuse(run)) for rate, run in zip(rates, runs, strict=True)]
@@ -242,11 +242,3 @@ def typical_run(runs: Sequence[Run]) -> Run:
 
 def _reuse(run: Run) -> tuple[float, ...]:
     return astuple(reuse_shares(reuse_by_step(run.steps, match_unit(run))) or Reuse(0, 0, 0, 0))
-
-
-def tasks_per_hour(run: Run) -> float:
-    if run.info.window:
-        return steady_rate(run.steps, run.info.window, run.info.agents).value
-    completed = sum(task.outcome == "completed" for task in run.tasks)
-    wall_s = run.info.wall_s or max((step.end_s for step in run.steps), default=0)
-    return HOUR_S * completed / wall_s if wall_s else 0

@@ -13,6 +13,7 @@ from loadgen.analysis.comparison.launches import ComparedArm, median_summary
 from loadgen.analysis.comparison.results import Comparison
 from loadgen.analysis.requirements import Rule, Rules, judge, read_rules
 from loadgen.analysis.run.server_counters import acceptance_by_position
+from loadgen.analysis.run.steady_window import task_rate
 from loadgen.analysis.run.summary import Summary
 from loadgen.core.errors import InputError
 from loadgen.core.records import Run
@@ -26,7 +27,7 @@ from loadgen.sim.fleet.routing import Deployment, SimulatedRouting
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
 from loadgen.sim.resolve import resolve_hardware, resolve_model, resolve_setup
 from loadgen.sim.setup import Setup
-from loadgen.sim.simulation import Simulation, tasks_per_hour
+from loadgen.sim.simulation import Simulation
 from loadgen.study.results import ArmReport, Role, Study
 from loadgen.workload.load import Load
 from loadgen.workload.sources import sessions_of
@@ -184,7 +185,7 @@ def _tie(recording: RecordedRun, simulation: Simulation, ratio: float, length: f
     drafts = own.info.calibration.drafts if own.info.calibration else None
 
     def speed_with(rates: DraftRates) -> float:
-        return tasks_per_hour(run_of(replace_fields(simulation, acceptance=rates))) / (tasks_per_hour(own) or 1)
+        return task_rate(run_of(replace_fields(simulation, acceptance=rates))).value / (task_rate(own).value or 1)
 
     share = drafts.decode_share if drafts else 1
     return find_break_even(ratio, length, simulation.server.drafter.tokens, share, speed_with)

@@ -9,10 +9,26 @@ from msgspec.structs import replace
 from loadgen.core.records import Transcript
 from loadgen.core.shape import Role, StepShape, StepSize, TaskShape
 from loadgen.core.warnings import Caveat
-from loadgen.workload.logged_text import TextSample
 from loadgen.workload.messages import Message, ToolCall
+from loadgen.workload.tokens import split_estimated
 
 ShapeOf = Callable[[Sequence[StepSize]], TaskShape]
+
+
+class TextStep(NamedTuple):
+    """Each part is the JSON of a message or of the list of tools. Steps share their parts, so these cost little."""
+
+    prompt: Sequence[bytes]
+    reply: bytes
+    output_tokens: int | None = None  # as a server counted them, with any reasoning that the log left out
+
+
+class TextSample(NamedTuple):
+    """A workload's first conversations as text, for the drafters that copy from it."""
+
+    conversations: Sequence[Sequence[TextStep]] = ()
+    split: Callable[[str], Sequence[object]] = split_estimated  # a text into its tokens
+    is_scripted: bool = False  # its replies then repeat from task to task far more than a model's do
 
 
 class Subagent(NamedTuple):

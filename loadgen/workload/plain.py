@@ -5,9 +5,8 @@ from functools import partial
 from random import Random
 
 from loadgen.core.shape import StepSize, TaskShape, growing_task
-from loadgen.workload.conversation import Conversation, Request, Script
+from loadgen.workload.conversation import Conversation, Request, Script, TextSample
 from loadgen.workload.load import DEFAULT_AGENTS, Load
-from loadgen.workload.logged_text import TextSample
 
 FAMILY = "plain"
 REQUESTS_PER_AGENT = 8

@@ -11,9 +11,8 @@ from loadgen.core.records import RunInfo
 from loadgen.core.shape import Segment, StepShape, StepSize, TaskShape, conversations, shared_tokens
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.workload.compaction import compacted
-from loadgen.workload.conversation import Conversation, Ending, Reply, Request, Subagent
+from loadgen.workload.conversation import Conversation, Ending, Reply, Request, Subagent, TextSample
 from loadgen.workload.load import Load
-from loadgen.workload.logged_text import TextSample
 
 ORDINARY_TOKEN_IDS = (1000, 30_000)  # past the control tokens, and inside the smallest common vocabulary
 DEFAULT_MAX_WAIT_S = 10.0

@@ -18,7 +18,7 @@ from loadgen.core.records import NOMINAL_SECONDS, Window, Work
 from loadgen.core.shape import Origin, Segment, StepShape, TaskShape, conversations, first_tokens, shared_tokens
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.workload.compaction import USUAL_OPENING, compacted
-from loadgen.workload.logged_text import TextSample
+from loadgen.workload.conversation import TextSample
 
 SITTING_ENDS_S = 3600  # assumed: no cache in use keeps a conversation for longer
 COMMON_SHARE = 0.05  # of the sessions: text that opens so many of them is a system prompt, and no session's own

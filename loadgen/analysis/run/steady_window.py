@@ -73,7 +73,7 @@ class WindowSink:
         """Its start and end, however the load ended. None where nothing was measured."""
         if (start_s := self.window.start_s) is None:
             return None
-        self.window.end_s = end_s = self.window.end_s or answered_until_s(self.steps, start_s)
+        self.window.end_s = end_s = self.window.end_s or _answered_until_s(self.steps, start_s)
         return (start_s, end_s) if end_s > start_s else None
 
     def shortfall(self, end_s: float, precision: float) -> float:
@@ -82,11 +82,26 @@ class WindowSink:
         steps = sum(start_s <= step.start_s < end_s for step in self.steps)
         if steps < self.least_steps:
             return self.least_steps / max(steps, 1)
-        return (steady_rate(self.steps, replace(self.window, end_s=end_s), self._agents).margin / precision) ** 2
+        return (_steady_rate(self.steps, replace(self.window, end_s=end_s), self._agents).margin / precision) ** 2
 
 
-def steady_rate(steps: Sequence[StepRecord], window: Window, agents: int) -> Estimate:
-    """Tasks an hour in the window."""
+def task_rate(run: Run) -> Estimate:
+    """Tasks an hour: the work done in its window, or else the tasks completed over all its time."""
+    if run.info.window:
+        return _steady_rate(run.steps, _closed_window(run), run.info.agents)
+    wall_s = measured_s(run)
+    return Estimate(sum(task.outcome == "completed" for task in run.tasks) / (wall_s / HOUR_S) if wall_s else 0)
+
+
+def measured_s(run: Run) -> float | None:
+    """A client that was killed saved no time of its own, but its samples show how long it waited."""
+    if run.info.wall_s or run.info.window or not run.steps:
+        return run.info.wall_s
+    waited_s = [sample.time_s for sample in run.samples if run.info.status == "running"]
+    return max([*(step.end_s for step in run.steps), *waited_s]) - min(step.start_s for step in run.steps)
+
+
+def _steady_rate(steps: Sequence[StepRecord], window: Window, agents: int) -> Estimate:
     start_s, end_s = window.start_s or 0, window.end_s or 0
     if end_s <= start_s:
         return Estimate(0)
@@ -150,7 +165,7 @@ def _shares_done(starts_s: Floats, lengths_s: Floats, times_s: Floats) -> Floats
     return np.clip((times_s[:, None] - starts_s) / np.maximum(lengths_s, 1e-9), 0, 1)
 
 
-def answered_until_s(steps: Sequence[StepRecord], start_s: float) -> float:
+def _answered_until_s(steps: Sequence[StepRecord], start_s: float) -> float:
     """Where a window ends whose load was cut off, or still goes on. Requests that are out have left no record yet."""
     answered = [step for step in steps if not step.failed and step.end_s > start_s]
     last_s = max((step.end_s for step in answered), default=start_s)
@@ -167,13 +182,18 @@ def output_tokens_in(steps: Sequence[StepRecord], window: Window) -> float:
     return _rounded((after - before) @ tokens)
 
 
-def within_window(run: Run) -> Run:
-    """The requests that were sent in it, with the samples from its start. Failures count wherever they fell."""
+def _closed_window(run: Run) -> Window:
     window = run.info.window
     assert window
     start_s = max((step.end_s for step in run.steps), default=0) if window.start_s is None else window.start_s
-    end_s = answered_until_s(run.steps, start_s) if window.end_s is None else window.end_s
-    window = replace(window, start_s=start_s, end_s=end_s)
+    end_s = _answered_until_s(run.steps, start_s) if window.end_s is None else window.end_s
+    return replace(window, start_s=start_s, end_s=end_s)
+
+
+def within_window(run: Run) -> Run:
+    """The requests that were sent in it, with the samples from its start. Failures count wherever they fell."""
+    window = _closed_window(run)
+    start_s, end_s = window.start_s or 0, window.end_s or 0
     return Run(
         info=replace(run.info, window=window, wall_s=end_s - start_s, counters=window.counters),
         steps=[step for step in run.steps if step.failed or start_s <= step.start_s < end_s],

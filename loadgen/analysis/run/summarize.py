@@ -21,7 +21,14 @@ from loadgen.analysis.run.reuse import (
 )
 from loadgen.analysis.run.server_counters import acceptance_by_position, counter_ratio, host_cached_tokens, moved
 from loadgen.analysis.run.spoilt_figures import has_other_traffic, spoilt_figures
-from loadgen.analysis.run.steady_window import output_tokens_in, steady_rate, while_busy, whole_tasks, within_window
+from loadgen.analysis.run.steady_window import (
+    measured_s,
+    output_tokens_in,
+    task_rate,
+    while_busy,
+    whole_tasks,
+    within_window,
+)
 from loadgen.analysis.run.summary import Gauge, Percentiles, ReplicaLoad, Status, Summary
 from loadgen.analysis.run.unsolved import by_family
 from loadgen.analysis.run.warnings import warnings_for
@@ -44,13 +51,12 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
     steps = [step for step in run.steps if not step.failed]
     completed = [task for task in run.tasks if task.outcome == "completed"]
     outcomes = Counter(task.outcome for task in run.tasks)
-    wall_s = info.wall_s if window else info.wall_s or _span_s(run)
+    wall_s, rate = measured_s(run), task_rate(whole)
     hours = _ratio(wall_s, HOUR_S)
-    rate = steady_rate(whole.steps, info.window, info.agents) if info.window else None
-    done = rate.value * (hours or 0) if rate else len(completed)
+    done = rate.value * (hours or 0) if window else len(completed)
     solved = info.solve_rate.value * done if info.solve_rate else known_sum(task.solved for task in completed)
     timed = whole_tasks(whole, done) if window else completed
-    steady = (wall_s, rate) if rate else while_busy(run) if status == "finished" else None
+    steady = (wall_s, rate) if window else while_busy(run) if status == "finished" else None
 
     prompt_tokens = known_sum(step.prompt_tokens for step in steps)
     output_tokens = known_sum(step.output_tokens for step in steps)
@@ -102,8 +108,8 @@ def summarize(run: Run, folder: Path | None = None) -> Summary:
         reconnects=_reconnects(whole.steps),
         wall_s=wall_s,
         warm_up_s=window.start_s if window else None,
-        tasks_per_hour=rate.value or None if rate else _ratio(done, hours),
-        tasks_per_hour_interval=rate.interval if rate else None,
+        tasks_per_hour=rate.value if hours and (done or not window) else None,
+        tasks_per_hour_interval=rate.interval,
         solved_per_hour=_ratio(solved, hours),
         steady_s=steady[0] if steady else None,
         steady_tasks_per_hour=steady[1].value or None if steady else None,
@@ -205,14 +211,6 @@ def _status(run: Run) -> Status:
     ended = {task.task for task in run.tasks if task.outcome != "unfinished"}
     all_ended = len(ended) == len(run.tasks) and all(shape.task in ended for shape in run.workload)
     return "finished" if run.info.status == "finished" and all_ended else "incomplete"
-
-
-def _span_s(run: Run) -> float | None:
-    """A client that was killed saved no time of its own, but its samples show how long it waited."""
-    if not run.steps:
-        return None
-    waited_s = [sample.time_s for sample in run.samples if run.info.status == "running"]
-    return max([*(step.end_s for step in run.steps), *waited_s]) - min(step.start_s for step in run.steps)
 
 
 def _decode_rates(steps: Sequence[StepRecord]) -> list[float]:

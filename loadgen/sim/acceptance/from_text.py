@@ -1,5 +1,6 @@
 """What n-gram and suffix speculation would get accepted, if the model gave the replies in a workload's text."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -10,7 +11,8 @@ from loadgen.core.vllm.server_settings import Speculation
 from loadgen.sim.acceptance.lookups import Lookup, NgramLookup, SuffixLookup
 from loadgen.sim.acceptance.rates import DraftRates
 from loadgen.sim.sizing.server import Server
-from loadgen.workload.logged_text import TextSample, TextStep, as_templated
+from loadgen.workload.conversation import TextSample, TextStep
+from loadgen.workload.messages import Message
 
 USUAL_NGRAM = 5
 MOST_BYTES = 2**21  # of distinct messages
@@ -91,9 +93,27 @@ class _Tokens:
         self.of = cache(self._of)
 
     def _of(self, message: bytes) -> tuple[str, str]:
-        header, body = (self._encoded(text) for text in as_templated(message))
+        header, body = (self._encoded(text) for text in _as_templated(message))
         return _START + header, body + _END
 
     def _encoded(self, text: str) -> str:
         known = self._characters
         return "".join(known.get(token) or known.setdefault(token, chr(len(known) + 2)) for token in self._split(text))
+
+
+def _as_templated(part: bytes) -> tuple[str, str]:
+    """A message's header and its body, as a ChatML template with calls in JSON would lay them out."""
+    message: Message | list[Message] = json.loads(part)
+    if isinstance(message, list):
+        return "system\n", "\n".join(json.dumps(tool, ensure_ascii=False) for tool in message)
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    calls = (call["function"] for call in message.get("tool_calls") or ())
+    texts = (
+        reasoning,
+        message.get("content"),
+        *(
+            f'<tool_call>\n{{"name": "{call["name"]}", "arguments": {call["arguments"]}}}\n</tool_call>'
+            for call in calls
+        ),
+    )
+    return f"{message.get('role', 'system')}\n", "\n".join(text for text in texts if text and isinstance(text, str))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from os.path import commonpath
 from pathlib import Path
 
+from loadgen.analysis.run.steady_window import task_rate
 from loadgen.analysis.run.summarize import summarize
 from loadgen.analysis.run.warnings import distortions
 from loadgen.core.errors import InputError
@@ -13,7 +14,6 @@ from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.calibration.cases import Case, FrozenCase
 from loadgen.sim.calibration.fit import SEEDS, correct
 from loadgen.sim.recorded_run import RecordedRun, open_recorded_run
-from loadgen.sim.simulation import tasks_per_hour
 from loadgen.sim.sizing.cards import CARDS, Card, load_card
 from loadgen.sim.sizing.model_config import load_model
 from loadgen.sim.sizing.unmodelled import flag_warnings
@@ -129,7 +129,7 @@ def _run_fits(recordings: Sequence[RecordedRun], frozen: Sequence[FrozenCase], t
     root = commonpath([folder.parent for folder in folders])
     for recording, folder, run in zip(recordings, folders, frozen, strict=True):
         error, energy_error = run.errors(terms)
-        name, rate = str(folder.relative_to(root)), tasks_per_hour(recording.run)
+        name, rate = str(folder.relative_to(root)), task_rate(recording.run).value
         yield RunFit(run=name, tasks_per_hour=rate, error=error, energy_error=energy_error)
 
 

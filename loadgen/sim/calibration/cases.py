@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from loadgen.analysis.run.server_counters import moved
+from loadgen.analysis.run.steady_window import task_rate
 from loadgen.core.errors import InputError
 from loadgen.core.records import Run, StepRecord, TaskRecord
 from loadgen.core.shape import Prompt, Segment, StepShape, TaskShape, first_tokens, tokens_in
@@ -18,7 +19,7 @@ from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import choose_release
 from loadgen.sim.calibration.frozen_steps import Floats, FrozenSteps, Timing
 from loadgen.sim.recorded_run import RecordedRun
-from loadgen.sim.simulation import Simulation, tasks_per_hour
+from loadgen.sim.simulation import Simulation
 from loadgen.sim.sizing.model_config import ModelConfig
 from loadgen.sim.timing.profile import Hardware
 from loadgen.sim.timing.terms import Terms
@@ -68,7 +69,7 @@ class Case:
                 f"{recording.folder} did not run {model.name} with these flags: it has {run.info.server.model}, in "
                 f"blocks of {run.info.server.block_size} tokens. Check --model, and give the missing flags after `--`."
             )
-        acceptance, wall_s = recording.acceptance(server, Flags()), 3600 * len(recording.tasks) / tasks_per_hour(run)
+        acceptance, wall_s = recording.acceptance(server, Flags()), 3600 * len(recording.tasks) / task_rate(run).value
         measured = figures(Timing.of([step for step in run.steps if not step.failed], wall_s, run.info.joules))
         if _server_set_the_pace(recording):
             measured[-1] = np.nan  # the wall time says as much

@@ -13,9 +13,8 @@ from loadgen.core.errors import InputError
 from loadgen.core.records import UNPARSED_CALL, Transcript
 from loadgen.core.shape import StepSize, TaskShape, growing_task
 from loadgen.core.vllm.tool_parsers import SWALLOWED, written_call
-from loadgen.workload.conversation import Conversation, Ending, Reply, Request, Script, ShapeOf
+from loadgen.workload.conversation import Conversation, Ending, Reply, Request, Script, ShapeOf, TextSample, TextStep
 from loadgen.workload.load import Load
-from loadgen.workload.logged_text import TextSample, TextStep
 from loadgen.workload.messages import Message, ToolCall, assistant_message, call_id, tool_message
 from loadgen.workload.suite.families import GROWING, Suite, SuiteTask
 from loadgen.workload.suite.final_answer import announces_a_call, without_reasoning

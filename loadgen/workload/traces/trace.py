@@ -14,8 +14,8 @@ from loadgen.core.errors import InputError
 from loadgen.core.run_folder import OPEN_TASKS, read_info, read_run
 from loadgen.core.shape import TaskShape, conversations
 from loadgen.core.warnings import Caveat
+from loadgen.workload.conversation import TextSample, TextStep
 from loadgen.workload.load import Load
-from loadgen.workload.logged_text import TextSample, TextStep
 from loadgen.workload.replay import Provenance
 from loadgen.workload.tokens import token_counter
 from loadgen.workload.traces.calls import Call

@@ -10,7 +10,7 @@ import pytest
 from loadgen import Load, simulate
 from loadgen.sim.acceptance.from_text import accepted_rates
 from loadgen.sim.acceptance.lookups import NgramLookup, SuffixLookup
-from loadgen.workload.logged_text import TextSample, TextStep
+from loadgen.workload.conversation import TextSample, TextStep
 from loadgen.workload.plain import WORDS
 
 

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from loadgen import InputError, Load, compare, simulate
+from loadgen.analysis.run.steady_window import task_rate
 from loadgen.core.vllm.draft_rates import rates_for
 from loadgen.sim.acceptance.break_even import find_break_even
 from loadgen.sim.acceptance.given import given_rates, read_acceptance
@@ -10,7 +11,7 @@ from loadgen.sim.acceptance.published import published_lengths
 from loadgen.sim.acceptance.rates import DraftRates
 from loadgen.sim.resolve import resolve_setup
 from loadgen.sim.simulate import shapes_of
-from loadgen.sim.simulation import Simulation, tasks_per_hour
+from loadgen.sim.simulation import Simulation
 from loadgen.workload.sources import make_workload
 from tests.core.vllm.test_acceptance_log import line
 
@@ -86,7 +87,7 @@ def test_the_effect_that_is_worked_out_is_that_of_a_simulation(load):
     drafts = run.info.calibration.drafts
     for length, speed in zip(drafts.length_range, drafts.speed_range, strict=True):
         other = replace(simulation, acceptance=DraftRates(rates_for(length, 3), "given")).run(tasks)
-        assert speed == pytest.approx(tasks_per_hour(other) / tasks_per_hour(run), abs=0.04)
+        assert speed == pytest.approx(task_rate(other).value / task_rate(run).value, abs=0.04)
         assert run.info.calibration.rate_factors[0] < speed < run.info.calibration.rate_factors[1]
 
 

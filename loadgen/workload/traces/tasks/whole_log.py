@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loadgen.core.shape import Prompt, Segment, StepShape, TaskShape
-from loadgen.workload.logged_text import TextStep
+from loadgen.workload.conversation import TextStep
 from loadgen.workload.traces.calls import Call
 from loadgen.workload.traces.misses.diagnosis import MissTally
 from loadgen.workload.traces.notes import Notes
