@@ -101,11 +101,15 @@ class ReplayWorkload:
     def whole(self, number: int) -> TaskShape:
         """The task on a server with ample context. Pauses that stay whole are marked, so that agents can cut them."""
         shape = self._shapes[number]
-        uncut = self.real_pauses and self._has_recorded_waits(shape)
+        uncut = self.real_pauses and self._has_recorded_waits(shape) and has_long_waits(shape)
         return paced(replace(shape, task=number, recorded_waits=uncut), self._load, self._max_wait_s(shape))
 
     def sessions(self) -> list[TaskShape]:
         return [replace(self.whole(number), arrival_s=None) for number in range(self.count or 0)]
+
+
+def has_long_waits(shape: TaskShape) -> bool:
+    return any(step.delay_s > DEFAULT_MAX_WAIT_S for step in shape.all_steps)
 
 
 def paced(shape: TaskShape, load: Load, max_wait_s: float = inf) -> TaskShape:

@@ -27,7 +27,7 @@ from loadgen.core.warnings import Caveat
 from loadgen.workload.compaction import ContextCost, ContextCosts
 from loadgen.workload.load import MAX_AGENTS, Load
 from loadgen.workload.long_shapes import LONG_SHAPES
-from loadgen.workload.replay import DEFAULT_MAX_WAIT_S
+from loadgen.workload.replay import has_long_waits
 from loadgen.workload.sources import make_workload
 from loadgen.workload.suite.families import BUILT_IN, DEFAULT_SUITE
 from loadgen.workload.traces.misses.diagnosis import Diagnosis, Miss
@@ -289,7 +289,7 @@ def inspect_trace(
     block_size = source.tally.block_size if source else block_size or USUAL_BLOCK_SIZE
     survey, costs = Survey(block_size, notes), ContextCosts()
     if out is not None and source and source.provenance in ("log", "capture"):
-        shapes = map(_with_recorded_waits, shapes)
+        shapes = (msgspec.structs.replace(shape, recorded_waits=has_long_waits(shape)) for shape in shapes)
     with _without_collecting():
         for shape in shapes if out is None else _saving(shapes, Path(out)):
             survey.add(shape)
@@ -354,11 +354,6 @@ def _families(load: Load) -> tuple[Notes, Iterable[TaskShape]]:
 def _names_families(path: Path) -> bool:
     built_in = () if path.exists() else (DEFAULT_SUITE, *BUILT_IN, *LONG_SHAPES)
     return all(name.endswith(".py") or name.strip() in built_in for name in str(path).split(","))
-
-
-def _with_recorded_waits(shape: TaskShape) -> TaskShape:
-    long = any(step.delay_s > DEFAULT_MAX_WAIT_S for step in shape.all_steps)
-    return msgspec.structs.replace(shape, recorded_waits=long)
 
 
 def _saving(shapes: Iterable[TaskShape], out: Path) -> Iterator[TaskShape]:
