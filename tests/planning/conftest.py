@@ -16,7 +16,7 @@ def said(result):
     return " ".join(as_markdown(plan_document(result)).replace("\\", "").split())
 
 
-@pytest.fixture(scope="package", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def short_windows():
     """The tasks here are short and alike, so fewer steps show their rates."""
     with pytest.MonkeyPatch.context() as patch:
