@@ -33,7 +33,7 @@ TARGET = 0.10
 CARD, VERSION, LAUNCHES, WINDOW_S = "h100-sxm", "0.36", 2, 30
 ARMS = ("defaults", "advised")
 NEED_REAL_WEIGHTS = ("enable-auto-tool-choice", "tool-call-parser", "reasoning-parser")
-KERNEL = "--attention-backend FLASH_ATTN"  # the archive has no FlashInfer
+KERNEL = "--attention-backend FLASH_ATTN"  # the archive has no FlashInfer. For an fp8 cache it also lacks version 4
 
 
 class Case(NamedTuple):
@@ -41,7 +41,6 @@ class Case(NamedTuple):
     flags: str
     agents: int
     sweep: dict[str, Any]  # without n-gram, whose drafts need real text
-    traffic: str = "suite"
 
 
 MTP, PLAIN = {"speculation": ("none", "mtp-1", "mtp-2", "mtp-3")}, {"speculation": "none"}
@@ -49,7 +48,6 @@ CASES = {
     "speculation-0.36": Case("27b-int4", f"{make_waves.share(0.45)} {make_waves.HYBRID}", 3, MTP),
     "offload-0.36": Case("llama-8b", make_waves.AS_24_GB, 32, PLAIN | {"host_memory": 32}),
     "fp8-cache-0.36": Case("llama-8b", make_waves.AS_24_GB, 24, PLAIN | {"allow_lossy": True}),
-    "fp8-cache-log-0.36": Case("qwen3-4b", make_waves.share(0.25), 16, PLAIN | {"allow_lossy": True}, "log"),
 }
 
 
@@ -58,14 +56,12 @@ def plan(case: Case) -> None:
     Path("models", case.model, "config.json").write_text(json.dumps(make_model.MODELS[case.model]))
     with TemporaryDirectory() as folder:
         advice = advice_for(case, Path(folder))
-        check = Path(advice.scenario or "")
-        scenario = yaml.safe_load(check.read_text().replace(f"{Path.cwd()}/", ""))
-        if trace := scenario["workload"].get("trace"):
-            Path(trace).write_bytes(check.with_name(trace).read_bytes())
+        scenario = yaml.safe_load(Path(advice.scenario or "").read_text().replace(f"{Path.cwd()}/", ""))
     scenario["arms"] = {name: scenario["arms"][name] for name in ARMS}
     for arm in scenario["arms"].values():
         arm["flags"] = rig_flags(case, " ".join(arm["flags"]))
     scenario["workload"]["duration"], scenario["launches"] = WINDOW_S, LAUNCHES
+    del scenario["prediction"]  # of the plan's longer run
     scenario["server"] = {"start": "python3 -m serve rig {model} --port {port} {flags}"}
     Path("scenario.yaml").write_text(yaml.safe_dump(scenario, sort_keys=False, width=10_000))
     predicted = figures(simulated())
@@ -75,16 +71,14 @@ def plan(case: Case) -> None:
 
 
 def advice_for(case: Case, folder: Path) -> Any:
-    (folder / "log.jsonl").write_text(make_waves.trace_text())
-    load = loadgen.Load(trace=folder / "log.jsonl") if case.traffic == "log" else loadgen.Load(scripted=True)
     return loadgen.plan(
         f"models/{case.model}",
-        load,
+        loadgen.Load(scripted=True),
         cards=CARD,
         vllm_flags=f"{case.flags} {KERNEL} --max-model-len 16384",
         vllm_version=VERSION,
         sweep=loadgen.Sweep(agents=case.agents, map=False, **case.sweep),
-        out=folder / "plan",
+        out=folder,
     ).advice[0]
 
 
@@ -122,10 +116,11 @@ def figures(study: loadgen.Study) -> dict[str, dict[str, Any]]:
 
 def compare(name: str) -> float:
     """Prints the case's rows, and returns the largest gap between today's predicted gain and the measured one."""
+    measured = [Path("measured"), *Path().glob("*/measured")]  # an arm that failed may have been run again
     columns = (
         json.loads(Path("predicted.json").read_text()),
         figures(simulated()),
-        figures(loadgen.read_study("measured")),
+        {name: arm for folder in measured for name, arm in figures(loadgen.read_study(folder)).items()},
     )
     gaps = []
     for arm in columns[0]:
