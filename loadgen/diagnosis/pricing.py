@@ -37,7 +37,11 @@ def _candidates(twin: Twin) -> Iterator[Finding]:
     elif fits[0].changing_fraction > MANY_MISSES and signs.needless_share > MANY_MISSES:
         mended = twin.trial(replace(fits[0], changing_fraction=0.0))
         yield _with_ratios(twin, causes.changing_prompts(signs), [mended.over(twin.trial(fits[0]))])
-    elif twin.trial(fits[0]).crowded and (signs.preempts or signs.needless_share > causes.SOME_MISSES / 2):
+    if (
+        signs.caches
+        and twin.trial(fits[0]).crowded
+        and (signs.preempts or signs.needless_share > causes.SOME_MISSES / 2)
+    ):
         yield from _more_room(twin)
     if server.max_num_seqs < fits[0].agents and signs.observed.queue_s > LEAST_GAIN * signs.observed.request_s:
         finding = causes.queueing(signs, server.max_num_seqs)

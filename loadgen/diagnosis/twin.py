@@ -52,7 +52,8 @@ class Twin:
             return [guess]
         if not 0 < self.missed(guess) < SOME_MISSES or self.signs.preempts:
             crowded = min(map(self._crowded, self._starts()), key=self._strain)
-            if self.missed(crowded[0]) < min(CACHED_AGREES, max(CLOSE, self.missed(guess) / 2)) or self.signs.preempts:
+            nearly = self.missed(crowded[0]) < min(CACHED_AGREES, max(CLOSE, self.missed(guess) / 2))
+            if nearly or len(crowded) == 2 or self.signs.preempts:
                 return crowded
         rewritten = (self.trial(guess).summary.cached_fraction or 0) * guess.prompt_tokens - guess.shared_tokens
         share = min(1.0, self.missed(guess) * guess.prompt_tokens / max(rewritten, 1))

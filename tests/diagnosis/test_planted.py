@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+import loadgen
 from benchmarks.diagnosis import Planted, drafting
 from loadgen.diagnosis.diagnose import examine
+from tests.places import RECORDINGS
 
 HEALTHY = Planted("llama-3.1-8b", "l40s", "default", (8,), "--max-model-len 16384")
 PLANTED = {
@@ -61,3 +63,11 @@ def test_a_card_that_cannot_have_given_the_times_prices_nothing():
     assert [(finding.cause, finding.change) for finding in diagnosis.findings] == [("queueing", None)]
     assert "does not reproduce" in diagnosis.why_unpriced
     assert diagnosis.headroom is None
+
+
+def test_a_real_servers_planted_evictions_are_found_in_its_pages_and_its_measured_gain_is_in_the_range(tmp_path):
+    case = RECORDINGS / "diagnosis/h100/evictions"
+    before, after = (loadgen.read_summary(case / name / "agents").tasks_per_hour for name in ("planted", "cured"))
+    found = loadgen.diagnose(case / "planted/agents", model="llama-3.1-8b", card="h100-sxm", out=tmp_path).findings[0]
+    assert found.cause == "evictions"
+    assert found.change_range[0] <= after / before - 1 <= found.change_range[1]

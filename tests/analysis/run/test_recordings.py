@@ -38,7 +38,7 @@ def test_mtp_makes_more_tokens_a_second_on_short_prompts(streams, gain):
 
 
 def test_every_recording_opens_whole_and_shows_no_other_traffic():
-    summaries = [read_summary(path.parent) for path in RECORDINGS.rglob("run.json")]
+    summaries = [read_summary(path.parent) for path in RECORDINGS.rglob("run.json") if path.parent.name != "diagnosis"]
     assert len(summaries) >= 25
     assert all(summary.status == "finished" and summary.tasks for summary in summaries)
     assert not [text for summary in summaries for text in summary.warnings if "counters show" in text]
