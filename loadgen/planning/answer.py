@@ -324,7 +324,7 @@ class Answer:
         better = [trial for trial in self.found.speculations.values() if trial.beats(advised)]
         if better and self.question.own_speculation_stays:
             best = max(better, key=lambda trial: trial.worth)
-            yield self._gain(best, advised, "if you change your own `--speculative-config`")
+            yield self._gain(best, advised, "if you change your own speculation")
 
     def _mended(self) -> Iterator[Gain]:
         """The log's own cache misses, which no flag makes up for."""

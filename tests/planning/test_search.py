@@ -99,6 +99,22 @@ def test_flags_that_the_user_gave_stay_even_where_they_lose(search):
     assert {name: advised.values[name] for name in given.values} == given.values
 
 
+def test_the_users_own_speculation_stays_where_it_loses_and_the_loss_is_priced(search):
+    result = search(flags="--spec-method mtp --spec-tokens 3", sweep={"agents": [4]}, cards=["rtx-4090"])
+    (advice,) = result.advice
+    (own,) = [gain for gain in advice.gains_not_taken if gain.needs == "if you change your own speculation"]
+    assert (advice.speculation, own.drops, own.verdict) == ("mtp-3", ["--speculative-config"], "faster")
+
+
+def test_long_sessions_are_kept_off_the_edge_of_the_cache_and_no_lever_is_priced_beyond_it(small_plan):
+    load, sweep = {"tasks": "coding", "context": 30_000}, SEARCH | {"agents": [], "speculation": ["none"]}
+    (advice,) = small_plan("qwen3.5-9b", load=load, sweep=sweep, cards=["rtx-4090"]).advice
+    *_, beyond = advice.by_agents
+    assert beyond.thrashes and advice.summary.cached_fraction > 0.8
+    priced = {gain.flags[0]: gain.change for gain in (*advice.gains_not_taken, *advice.no_gains) if gain.flags}
+    assert priced["--kv-cache-dtype"] > 0
+
+
 def test_a_flag_that_gains_nothing_is_left_out(search):
     (advice,) = search("qwen3-8b", cards=["h100-sxm"], sweep={"speculation": ["none"]}).advice
     assert (advice.gains, advice.change) == ([], 0)

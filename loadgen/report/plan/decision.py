@@ -52,7 +52,7 @@ def decision(plan: Plan, advice: Advice) -> str:
     if advice.people and not counts_people:
         work = f"serves all {load_phrase(plan, advice.agents)}, who finish {rate}"
     if not (to_do := deeds(advice.gains)):
-        return f"Keep your flags: {_servers(plan, advice)} {work}."
+        return f"{'Keep your flags:' if plan.searched else 'With your flags,'} {_servers(plan, advice)} {work}."
     if advice.start and advice.start.within_limits is False and advice.meets_limits:
         against = ", within the limits that your flags miss"
     else:
@@ -73,7 +73,7 @@ def lead(plan: Plan) -> Iterator[str]:
     if unfit := [card for card in plan.cards if card not in (advice.card for advice in plan.advice)]:
         yield f"No setting serves this workload on {joined(unfit, 'or')}."
     if largest := next((gain for gain in best.gains_not_taken if gain.verdict == "faster"), None):
-        flags = f", by {typed(largest)}" if largest.flags else ""
+        flags = f", {'by ' * bool(largest.flags)}{typed(largest)}" if typed(largest) else ""
         yield f"The largest lever left is worth {signed(largest.change)} {largest.needs}{flags}."
 
 

@@ -96,7 +96,10 @@ def _simulated(plan: Plan) -> Iterator[Block]:
 def _card(plan: Plan, advice: Advice) -> Iterator[Block]:
     yield Code("The line to serve", advice.command or "")
     yield Paragraph(" ".join(_command_notes(plan, advice)), "quiet")
-    yield Section("The steps from your flags", [Facts(list(_steps(plan, advice)))])
+    yield Section(
+        "The steps from your flags" if advice.start else "What each flag is worth beside the others",
+        [Facts(list(_steps(plan, advice)))],
+    )
     smaller = [_priced(plan, advice, gain) for gain in advice.worth_measuring]
     yield Section("Worth measuring, but within the simulator's error", [Facts(smaller)])
     levers = [_priced(plan, advice, gain) for gain in advice.gains_not_taken]
