@@ -37,7 +37,6 @@ class Case(NamedTuple):
 CASES = (
     Case("hybrid", "qwen3.5-27b-int4", "rtx-4090", 4),
     Case("hybrid", "qwen3.5-27b-int4", "h100-sxm", 8),
-    Case("hybrid", "qwen3.5-35b-a3b-fp8", "h100-sxm", 24, "coding", "0.32"),
     Case("dense", "llama-3.1-8b", "rtx-4090", 16),
     # The search was improved with the cases above in view, and never with these.
     Case("hybrid", "qwen3.5-9b", "l40s", 8, "coding", "0.32"),

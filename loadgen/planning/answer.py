@@ -34,7 +34,7 @@ from loadgen.sim.acceptance.break_even import find_break_even
 from loadgen.sim.acceptance.rates import DraftRates, published_for, rates_of
 from loadgen.sim.sizing.attention_kernel import FLASHINFER
 
-MORE_AND_FEWER = (0.25, 0.5, 0.75, 1.5, 2)  # times the advised load
+MORE_AND_FEWER = (0.25, 0.5, 0.75, 1.5)  # times the advised load
 LEAST_MENDABLE = 0.02  # of the prompts' tokens
 
 
@@ -199,10 +199,8 @@ class Answer:
 
     def _by_agents(self, advised: Trial) -> list[LoadPoint]:
         capacities, candidate, goals = self.capacities, advised.candidate, self.question.goals
-        near = (max(1, round(factor * advised.load)) for factor in MORE_AND_FEWER)
-        loads = sorted({advised.load, *(self.question.sweep.agents or near)})
-        if advised.counts_people:
-            loads = [load for load in loads if advised.load / 3 < load < 2 * advised.load]
+        near = (ceil(factor * advised.load) for factor in MORE_AND_FEWER)
+        loads = sorted({advised.load, *(self.question.sweep.agents or (load for load in near if load <= MAX_AGENTS))})
 
         def point(load: int) -> LoadPoint | None:
             trial = capacities.known(candidate, load, "sure") or capacities.trial(candidate, load)
@@ -218,7 +216,6 @@ class Answer:
                 thrashes=capacities.thrashes(trial),
             )
 
-        loads = sorted({advised.load, *(load for load in loads if load <= max(MAX_AGENTS, advised.load))})
         return list(filter(None, capacities.each("Trying more and fewer agents", point, loads)))
 
     def _speculations(self) -> list[Rival]:

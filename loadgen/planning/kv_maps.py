@@ -12,7 +12,7 @@ from loadgen.planning.results import Cell, KvPoint, KvSweep, MtpMap, Strip
 
 T = TypeVar("T")
 
-FACTORS = tuple(2.0**power for power in range(-3, 8))  # times the card's own KV cache
+FACTORS = tuple(2.0**power for power in range(-2, 8))  # times the card's own KV cache
 ROOMY = 0.6  # a cache that is no fuller gains nothing from more memory
 MOST_SIZES = 7
 HALVINGS = 2  # of the gap in which thrashing stops
