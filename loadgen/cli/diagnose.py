@@ -1,5 +1,6 @@
 """`loadgen diagnose`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,12 +51,15 @@ def diagnose(
     """It sends only GET requests, and none that runs the model. With --model and --card, it prices each cure."""
     from loadgen import api
     from loadgen.cli.output import show
-    from loadgen.report.diagnosis import diagnosis_document
+    from loadgen.report.diagnosis import diagnosis_document, has_nothing_to_show
+    from loadgen.report.files import PAGE
     from loadgen.report.progress import ProgressDisplay
+    from loadgen.report.terminal import print_note
 
     flags, words = after_dashes(context), arguments or []
     with ProgressDisplay() as progress:
-        progress.stage("Reading the metrics, and simulating the cures")
+        reading = "Watching the metrics" if urls else "Reading the metrics"
+        progress.stage(f"{reading}, and then simulating the cures" if card or profile else reading)
         diagnosis = api.diagnose(
             [Path(word) for word in words[: len(words) - len(flags)]],
             url=[Endpoint(url, **reach) for url in urls or ()],
@@ -71,4 +75,9 @@ def diagnose(
             max_ttft=max_ttft,
             out=out,
         )
-    show(diagnosis, diagnosis_document(diagnosis), as_json=as_json)
+    document = diagnosis_document(diagnosis)
+    if has_nothing_to_show(diagnosis):
+        show(diagnosis, replace(document, subtitle=""), as_json=as_json)
+    else:
+        show(diagnosis, document, as_json=as_json)
+        print_note(f"The page, with Markdown, JSON and CSV beside it: {Path(diagnosis.folder, PAGE)}", stderr=as_json)

@@ -27,6 +27,7 @@ Source = Literal["measured", "simulated"]
 Status = Literal["running", "finished", "interrupted", "failed"]
 Outcome = Literal["completed", "errored", "too_long", "unfinished"]
 
+FITTED = "fitted"  # the `workload` of a diagnosis, whose sessions are fitted to metrics, and of simulations of it
 CAPTURED = "captured"  # the `workload` of a run that `loadgen capture` recorded
 TOO_LONG = "too_long"  # the one `error_kind` that is no fault of the server or the network
 UNPARSED_CALL = "unparsed_call"  # the `reason` of a task whose model wrote a tool call that the server did not parse
@@ -227,6 +228,10 @@ class RunInfo(Struct, kw_only=True):
     def is_captured(self) -> bool:
         """A simulation that replays a capture has its workload, but no URL."""
         return self.workload == CAPTURED and "url" in self.settings
+
+    @property
+    def is_diagnosis(self) -> bool:
+        return self.workload == FITTED and self.source == "measured"
 
     @property
     def has_people(self) -> bool:

@@ -137,8 +137,13 @@ def write_run(folder: Path, run: Run) -> None:
         writer.save_info(run.info)
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path, *, or_diagnosis: bool = False) -> Run:
     info = read_info(folder)
+    if info.is_diagnosis and not or_diagnosis:
+        raise InputError(
+            f"{folder} is a diagnosis, which holds no measured request. `loadgen report` opens it, and `plan` and "
+            "`simulate` take it with --like."
+        )
     if not (folder / "tasks.jsonl").exists() and not (folder / "workload.jsonl").exists():
         raise InputError(f"{folder} has neither tasks.jsonl nor workload.jsonl, so no task's end can be told.")
 

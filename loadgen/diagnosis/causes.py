@@ -136,12 +136,13 @@ def evictions(signs: Signs, *, certain: bool) -> Finding:
     observed, size = signs.observed, signs.server.kv_cache_tokens
     facts = [f"Only {_cached(observed)}." if signs.needless_share > SOME_MISSES else ""]
     if size:
+        whose = "On average, a replica's" if observed.replicas > 1 else "The"
         facts.append(
-            f"The cache holds {size:,} tokens, for {observed.in_flight:,.1f} requests in flight with "
+            f"{whose} cache holds {size:,} tokens, for {observed.in_flight:,.1f} requests in flight with "
             f"{observed.prompt_tokens:,.0f} prompt tokens each."
         )
     if signs.preempts:
-        facts.append(f"There were {100 * observed.preemptions_per_request:,.0f} preemptions in 100 requests.")
+        facts.append(f"There were {100 * observed.preemptions_per_request:,.1f} preemptions for every 100 requests.")
     finding = Finding(
         cause="evictions",
         evidence=" ".join(filter(None, facts)),

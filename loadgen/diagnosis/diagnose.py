@@ -1,6 +1,6 @@
 """`loadgen diagnose`: from a server's metrics to what limits it, and to a folder that `plan --like` can go on from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from loadgen.analysis.run.reuse import derived_kv_tokens
 from loadgen.core.errors import MAX_SECONDS, InputError, listed, require_range
 from loadgen.core.event_loop import run_to_end
 from loadgen.core.files import pretty_json, write_atomically
-from loadgen.core.records import Run, RunInfo, ServerInfo, Window
+from loadgen.core.records import FITTED, Run, RunInfo, ServerInfo, Window
 from loadgen.core.run_folder import check_unused, new_folder, write_run
 from loadgen.core.secrets import mask_arguments
 from loadgen.core.vllm import counters
@@ -30,10 +30,11 @@ from loadgen.planning.capacity import Capacities
 from loadgen.planning.memory import Memory
 from loadgen.planning.options import USABLE_TTFT_S, Goals
 from loadgen.sim.acceptance.rates import DraftRates
-from loadgen.sim.recorded_run import RecordedRun
-from loadgen.sim.resolve import Name, resolve_setup
+from loadgen.sim.recorded_run import RecordedRun, UnknownModelError
+from loadgen.sim.resolve import Name, resolve_hardware, resolve_setup
 from loadgen.workload.sessions import Sessions
 
+ALIKE = 1.1  # in their KV caches, which differ a little from launch to launch
 LOOKS_UP = 0.8  # n-gram drafts in fewer of the steps, since it needs a match in the text
 
 
@@ -62,6 +63,8 @@ def diagnose(
     goals = Goals(max_ttft=max_ttft)
     if (card or profile) and (model or Flags.parse(vllm_flags).model):  # a slip should not cost the wait
         resolve_setup(model, card, profile, vllm_flags, vllm_version=vllm_version)
+    elif card or profile:
+        resolve_hardware(card, profile)
     reading = _read(pages, url, duration, prometheus, since, match)
     diagnosis, run = examine(reading, model, card, profile, vllm_flags, vllm_version, goals)
     folder = new_folder(folder, "diagnosis")
@@ -109,31 +112,50 @@ def examine(
     server = _server_of(reading)
     server.version = checked_version(vllm_version) if vllm_version else server.version
     signs = Signs(observe(reading.engines), server)
-    info = RunInfo(source="measured", workload="trace", agents=1, server=server, window=Window(mean_task=[]))
+    info = RunInfo(source="measured", workload=FITTED, agents=1, server=server, window=Window(mean_task=[]))
     info.counters = _draft_counters(signs.observed)
     recorded = RecordedRun(Path("The server"), Run(info=info))
     diagnosis = Diagnosis(
         period=reading.period,
-        model=server.model,
+        model=str(model) if model else server.model,
         card=None,
         vllm_version=recorded.version,
         kv_cache_tokens=server.kv_cache_tokens,
         findings=[found for found, cost in sorted(suspects(signs), key=lambda pair: -pair[1]) if cost >= LEAST_GAIN],
-        why_unpriced="Give --model and --card to simulate what each cure would gain.",
+        why_unpriced=f"Give {'--card' if model else '--model and --card'} to simulate what a change would gain.",
+        warnings=list(_unlike_replicas(reading)),
         observed=signs.observed,
         traffic=signs.traffic,
     )
     if card or profile:
-        candidate = _candidate(signs, recorded, model, card, profile, vllm_flags)
-        if candidate.refusal:
-            diagnosis.why_unpriced = f"It cannot be simulated. {candidate.refusal} Give its flags after `--`."
-            return diagnosis, _with_sessions(recorded.run, diagnosis)
-        sessions = Sessions(signs.traffic.shapes(candidate.server.engine.max_model_len))
-        with open_runner(workers=1) as runner:
-            _simulate(diagnosis, Twin(signs, candidate, Capacities(sessions, goals or Goals(), Memory(runner))))
-        server.args, server.model = mask_arguments(candidate.flags.arguments()), str(model or server.model)
-        info.card = diagnosis.card
+        try:
+            _price(diagnosis, signs, _candidate(signs, recorded, model, card, profile, vllm_flags), vllm_flags, goals)
+        except UnknownModelError as error:
+            diagnosis.why_unpriced = str(error)
+    server.model = str(model) if model else server.model
+    info.card = None if diagnosis.why_unpriced else diagnosis.card  # `plan --like` must not go on from a wrong one
     return diagnosis, _with_sessions(recorded.run, diagnosis)
+
+
+def _price(
+    diagnosis: Diagnosis, signs: Signs, candidate: Candidate, vllm_flags: str | Sequence[str], goals: Goals | None
+) -> None:
+    setup = candidate.setup
+    diagnosis.model, diagnosis.card = setup.model.name, setup.hardware.card.name
+    if candidate.refusal:
+        diagnosis.why_unpriced = (
+            f"The server cannot be simulated. {candidate.refusal} "
+            "Check --model and --card, and give the server's flags after `--`."
+        )
+        return
+    diagnosis.vllm_version = setup.release.asked_for
+    sessions = Sessions(signs.traffic.shapes(candidate.server.engine.max_model_len))
+    with open_runner(workers=1) as runner:
+        twin = Twin(signs, candidate, Capacities(sessions, goals or Goals(), Memory(runner)))
+        diagnosis.warnings += [*setup.warnings, *_assumed_flags(twin, Flags.parse(vllm_flags))]
+        _simulate(diagnosis, twin)
+    if not diagnosis.why_unpriced:
+        signs.server.args = mask_arguments(candidate.flags.arguments())
 
 
 def _with_sessions(run: Run, diagnosis: Diagnosis) -> Run:
@@ -158,6 +180,17 @@ def _server_of(reading: Reading) -> ServerInfo:
         server.max_model_len = server.max_model_len or round(server.kv_cache_tokens / float(concurrency))
     server.kv_cache_tokens = server.kv_cache_tokens or derived_kv_tokens(server, None)
     return server
+
+
+def _unlike_replicas(reading: Reading) -> Iterator[Caveat]:
+    labels = (engine.cache_config.get("kv_cache_size_tokens", "") for engine in reading.engines if engine.requests)
+    sizes = sorted(map(int, filter(str.isdecimal, labels)))
+    if sizes and sizes[-1] > ALIKE * sizes[0]:
+        yield Caveat(
+            Kind.POOR_FIT,
+            f"The KV caches range from {sizes[0]:,} to {sizes[-1]:,} tokens, and the busiest stands for all.",
+            "Diagnose each kind of replica alone, with --match or its own --url.",
+        )
 
 
 def _draft_counters(observed: Observed) -> dict[str, float] | None:
@@ -192,10 +225,20 @@ def _candidate(
     return candidate
 
 
+def _assumed_flags(twin: Twin, stated: Flags) -> Iterator[Caveat]:
+    server, assumed = twin.candidate.server, []
+    if server.drafter.tokens and not speculative_config(stated):
+        assumed.append(f"drafts by {server.drafter.method}")
+    if "max-num-batched-tokens" not in stated:
+        assumed.append(f"--max-num-batched-tokens {server.engine.token_budget}")
+    if "max-num-seqs" not in stated and not twin.signs.batch_limit:
+        assumed.append(f"--max-num-seqs {server.max_num_seqs}")
+    if assumed:
+        cause = f"The metrics do not show every flag, so the simulation assumes {', '.join(assumed)}."
+        yield Caveat(Kind.ASSUMED, cause, "Give the server's flags after `--`.")
+
+
 def _simulate(diagnosis: Diagnosis, twin: Twin) -> None:
-    setup = twin.candidate.setup
-    diagnosis.model, diagnosis.card = setup.model.name, setup.hardware.card.name
-    diagnosis.vllm_version, diagnosis.warnings = setup.release.asked_for, list(setup.warnings)
     try:
         diagnosis.check = twin.check
         if twin.is_refuted:

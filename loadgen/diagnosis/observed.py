@@ -69,7 +69,8 @@ def observe(engines: Sequence[EngineHistory]) -> Observed:
     requests = sum(engine.requests for engine in engines)
     if requests < TOO_FEW_REQUESTS and any(REQUEST_TIME in engine.series for engine in engines):
         raise InputError(
-            f"The server has finished only {requests:.0f} requests, which is too few to judge. Try again under load."
+            f"A diagnosis needs {TOO_FEW_REQUESTS} finished requests, and the server has had {requests:.0f} since it "
+            "started. Try again once it has done some work."
         )
     request_s, queue_s = mean("e2e_request_latency_seconds"), mean("request_queue_time_seconds")
     together = max(

@@ -20,6 +20,7 @@ from loadgen.core.errors import InputError, ServerError
 from loadgen.core.files import read_text
 from loadgen.core.records import ServerInfo
 from loadgen.diagnosis.history import CACHE_CONFIG, GAUGES, REQUEST_TIME, EngineHistory, wanted_names
+from loadgen.diagnosis.results import DIAGNOSIS_FILE
 from loadgen.live.http.client import Client
 from loadgen.live.http.discovery import discover, explain
 from loadgen.live.http.failure import RequestFailure
@@ -57,7 +58,7 @@ class Page:
         """Raises ValueError."""
         names = wanted_names(set(_NAME.findall(text)))
         if not names:
-            raise ValueError("it holds no metric of vLLM's. --disable-log-stats removes them")
+            raise ValueError("it holds no metric of vLLM's")
         wanted = re.compile(rf"^(?:{'|'.join(map(re.escape, names))})[{{ ].*", re.MULTILINE)
         samples = [sample._replace(name=names[sample.name]) for sample in read_samples(text, wanted)]
         return cls(min(map(float, _STARTED.findall(text)), default=place), samples)
@@ -112,6 +113,8 @@ def read_pages(paths: Sequence[Path]) -> Reading:
 def _pages_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
+    if (path / DIAGNOSIS_FILE).exists():
+        raise InputError(f"{path} is a finished diagnosis. `loadgen report` opens it.")
     files = [file for file in path.rglob("*") if file.is_file() and not file.name.startswith(".")]
     files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
     if not (pages := [file for file in files if "metrics" in file.name.lower()] or files):

@@ -1,8 +1,10 @@
 """A diagnosis as a document."""
 
 import shlex
+from collections.abc import Callable
 
 from loadgen.core.warnings import Kind, of_kind
+from loadgen.diagnosis.causes import LEAST_GAIN
 from loadgen.diagnosis.results import Cause, Diagnosis, Finding, Reproduced
 from loadgen.report.document import EVERYWHERE, FILES, Block, Code, Document, Facts, Paragraph, Section, Table
 from loadgen.report.spreadsheet import csv_text
@@ -16,45 +18,63 @@ _CAUSES: dict[Cause, str] = {
     "speculation_loses": "Speculation costs more than it gains",
     "uneven_replicas": "The replicas are loaded unevenly",
 }
-_FIGURES = {
+_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "cached_fraction": ("Prompt tokens cached (fitted)", percent),
     "request_s": ("Time for a request", seconds),
     "decode_s": ("  of which decoding", seconds),
-    "preemptions_per_request": ("Preemptions a request", number),
+    "preemptions_per_request": ("Preemptions for 100 requests", lambda each: f"{100 * each:,.1f}"),
 }
 
 
+def has_nothing_to_show(diagnosis: Diagnosis) -> bool:
+    """No finding, and no simulation that failed or missed the figures. The terminal then gets the verdict alone."""
+    failed = diagnosis.card and diagnosis.why_unpriced
+    return not (diagnosis.findings or failed) and all(row.agrees for row in diagnosis.check)
+
+
 def diagnosis_document(diagnosis: Diagnosis) -> Document:
-    """A healthy server gets its verdict alone in the terminal, unless the simulation misses its figures."""
-    found, observed = diagnosis.findings, diagnosis.observed
-    doubtful = not all(row.agrees for row in diagnosis.check)
-    detail = EVERYWHERE if found or doubtful else FILES
-    served = f"{counted(observed.requests, 'request')} on {counted(observed.replicas, 'replica')}"
-    restarts = f", with {counted(observed.restarts, 'restart')}" * bool(observed.restarts)
-    server = ", ".join(filter(None, (diagnosis.model, diagnosis.card, vllm(diagnosis.vllm_version))))
+    found, brief = diagnosis.findings, has_nothing_to_show(diagnosis)
+    detail = FILES if brief else EVERYWHERE
     blocks: list[Block] = [
         *(_finding(place, finding) for place, finding in enumerate(found, 1)),
         Paragraph(_headroom(diagnosis) if found else ""),
         Paragraph(diagnosis.why_unpriced or "", shown_in=detail),
-        Paragraph(f"This is judged by {diagnosis.period}: {served}{restarts} ({server}).", "quiet", shown_in=detail),
         Table(
-            "The check", ["Mean", "Measured", "Simulated", ""], list(map(_checked, diagnosis.check)), shown_in=detail
+            "Does the simulation reproduce the server?",
+            ["Mean", "Measured", "Simulated", "Agrees"],
+            list(map(_checked, diagnosis.check)),
+            shown_in=detail,
         ),
         Facts(_traffic(diagnosis), "The traffic of one replica", shown_in=FILES),
         Code(
             "To search all flags",
-            f"loadgen plan --like {shlex.quote(diagnosis.folder)}" * bool(diagnosis.card),
+            "" if diagnosis.why_unpriced else f"loadgen plan --like {shlex.quote(diagnosis.folder)}",
             shown_in=detail,
         ),
     ]
-    warnings = diagnosis.warnings if found or doubtful else of_kind(diagnosis.warnings, Kind.POOR_FIT)
-    return Document("Diagnosis", _verdict(diagnosis), blocks, warnings=warnings)
+    warnings = of_kind(diagnosis.warnings, Kind.POOR_FIT) if brief else diagnosis.warnings
+    return Document("Diagnosis", _verdict(diagnosis), blocks, subtitle=_subtitle(diagnosis), warnings=warnings)
+
+
+def _subtitle(diagnosis: Diagnosis) -> str:
+    observed = diagnosis.observed
+    parts = (
+        f"judged by {diagnosis.period}",
+        counted(observed.requests, "request"),
+        observed.replicas > 1 and counted(observed.replicas, "replica"),
+        observed.restarts and counted(observed.restarts, "restart"),
+        vllm(diagnosis.vllm_version),
+        diagnosis.model,
+        diagnosis.card,
+    )
+    return " · ".join(str(part) for part in parts if part)
 
 
 def _verdict(diagnosis: Diagnosis) -> str:
     if not diagnosis.findings:
         room = _headroom(diagnosis)
-        ending = f", and {room[0].lower()}{room[1:]}" if room else "."
+        has_room = diagnosis.headroom and diagnosis.headroom.most_agents > diagnosis.headroom.agents
+        ending = f", {'and' if has_room else 'but'} {room[0].lower()}{room[1:]}" if room else "."
         return f"The metrics show nothing that holds this server back{ending}"
     first = diagnosis.findings[0]
     if first.change is None:
@@ -77,7 +97,8 @@ def _finding(place: int, finding: Finding) -> Section:
         )
     rows += [("Doubt", finding.doubt)] if finding.doubt else []
     return Section(
-        f"{place}. {_CAUSES[finding.cause]}", [Facts(rows), Code("Add to `vllm serve`", shlex.join(finding.flags))]
+        f"{place}. {_CAUSES[finding.cause]}",
+        [Facts(rows), Code("Add to the server's flags", shlex.join(finding.flags))],
     )
 
 
@@ -87,21 +108,31 @@ def _headroom(diagnosis: Diagnosis) -> str:
     limit = f"later steps' first token within {room.max_ttft:g} s at p95"
     if not room.most_agents:
         return f"In simulation, not even one agent keeps {limit}."
-    most, subject = counted(room.most_agents, "agent"), "each replica" if diagnosis.observed.replicas > 1 else "it"
-    if room.most_agents <= room.agents:
+    most, today = counted(room.most_agents, "agent"), counted(room.agents, "agent")
+    subject = "the average replica" if diagnosis.observed.replicas > 1 else "it"
+    if room.most_agents > room.agents:
         return (
-            f"In simulation {subject} has no room for more load: it has about {room.agents} agents, and does best "
-            f"with {room.most_agents}, which keeps {limit}."
+            f"In simulation {subject} can go from about {room.agents} to {most} and finish {percent(room.change)} "
+            f"more tasks an hour, with {limit}."
+        )
+    if room.change >= LEAST_GAIN:
+        return (
+            f"In simulation {subject} is overloaded with its present flags: {most} would finish "
+            f"{percent(room.change)} more tasks an hour than the {room.agents} or so that it has."
+        )
+    if room.change <= -LEAST_GAIN:
+        return (
+            f"In simulation {subject} must go from about {room.agents} down to {most} to keep {limit}, and would "
+            f"then finish {percent(-room.change)} fewer tasks an hour."
         )
     return (
-        f"In simulation {subject} can go from about {room.agents} to {most} and finish {percent(room.change)} more "
-        f"tasks an hour, with {limit}."
+        f"In simulation {subject} is full with about {today}: with more, it would gain little or fail to keep {limit}."
     )
 
 
 def _checked(row: Reproduced) -> list[str]:
     name, as_text = _FIGURES[row.figure]
-    return [name, as_text(row.measured), as_text(row.simulated), "agrees" if row.agrees else "differs"]
+    return [name, as_text(row.measured), as_text(row.simulated), "yes" if row.agrees else "no"]
 
 
 def _traffic(diagnosis: Diagnosis) -> list[tuple[str, str]]:

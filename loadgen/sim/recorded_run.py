@@ -12,7 +12,7 @@ from loadgen.analysis.run.server_counters import acceptance_by_position
 from loadgen.analysis.run.spoilt_figures import TOLERANCE
 from loadgen.analysis.run.unsolved import wrong_parser
 from loadgen.core.errors import InputError
-from loadgen.core.records import Run, ServerInfo, SolveRate
+from loadgen.core.records import FITTED, Run, ServerInfo, SolveRate
 from loadgen.core.run_folder import read_run
 from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.core.vllm.draft_methods import method_named
@@ -248,7 +248,14 @@ class RecordedRun:
                 Kind.OTHER_RELEASE,
                 f"{self.folder} ran on vLLM {self.version}, and is simulated by the rules of {server.release}.",
             )
-        if reported.args is None:
+        if self.run.info.workload == FITTED and self.run.workload:
+            yield Caveat(
+                Kind.ASSUMED,
+                f"The sessions in {self.folder} are fitted to a server's metrics, which do not show how long a task "
+                "is, nor every flag. Rely on the gains more than on the tasks an hour.",
+                "`loadgen capture` records the real sessions.",
+            )
+        if reported.args is None and not self.run.info.is_diagnosis:
             method = as_it_ran.drafter.method
             yield Caveat(
                 Kind.ASSUMED,
@@ -278,7 +285,7 @@ class RecordedRun:
 
 
 def open_recorded_run(folder: Path, *, several_engines: bool = False) -> RecordedRun:
-    recording = RecordedRun(folder, read_run(folder))
+    recording = RecordedRun(folder, read_run(folder, or_diagnosis=True))
     if (engines := recording.run.info.server.engines) > 1 and not several_engines:
         raise InputError(f"{folder} ran on {engines} engines, and this needs a run on one.")
     if reason := wrong_parser(recording.run):

@@ -16,6 +16,8 @@ import pytest
 import loadgen
 from benchmarks.diagnosis import Planted
 from benchmarks.diagnosis_prometheus import prometheus_with, samples_of
+from loadgen.diagnosis.results import Headroom
+from loadgen.report.diagnosis import diagnosis_document
 from tests.places import RECORDINGS
 
 QUEUEING = Planted("llama-3.1-8b", "l40s", "default", (8,), "--max-model-len 16384 --max-num-seqs 2")
@@ -145,6 +147,62 @@ def test_its_folder_works_with_report_and_plan(command, tmp_path):
     assert f'"kv_cache_tokens": {ended.json["kv_cache_tokens"]}' in json.dumps(plan.json)
 
 
+def test_what_needs_measured_requests_refuses_its_folder_and_the_rest_say_that_it_is_fitted(command):
+    loadgen.diagnose(THRASHING, model="llama-3.1-8b", out="found")
+    for arguments in (["compare", "found", "found"], ["calibrate", "found", "--out", "p.json"], ["diagnose", "found"]):
+        ended = command(*arguments)
+        assert ended.status == 2
+        assert re.search(r"found is a( finished)? diagnosis", ended.err)
+    inspected = command("inspect", "found", "--json").json
+    assert inspected["token_counts"] == "estimated"
+    simulated = command("simulate", "--like", "found", "--card", "h100-sxm", "--duration", "20", "--json").json
+    for result in (inspected, simulated):
+        assert any("fitted to a server's metrics" in warning for warning in result["warnings"])
+
+
+def test_a_wrong_card_is_not_handed_on_to_plan(command, tmp_path):
+    ended = command("diagnose", saved(tmp_path / "pages", pages(1e9)), *("--model", QUEUEING.model), "--card", "b200")
+    assert "does not reproduce" in ended.out
+    assert "plan --like" not in ended.out
+    assert "--card" in command("plan", "--like", next(tmp_path.glob("runs/*"))).err
+
+
+def test_a_model_that_cannot_be_found_leaves_the_findings_unpriced(tmp_path):
+    diagnosis = loadgen.diagnose(saved(tmp_path / "pages", pages(1e9)), card=QUEUEING.card)
+    assert causes(diagnosis) == ["queueing"]
+    assert "Give --model" in diagnosis.why_unpriced
+
+
+def test_only_the_flags_that_are_neither_given_nor_seen_are_called_assumed(tmp_path):
+    folder = saved(tmp_path / "pages", pages(1e9))
+    (assumed,) = loadgen.diagnose(folder, **PRICED).warnings
+    assert "--max-num-batched-tokens" in assumed and "--max-num-seqs" not in assumed
+    assert not loadgen.diagnose(folder, vllm_flags="--max-num-batched-tokens 2048", **PRICED).warnings
+
+
+def test_replicas_with_unlike_caches_get_a_warning(tmp_path):
+    small = [re.sub(r'kv_cache_size_tokens="\d+"', 'kv_cache_size_tokens="20000"', page) for page in pages(2e9)]
+    (warning,) = loadgen.diagnose(saved(tmp_path / "pages", pages(1e9) + small)).warnings
+    assert "range from 20,000" in warning
+
+
+@pytest.mark.parametrize(
+    ("most_agents", "change", "words"),
+    [
+        (7, 1.2, "but in simulation it is overloaded with its present flags: 7 agents would finish 120% more"),
+        (7, -0.3, "down to 7 agents to keep later steps' first token within 10 s at p95, and would then finish 30% f"),
+        (14, -0.02, "is full with about 16 agents"),
+        (32, 0.5, "and in simulation it can go from about 16 to 32 agents and finish 50% more"),
+    ],
+)
+def test_the_verdict_says_which_way_the_load_should_go(most_agents, change, words):
+    diagnosis = loadgen.diagnose(ROOMY)
+    diagnosis.headroom = Headroom(max_ttft=10, agents=16, most_agents=most_agents, change=change)
+    document = diagnosis_document(diagnosis)
+    assert words in document.verdict
+    assert f"judged by {diagnosis.period}" in document.subtitle
+
+
 def test_a_healthy_server_gets_one_sentence(command):
     ended = command("diagnose", ROOMY, "--model", "llama-3.1-8b", "--card", "h100-sxm")
     assert (ended.status, ended.err) == (0, "")
@@ -161,7 +219,8 @@ def test_a_healthy_server_gets_one_sentence(command):
         (["--prometheus", "localhost:1", "--since", "yesterday"], "such as 30m"),
         (["--prometheus", "localhost:1", "--match", 'a="b"} or up{a="b"'], "--match takes labels"),
         (["two"], "2 models"),
-        (["unused"], "only 0 requests"),
+        (["unused"], "has had 0 since it started"),
+        (["--url", "127.0.0.1:1", "--card", "rtx-4091"], "rtx-4091"),
     ],
 )
 def test_bad_input_names_its_cause(command, tmp_path, arguments, cause):

@@ -88,8 +88,9 @@ def _run_folders(paths: Sequence[Path | str]) -> list[Path]:
 
 def _check_alike(recordings: Sequence[RecordedRun], vllm_version: str | None) -> None:
     for recording in recordings:
-        if recording.run.info.source != "measured":
-            raise InputError(f"{recording.folder} is simulated, and a profile needs measured runs. Leave it out.")
+        if (info := recording.run.info).source != "measured" or info.is_diagnosis:
+            what = "a diagnosis" if info.is_diagnosis else "simulated"
+            raise InputError(f"{recording.folder} is {what}, and a profile needs measured runs. Leave it out.")
         run, replayed = recording.run, {task.task for task in recording.tasks}
         lost = (step for step in run.steps if (step.failed if run.info.window else step.task not in replayed))
         lost_s = sum(step.latency_s for step in lost)

@@ -299,7 +299,7 @@ def inspect_trace(
     return Inspection(
         format=source.format if source else "suite",
         vllm_version=release.version if release else None,
-        token_counts="recorded" if source and source.counts_recorded else of_text,
+        token_counts="recorded" if source and source.counts_recorded and not source.is_fitted else of_text,
         tasks=sum(survey.steps.values()),
         subagents=survey.subagents,
         steps=sum(survey.outputs.values()),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from loadgen.core.errors import InputError
+from loadgen.core.records import FITTED
 from loadgen.core.run_folder import OPEN_TASKS, read_info, read_run
 from loadgen.core.shape import TaskShape, conversations
 from loadgen.core.warnings import Caveat
@@ -41,6 +42,8 @@ _ESTIMATED = (
     "server's own counts do not. Give the model's --tokenizer."
 )
 
+_FITTED = "These sessions are fitted to a server's metrics, and not recorded. `loadgen capture` records the real ones."
+
 MODELS_NAMED = 5
 
 
@@ -65,6 +68,10 @@ class Trace:
         self.text = TextSample(self._sampled, counter.split)
         digester = Digester(counter, self.notes, text_bytes=inf if keep_text else EXCERPT_BYTES)
         self.joined = LogTasks(FORMATS[self.format].family or self.format, digester, self.tally, self.notes, self.mend)
+
+    @property
+    def is_fitted(self) -> bool:
+        return (self._path / "run.json").is_file() and read_info(self._path).workload == FITTED
 
     @property
     def counts_recorded(self) -> bool:
@@ -93,6 +100,7 @@ class Trace:
         for doubt in self.tally.doubts():
             self.notes.add(doubt)
         self._models.conclude(self.notes)
+        self.notes.add(_FITTED, times=self.is_fitted)
         self.notes.add(_ESTIMATED, times=not (self.counts_recorded or self._load.tokenizer or self._captured))
 
     def replayed(self) -> Iterator[tuple[TaskShape, Dialogue | None]]:
