@@ -138,15 +138,15 @@ def evictions(signs: Signs, *, certain: bool) -> Finding:
     if size:
         whose = "On average, a replica's" if observed.replicas > 1 else "The"
         facts.append(
-            f"{whose} cache holds {size:,} tokens, for {observed.in_flight:,.1f} requests in flight with "
-            f"{observed.prompt_tokens:,.0f} prompt tokens each."
+            f"{whose} cache holds {size:,} tokens, for about {observed.in_flight:,.1f} requests in flight "
+            f"with {observed.prompt_tokens:,.0f} prompt tokens each."
         )
     if signs.preempts:
         facts.append(f"There were {100 * observed.preemptions_per_request:,.1f} preemptions for every 100 requests.")
     finding = Finding(
         cause="evictions",
         evidence=" ".join(filter(None, facts)),
-        cure="Give the KV cache more room, with --kv-offloading-size or --kv-cache-dtype fp8.",
+        cure="Give the KV cache more room, with `--kv-offloading-size` or `--kv-cache-dtype fp8`.",
     )
     if not certain or observed.cached_fraction < 0.03:
         finding.could_be = ["changing_prompts"]
@@ -195,7 +195,7 @@ def speculation_loses(signs: Signs) -> Finding:
         cause="speculation_loses",
         evidence=f"At a depth of {len(observed.acceptance)}, a step yields {1 + sum(observed.acceptance):.2f} "
         "tokens. The drafts also take time and KV memory.",
-        cure="Take --speculative-config and its dotted keys off the line. `loadgen plan` also tries other depths.",
+        cure="Take `--speculative-config` and its dotted keys off the line. `loadgen plan` also tries other depths.",
         flags=["--speculative-config", "None"],
     )
 

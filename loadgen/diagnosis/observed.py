@@ -18,7 +18,10 @@ Buckets = list[tuple[float, float]]  # each finite bound, with the share of requ
 
 
 class Observed(Struct, kw_only=True):
-    """All are measured. Tokens and seconds are means for a request."""
+    """All are measured, but without readings of the gauges `in_flight` is estimated from the mean batch.
+
+    Tokens and seconds are means for a request.
+    """
 
     requests: int
     replicas: int  # engines that ran side by side, each with its own cache

@@ -77,7 +77,7 @@ def _roomier(twin: Twin, traffic: Traffic) -> Iterator[tuple[str, list[str], boo
     if server.pool_is_stated and free_blocks > server.engine.blocks:
         flags = ["--num-gpu-blocks-override", "None", "--kv-cache-memory-bytes", "None"]
         stated = flags[:2] * bool(settings.num_gpu_blocks_override) + flags[2:] * bool(settings.kv_cache_memory_bytes)
-        yield f"Let vLLM size the KV cache: take {' and '.join(stated[::2])} off the line.", stated, False
+        yield f"Let vLLM size the KV cache: take `{'` and `'.join(stated[::2])}` off the line.", stated, False
     elif server.utilization < USUAL_UTILIZATION - 0.05:
         cure = "Give vLLM more of the card's memory, unless something else needs it."
         yield cure, ["--gpu-memory-utilization", str(USUAL_UTILIZATION)], False

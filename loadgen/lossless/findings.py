@@ -7,7 +7,6 @@ from math import inf
 from typing import Literal
 
 import numpy as np
-from scipy.special import bdtrc
 
 from loadgen.lossless.recording import NAN, Part, RecordedReply, Recording, Score, Token
 from loadgen.lossless.results import (
@@ -399,6 +398,8 @@ def largest_swing(pairs: Iterable[ReplyPair]) -> float | None:
 
 def sign_test(worse: int, better: int) -> float:
     """McNemar's exact test, one-sided: the chance of so many changes for the worse if both ways were equally likely."""
+    from scipy.special import bdtrc
+
     return float(bdtrc(worse - 1, worse + better, 0.5)) if worse else 1.0
 
 

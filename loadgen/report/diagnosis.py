@@ -6,6 +6,7 @@ from collections.abc import Callable
 from loadgen.core.warnings import Kind, of_kind
 from loadgen.diagnosis.causes import LEAST_GAIN
 from loadgen.diagnosis.results import Cause, Diagnosis, Finding, Reproduced
+from loadgen.diagnosis.twin import TIME_AGREES
 from loadgen.report.document import EVERYWHERE, FILES, Block, Code, Document, Facts, Paragraph, Section, Table
 from loadgen.report.spreadsheet import csv_text
 from loadgen.report.units import counted, number, percent, seconds, signed_percent, vllm, whole
@@ -43,6 +44,7 @@ def diagnosis_document(diagnosis: Diagnosis) -> Document:
             "Does the simulation reproduce the server?",
             ["Mean", "Measured", "Simulated", "Agrees"],
             list(map(_checked, diagnosis.check)),
+            note=f"Two times agree if they are within a factor of {TIME_AGREES:g}.",
             shown_in=detail,
         ),
         Facts(_traffic(diagnosis), "The traffic of one replica", shown_in=FILES),
@@ -96,10 +98,8 @@ def _finding(place: int, finding: Finding) -> Section:
             )
         )
     rows += [("Doubt", finding.doubt)] if finding.doubt else []
-    return Section(
-        f"{place}. {_CAUSES[finding.cause]}",
-        [Facts(rows), Code("Add to the server's flags", shlex.join(finding.flags))],
-    )
+    label = "Or add this, which has the same effect" if "None" in finding.flags else "Add to the server's flags"
+    return Section(f"{place}. {_CAUSES[finding.cause]}", [Facts(rows), Code(label, shlex.join(finding.flags))])
 
 
 def _headroom(diagnosis: Diagnosis) -> str:
@@ -109,7 +109,7 @@ def _headroom(diagnosis: Diagnosis) -> str:
     if not room.most_agents:
         return f"In simulation, not even one agent keeps {limit}."
     most, today = counted(room.most_agents, "agent"), counted(room.agents, "agent")
-    subject = "the average replica" if diagnosis.observed.replicas > 1 else "it"
+    subject = "the average replica" if diagnosis.observed.replicas > 1 else "the server" if diagnosis.findings else "it"
     if room.most_agents > room.agents:
         return (
             f"In simulation {subject} can go from about {room.agents} to {most} and finish {percent(room.change)} "
@@ -137,11 +137,15 @@ def _checked(row: Reproduced) -> list[str]:
 
 def _traffic(diagnosis: Diagnosis) -> list[tuple[str, str]]:
     observed, traffic = diagnosis.observed, diagnosis.traffic
+    basis = "estimated" if observed.paused is None else "measured"  # without the gauges, it comes from the mean batch
     return [
         ("Prompt (measured)", f"{whole(observed.prompt_tokens)} tokens, {percent(observed.cached_fraction)} cached"),
         ("Reply (measured)", f"{whole(observed.output_tokens)} tokens"),
         ("First token (measured)", f"{seconds(observed.ttft_s)}, of which {seconds(observed.queue_s)} in the queue"),
-        ("In flight (measured)", f"{number(observed.in_flight)} requests"),
+        (
+            f"In flight ({basis})",
+            f"{number(observed.in_flight)} requests",
+        ),
         ("Agents (fitted)", f"{traffic.agents}, which pause for {seconds(traffic.pause_s)} between steps"),
         (
             "Sessions (fitted)",

@@ -203,6 +203,13 @@ def test_the_verdict_says_which_way_the_load_should_go(most_agents, change, word
     assert f"judged by {diagnosis.period}" in document.subtitle
 
 
+def test_requests_in_flight_are_called_measured_only_where_the_gauges_were_read(tmp_path):
+    loadgen.diagnose(THRASHING, out="totals")
+    loadgen.diagnose(saved(tmp_path / "pages", pages(1e9)), out="gauges")
+    assert "In flight (estimated)" in (tmp_path / "totals/report.html").read_text()
+    assert "In flight (measured)" in (tmp_path / "gauges/report.html").read_text()
+
+
 def test_a_healthy_server_gets_one_sentence(command):
     ended = command("diagnose", ROOMY, "--model", "llama-3.1-8b", "--card", "h100-sxm")
     assert (ended.status, ended.err) == (0, "")

@@ -3,11 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from math import sqrt
+from math import erfc, sqrt
 from operator import truediv
 from statistics import fmean
-
-from scipy.special import bdtr, ndtr
 
 from loadgen.analysis.comparison.launches import ComparedArm, Launch, is_copy
 from loadgen.analysis.comparison.results import AcceptanceBasis, Difference
@@ -363,6 +361,8 @@ def _paired_chance(baseline: ComparedArm, candidate: ComparedArm) -> float | Non
                 leads[ours.run.info.seed, key] += bool(twin.solved) - bool(task.solved)
     if len(leads) <= min(arm.typical.summary.tasks for arm in (baseline, candidate)) / 2:
         return None
+    from scipy.special import bdtr  # at the top, every command would wait for it
+
     gained, lost = sum(lead > 0 for lead in leads.values()), sum(lead < 0 for lead in leads.values())
     return 2 * float(bdtr(min(gained, lost), gained + lost, 0.5))
 
@@ -370,4 +370,4 @@ def _paired_chance(baseline: ComparedArm, candidate: ComparedArm) -> float | Non
 def _unpaired_chance(solved: Sequence[int], tasks: Sequence[float]) -> float:
     share = sum(solved) / sum(tasks)
     deviation = sqrt(share * (1 - share) * (1 / tasks[0] + 1 / tasks[1]))
-    return 2 * float(ndtr(-abs(solved[0] / tasks[0] - solved[1] / tasks[1]) / deviation)) if deviation else 1.0
+    return erfc(abs(solved[0] / tasks[0] - solved[1] / tasks[1]) / deviation / sqrt(2)) if deviation else 1.0

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import StringIO
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import matplotlib
 from markupsafe import Markup
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _WIDTH, _HEIGHT = 1000, 400  # in SVG units, 72 to matplotlib's inch
 _PREAMBLE_AND_IDS = re.compile(r'\A.*?</defs>|</svg>\s*\Z| id="[^"]*"| clip-path="[^"]*"', re.DOTALL)
@@ -34,6 +33,8 @@ class Axis:
 
 def axis_to(high: float, text: Callable[[float], str], *, steps: int = 4, integer: bool = False) -> Axis:
     """From zero to the first round number at or past `high`."""
+    from matplotlib.ticker import MaxNLocator
+
     values = MaxNLocator(steps, steps=[1, 2, 5, 10], integer=integer).tick_values(0, high or 1)
     top = float(values[-1])
     return Axis(0, top, tuple(Tick(value / top, text(value)) for value in map(float, values)))
@@ -56,7 +57,7 @@ class Plot:
 
 @dataclass
 class Canvas:
-    axes: Axes
+    axes: "Axes"
     svg: Markup = field(init=False)
 
 
@@ -66,6 +67,9 @@ def canvas(x: Axis, y: Axis) -> Iterator[Canvas]:
 
     Use patches, lines and images. Markers and collections refer to ids, which would clash between a page's charts.
     """
+    import matplotlib  # it takes a second, which a page without charts is spared
+    from matplotlib.figure import Figure
+
     with matplotlib.rc_context():
         matplotlib.rcdefaults()  # the user's own settings could send images to separate files
         figure = Figure(figsize=(_WIDTH / 72, _HEIGHT / 72), dpi=72, frameon=False)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.patches import Polygon
 
 from loadgen.report.document import (
     BarChart,
@@ -81,6 +80,8 @@ class Lines(NamedTuple):
 def _draw_bars(chart: BarChart) -> Plot | None:
     if not any(bar.spans for bar in chart.bars):
         return None
+    from matplotlib.patches import Polygon
+
     x, y = Axis(0, max(bar.end for bar in chart.bars) or 1), Axis(len(chart.bars) - 0.5, -0.5)
     with canvas(x, y) as drawing:
         for row, bar in enumerate(chart.bars):
