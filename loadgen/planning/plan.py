@@ -101,6 +101,7 @@ def _answered(question: Question, solve_rate: SolveRate | None, folder: Path, me
         replicas=question.sweep.replicas,
         routing=question.sweep.routing,
         searched=question.sweep.search,
+        flag_taken_off=question.flag_taken_off,
         goals=question.goals,
         advice=[],
         rows=[],

@@ -89,6 +89,12 @@ class Question:
         return self.goals.demand or self.traffic.load.rate
 
     @property
+    def flag_taken_off(self) -> str | None:
+        theirs = self.traffic.recording.pool_flag if self.traffic.recording else None
+        is_fixed = any(self.cards[0].setup.flags.text(name) for name in POOL_FLAGS)
+        return f"--{theirs}" if theirs and not is_fixed else None
+
+    @property
     def is_of_a_fleet(self) -> bool:
         return bool(self.demand or self.goals.users or self.sweep.replicas > 1)
 

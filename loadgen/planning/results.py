@@ -230,6 +230,7 @@ class Plan(Result, kw_only=True):
     replicas: int = 1  # that each row has
     routing: str = "sticky"
     searched: bool = False
+    flag_taken_off: str | None = None  # it fixed the KV cache of the --like run, and no line here has it
     goals: Goals
     advice: list[Advice]  # for each card on which something fits
     rows: list[Row]

@@ -368,6 +368,7 @@ def _conditions(comparison: Comparison) -> Iterator[str]:
             comparison.published_lengths,
             wins=wins,
             among_measured=comparison.source == "measured",
+            with_others=bool(comparison.load_differences or comparison.differences[1:]),
         )
     elif comparison.acceptance_can_turn is False:  # stored studies may have only the first draft's acceptance
         outcome = "win even if no" if (comparison.change or 0) > 0 else "lose even if every"

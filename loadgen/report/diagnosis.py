@@ -142,10 +142,7 @@ def _traffic(diagnosis: Diagnosis) -> list[tuple[str, str]]:
         ("Prompt (measured)", f"{whole(observed.prompt_tokens)} tokens, {percent(observed.cached_fraction)} cached"),
         ("Reply (measured)", f"{whole(observed.output_tokens)} tokens"),
         ("First token (measured)", f"{seconds(observed.ttft_s)}, of which {seconds(observed.queue_s)} in the queue"),
-        (
-            f"In flight ({basis})",
-            f"{number(observed.in_flight)} requests",
-        ),
+        (f"In flight ({basis})", f"{number(observed.in_flight)} requests"),
         ("Agents (fitted)", f"{traffic.agents}, which pause for {seconds(traffic.pause_s)} between steps"),
         (
             "Sessions (fitted)",

@@ -11,10 +11,16 @@ def method_label(name: str) -> str:
 
 
 def break_even_sentence(
-    name: str, length: float | None, published: tuple[float, float] | None, *, wins: bool, among_measured: bool = False
+    name: str,
+    length: float | None,
+    published: tuple[float, float] | None,
+    *,
+    wins: bool,
+    among_measured: bool = False,
+    with_others: bool = False,
 ) -> str:
     """Without a length, no acceptance turns the verdict that `wins` gives."""
-    label = "in simulation, " * among_measured + method_label(name)
+    label = "in simulation, " * among_measured + "together with the other changes, " * with_others + method_label(name)
     label = label[0].upper() + label[1:]
     if length is None:
         outcome = "lose here: it would win even if no" if wins else "win here: it would lose even if every"

@@ -120,6 +120,11 @@ class RecordedRun:
         return SolveRate(value=sum(grades) / len(grades), basis="carried_over") if grades else self.run.info.solve_rate
 
     @property
+    def pool_flag(self) -> str | None:
+        """The one that fixed the size of its KV cache."""
+        return next((name for name in _POOL_FLAGS[:2] if self._own_flags.text(name)), None)
+
+    @property
     def card(self) -> Card | None:
         return find_card(self.run.info.card or "")
 

@@ -24,6 +24,7 @@ QUEUEING = Planted("llama-3.1-8b", "l40s", "default", (8,), "--max-model-len 163
 PRICED = {"model": QUEUEING.model, "card": QUEUEING.card}
 THRASHING = RECORDINGS / "h100-0.36-check/llama-8b-24gb/medium-8-agents"
 ROOMY = RECORDINGS / "h100-0.36-fit/llama-8b-defaults/suite-8-agents"
+FIXED = ["--num-gpu-blocks-override", "872"]
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="needs prometheus and promtool")
 
 pytestmark = pytest.mark.usefixtures("bare_machine")
@@ -208,6 +209,13 @@ def test_requests_in_flight_are_called_measured_only_where_the_gauges_were_read(
     loadgen.diagnose(saved(tmp_path / "pages", pages(1e9)), out="gauges")
     assert "In flight (estimated)" in (tmp_path / "totals/report.html").read_text()
     assert "In flight (measured)" in (tmp_path / "gauges/report.html").read_text()
+
+
+def test_a_plan_that_frees_a_fixed_cache_says_so_first(command):
+    loadgen.diagnose(THRASHING, model="llama-3.1-8b", card="h100-sxm", vllm_flags=FIXED, out="found")
+    plan = ["plan", "--like", "found", "--no-search", "--no-map", "--speculation", "none", "--agents", "2"]
+    assert command(*plan).out.startswith("Take `--num-gpu-blocks-override` off your line")
+    assert command(*plan, "--", *FIXED).out.startswith("With your flags")
 
 
 def test_a_healthy_server_gets_one_sentence(command):

@@ -56,6 +56,13 @@ def test_the_published_study_in_words():
     ]
 
 
+def test_drafts_are_not_credited_with_what_other_flags_gained():
+    alone = sentences(published(900, args=MTP), speculation="mtp-1")
+    assert alone[-1].startswith("In simulation, MTP 1 cannot lose here")
+    both = sentences(published(900, args=[*MTP, "--max-num-seqs", "7"]), speculation="mtp-1")
+    assert both[-1].startswith("In simulation, together with the other changes, MTP 1 cannot lose here")
+
+
 def test_a_result_that_no_acceptance_would_turn():
     assert "would lose even if every draft" in sentences(CANDIDATE, acceptance_can_turn=False)[-1]
     assert "would win even if no draft" in sentences(published(900, args=MTP), acceptance_can_turn=False)[-1]

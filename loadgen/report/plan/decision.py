@@ -51,14 +51,17 @@ def decision(plan: Plan, advice: Advice) -> str:
     work = f"serves about {load_phrase(plan, advice.agents)}" if advice.people else f"finishes {rate}"
     if advice.people and not counts_people:
         work = f"serves all {load_phrase(plan, advice.agents)}, who finish {rate}"
-    if not (to_do := deeds(advice.gains)):
+    if not (to_do := deeds(advice.gains)) and plan.flag_taken_off:
+        return f"Take `{plan.flag_taken_off}` off your line: {_servers(plan, advice)} then {work}."
+    if not to_do:
         return f"{'Keep your flags:' if plan.searched else 'With your flags,'} {_servers(plan, advice)} {work}."
     if advice.start and advice.start.within_limits is False and advice.meets_limits:
         against = ", within the limits that your flags miss"
     else:
         wider = advice.start and any("--tensor-parallel-size" in gain.flags for gain in advice.gains)
         against = f", {percent(advice.change)} more{' for each GPU' if wider else ''} than with your flags"
-    return f"{capitalised(joined(to_do))}: {_servers(plan, advice)} then {work}{against}."
+    first = f"First take `{plan.flag_taken_off}` off your line. " if plan.flag_taken_off else ""
+    return f"{first}{capitalised(joined(to_do))}: {_servers(plan, advice)} then {work}{against}."
 
 
 def lead(plan: Plan) -> Iterator[str]:
