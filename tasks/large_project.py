@@ -105,7 +105,8 @@ def _head(say: _Wording, code: str) -> str:
         "Decimal(": "from decimal import Decimal",
         "median(": "from statistics import median",
     }
-    imports = ["import logging", *(line for use, line in standard.items() if re.search(rf"\b{re.escape(use)}", code))]
+    used = (use for use in standard if use in code and re.search(rf"\b{re.escape(use)}", code))
+    imports = ["import logging", *(standard[use] for use in used)]
     errors = ", ".join(sorted(set(re.findall(r"\b(?!Value|Key|Timeout|Connection)[A-Z]\w+Error\b", code))))
     limits = dict.fromkeys(re.findall(r"\b(?:MAX|DEFAULT)_[A-Z_]+", code))
     lines = [

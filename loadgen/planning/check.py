@@ -26,6 +26,7 @@ from loadgen.sim.sizing.cards import find_card
 from loadgen.workload.load import Load
 from loadgen.workload.long_shapes import LONG_SHAPES
 from loadgen.workload.sessions import Sessions
+from loadgen.workload.suite.workload import SuiteWorkload
 
 MOST_MINUTES = 30
 LEAST_WINDOW_S, USUAL_WINDOW_S = 30, 120
@@ -114,18 +115,21 @@ def _typical(trials: list[Trial], load: Load) -> tuple[Load, list[float]]:
         return max(ours, sum(others) / 2)
 
     for seed in range(load.seed, load.seed + min(MOST_SEEDS, ceil(SEEDS_MAY_COST / steps))):
-        rates[seed] = [_rehearsed_rate(trial, replace(load, seed=seed)) for trial in trials]
+        sample = replace(load, seed=seed)
+        suite = None if _has_a_window(load) or load.plain else SuiteWorkload(sample)
+        rates[seed] = [_rehearsed_rate(trial, sample, suite) for trial in trials]
         if miss(seed) < TYPICAL:
             break
     return replace(load, seed=(best := min(rates, key=miss))), rates[best]
 
 
-def _rehearsed_rate(trial: Trial, load: Load) -> float:
+def _rehearsed_rate(trial: Trial, load: Load, suite: SuiteWorkload | None) -> float:
     """As `study --simulate` finds it."""
     candidate = trial.candidate
     setup = replace(candidate.setup, flags=candidate.server.flags)
     with TemporaryDirectory() as folder:
-        return simulate_setup(setup, _under(load, trial), candidate.draft_rates, seeds=1, out=Path(folder)).rate.value
+        summary = simulate_setup(setup, _under(load, trial), candidate.draft_rates, seeds=1, out=folder, suite=suite)
+    return summary.rate.value
 
 
 def _overhead_s(arms: dict[str, Trial], load: Load) -> float:

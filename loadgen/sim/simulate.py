@@ -86,13 +86,15 @@ def simulate_setup(
     seeds: int | None = None,
     out: Path | str | None = None,
     allow_doubt: bool = False,
+    suite: SuiteWorkload | None = None,
 ) -> Summary:
+    """`suite` holds the load's tasks, where several simulations share them."""
     require_range("--seeds", seeds, 1, MAX_SEEDS)
     require_range("--solve-rate", solve_rate, 0, 1)
     check_unused(folder := None if out is None else Path(out))
     server = setup.start(allow_doubt=allow_doubt)
     load = like.filled_in(load) if like else load
-    workload = like.workload(load) if like else make_workload(load)
+    workload = like.workload(load) if like else suite or make_workload(load)
     if isinstance(workload, SuiteWorkload):
         workload.require_context(server.engine.max_model_len)
     simulation = Simulation(

@@ -42,6 +42,7 @@ class SuiteWorkload:
             + self._counter.message({"content": family.code.system_prompt})
             for family in self._suite.families
         }
+        self._shapes: dict[int, TaskShape] = {}  # writing a long task's text takes longer than simulating it
         self._measured_prefixes: dict[str, int] = {}
         self._failures: dict[tuple[str, str], Iterator[int]] = {}  # a counter that the tools' threads can share
         self.kind = "scripted" if load.scripted else "graded"
@@ -58,6 +59,11 @@ class SuiteWorkload:
         return GradedConversation(task, self._load, shape_of, partial(self._transcript, number, task))
 
     def shape(self, number: int) -> TaskShape:
+        if number not in self._shapes:
+            self._shapes[number] = self._estimated_shape(number)
+        return self._shapes[number]
+
+    def _estimated_shape(self, number: int) -> TaskShape:
         task = self._suite.task(number)
         prefix_tokens = self._estimated_prefixes[task.family.name]
         sizes, length, counted = [], prefix_tokens + REPLY_HEADER_TOKENS, 1
