@@ -298,6 +298,7 @@ def _inherited(
     """A run's flags, and how much more memory than estimated it showed its card to have."""
     setup = like.setup(model, Hardware(like.card) if like.card else fallback, (), release)
     flags = setup.flags
+    warnings += like.if_fitted
     if fixed := [name for name in POOL_FLAGS if flags.text(name)]:
         flags = flags.without("gpu-memory-utilization")  # it sized nothing there, so it may be any value
         cause = f"{like.folder} fixed its KV cache by --{fixed[0]}, and the plan gives each card all of its memory."

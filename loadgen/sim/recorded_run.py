@@ -120,6 +120,16 @@ class RecordedRun:
         return SolveRate(value=sum(grades) / len(grades), basis="carried_over") if grades else self.run.info.solve_rate
 
     @property
+    def if_fitted(self) -> list[Caveat]:
+        if self.run.info.workload != FITTED or not self.run.workload:
+            return []
+        cause = (
+            f"The sessions in {self.folder} are fitted to a server's metrics, which do not show how long a task is, "
+            "nor every flag. Rely on the gains more than on the tasks an hour."
+        )
+        return [Caveat(Kind.ASSUMED, cause, "`loadgen capture` records the real sessions.")]
+
+    @property
     def pool_flag(self) -> str | None:
         """The one that fixed the size of its KV cache."""
         return next((name for name in _POOL_FLAGS[:2] if self._own_flags.text(name)), None)
@@ -253,13 +263,7 @@ class RecordedRun:
                 Kind.OTHER_RELEASE,
                 f"{self.folder} ran on vLLM {self.version}, and is simulated by the rules of {server.release}.",
             )
-        if self.run.info.workload == FITTED and self.run.workload:
-            yield Caveat(
-                Kind.ASSUMED,
-                f"The sessions in {self.folder} are fitted to a server's metrics, which do not show how long a task "
-                "is, nor every flag. Rely on the gains more than on the tasks an hour.",
-                "`loadgen capture` records the real sessions.",
-            )
+        yield from self.if_fitted
         if reported.args is None and not self.run.info.is_diagnosis:
             method = as_it_ran.drafter.method
             yield Caveat(

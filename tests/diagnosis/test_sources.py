@@ -145,6 +145,7 @@ def test_its_folder_works_with_report_and_plan(command, tmp_path):
     plan = command(
         "plan", "--like", "found", "--no-search", "--no-map", "--speculation", "none", "--agents", "8", "--json"
     )
+    assert any("fitted to a server's metrics" in warning for warning in plan.json["warnings"])
     assert f'"kv_cache_tokens": {ended.json["kv_cache_tokens"]}' in json.dumps(plan.json)
 
 
