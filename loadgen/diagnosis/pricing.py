@@ -11,7 +11,7 @@ from loadgen.analysis.estimate import Estimate
 from loadgen.diagnosis import causes
 from loadgen.diagnosis.causes import LEAST_GAIN, MANY_MISSES
 from loadgen.diagnosis.results import Finding, Headroom
-from loadgen.diagnosis.traffic import Traffic
+from loadgen.diagnosis.traffic import Traffic, usual_growth
 from loadgen.diagnosis.twin import Twin
 from loadgen.planning.candidate import SPECULATION, Candidate
 from loadgen.sim.sizing.memory import GIB
@@ -20,6 +20,7 @@ UNSEEN_PAUSE_S = 2.0  # assumed: how long the agents' pauses may be, where no ga
 UNSURE_FIT = 0.4  # of a gain's logarithm, where the check does not agree in every figure
 USUAL_UTILIZATION = 0.9
 HOST_SPARE = 2  # times what the sessions hold, since those that have ended stay for a while too
+UNSEEN_CROWD = 1.3  # assumed: a cache that thrashes does not show how far short it is
 LOSSY_MUST_ADD = 1.25
 
 
@@ -32,8 +33,7 @@ def _candidates(twin: Twin) -> Iterator[Finding]:
     signs, fits, server = twin.signs, twin.fits, twin.candidate.server
     if not signs.caches:
         finding = causes.caching_off(signs)
-        more_new = replace(fits[0], growth_tokens=2 * fits[0].growth_tokens, shared_tokens=fits[0].shared_tokens // 2)
-        yield _priced(twin, finding, _with(twin, finding.flags), others=[more_new])
+        yield _priced(twin, finding, _with(twin, finding.flags), others=[_with_more_new_text(fits[0])])
     elif fits[0].changing_fraction > MANY_MISSES and signs.needless_share > MANY_MISSES:
         mended = twin.trial(replace(fits[0], changing_fraction=0.0))
         yield _with_ratios(twin, causes.changing_prompts(signs), [mended.over(twin.trial(fits[0]))])
@@ -54,6 +54,12 @@ def _candidates(twin: Twin) -> Iterator[Finding]:
         yield from _evened(twin)
 
 
+def _with_more_new_text(traffic: Traffic) -> Traffic:
+    """Among many misses, a large tool result cannot be told from a miss, and no cure would save its prefill."""
+    growth = max(2 * traffic.growth_tokens, round(2 * usual_growth(traffic.prompt_tokens)))
+    return replace(traffic, growth_tokens=growth, shared_tokens=traffic.shared_tokens // 2)
+
+
 def _with(twin: Twin, flags: Sequence[str]) -> Candidate:
     return twin.candidate.changed("cure", " ".join(flags))
 
@@ -63,12 +69,20 @@ def _more_room(twin: Twin) -> Iterator[Finding]:
     signs, traffic = twin.signs, twin.fits[0]
     certain = signs.preempts or twin.trial(replace(traffic, agents=max(1, round(signs.observed.in_flight)))).crowded
     certain = certain and (signs.preempts or traffic.agents <= signs.traffic.agents or traffic.pause_s < UNSEEN_PAUSE_S)
+    others = [_with_more_new_text(traffic), replace(traffic, agents=ceil(UNSEEN_CROWD * traffic.agents))]
     priced = []
     for cure, flags, lossy in _roomier(twin, traffic):
         finding = replace(causes.evictions(signs, certain=certain), cure=cure, flags=flags)
-        priced.append((_priced(twin, finding, _with(twin, flags)), LOSSY_MUST_ADD if lossy else 1))
+        priced.append((_priced(twin, finding, _with(twin, flags), others), LOSSY_MUST_ADD if lossy else 1))
     if priced:
-        yield max(priced, key=lambda pair: (1 + (pair[0].change or -1)) / pair[1])[0]
+        yield max(priced, key=lambda pair: _sure_gain(pair[0]) / pair[1])[0]
+
+
+def _sure_gain(finding: Finding) -> float:
+    """Between the likely gain and the least, so that a cure which only just suffices loses to an ample one."""
+    if finding.change is None or finding.change_range is None:
+        return 0
+    return 1 + (finding.change + finding.change_range[0]) / 2
 
 
 def _roomier(twin: Twin, traffic: Traffic) -> Iterator[tuple[str, list[str], bool]]:
@@ -95,7 +109,7 @@ def _roomier(twin: Twin, traffic: Traffic) -> Iterator[tuple[str, list[str], boo
 
 
 def _priced(twin: Twin, finding: Finding, cured: Candidate, others: Sequence[Traffic] = ()) -> Finding:
-    """`others` are traffics that the metrics do not rule out. They only widen the range."""
+    """`others` are traffics that the metrics do not rule out. They only lower the range's low end."""
     ratios = []
     for traffic in (*twin.fits, *others):
         if (after := twin.under(traffic).trial(cured, traffic.agents)) is None:
@@ -108,7 +122,7 @@ def _with_ratios(twin: Twin, finding: Finding, ratios: Sequence[Estimate]) -> Fi
     fitted, observed = ratios[: len(twin.fits)], twin.signs.observed
     gain = twin.between([log(ratio.value) for ratio in fitted])
     below, above = (twin.between([ratio.margins[side] for ratio in fitted]) for side in (0, 1))
-    gains = [gain, *(log(ratio.value) for ratio in ratios[len(twin.fits) :])]
+    gains = [gain, *(min(gain, log(ratio.value)) for ratio in ratios[len(twin.fits) :])]
     gains += [(gain + log(ratio.value)) / 2 for ratio in fitted]
     if observed.paused is None:  # a pause is not shortened by a quicker server
         cycle_s = observed.request_s + twin.fits[0].pause_s
