@@ -24,7 +24,8 @@ def check_as_vllm_does(flags):
 
 @pytest.mark.parametrize("widened", [{}, {"allow_lossy": True, "host_memory": 16}])
 def test_vllm_takes_a_searched_line(small_plan, widened):
-    (advice,) = small_plan(sweep={"agents": [8], "speculation": [], "search": True} | widened).advice
+    sweep = {"agents": [4], "speculation": [], "search": True} | widened
+    (advice,) = small_plan(cards=["rtx-5090"], sweep=sweep).advice
     assert advice.gains or advice.worth_measuring
     check_as_vllm_does(advice.flags)
     check_as_vllm_does(advice.best_flags)
