@@ -26,13 +26,11 @@ from loadgen.live.fleet.parallel_jobs import open_runner
 from loadgen.live.settings import Endpoint
 from loadgen.live.telemetry.metrics import Scrape
 from loadgen.planning.candidate import Candidate
-from loadgen.planning.capacity import Capacities
 from loadgen.planning.memory import Memory
 from loadgen.planning.options import USABLE_TTFT_S, Goals
 from loadgen.sim.acceptance.rates import DraftRates
 from loadgen.sim.recorded_run import RecordedRun, UnknownModelError
 from loadgen.sim.resolve import Name, resolve_hardware, resolve_setup
-from loadgen.workload.sessions import Sessions
 
 ALIKE = 1.1  # in their KV caches, which differ a little from launch to launch
 LOOKS_UP = 0.8  # n-gram drafts in fewer of the steps, since it needs a match in the text
@@ -134,7 +132,8 @@ def examine(
             diagnosis.why_unpriced = str(error)
     server.model = str(model) if model else server.model
     info.card = None if diagnosis.why_unpriced else diagnosis.card  # `plan --like` must not go on from a wrong one
-    return diagnosis, _with_sessions(recorded.run, diagnosis)
+    info.agents, recorded.run.workload = diagnosis.traffic.agents, diagnosis.traffic.shapes(server.max_model_len)
+    return diagnosis, recorded.run
 
 
 def _price(
@@ -149,18 +148,12 @@ def _price(
         )
         return
     diagnosis.vllm_version = setup.release.asked_for
-    sessions = Sessions(signs.traffic.shapes(candidate.server.engine.max_model_len))
     with open_runner(workers=1) as runner:
-        twin = Twin(signs, candidate, Capacities(sessions, goals or Goals(), Memory(runner)))
+        twin = Twin(signs, candidate, goals or Goals(), Memory(runner))
         diagnosis.warnings += [*setup.warnings, *_assumed_flags(twin, Flags.parse(vllm_flags))]
         _simulate(diagnosis, twin)
     if not diagnosis.why_unpriced:
         signs.server.args = mask_arguments(candidate.flags.arguments())
-
-
-def _with_sessions(run: Run, diagnosis: Diagnosis) -> Run:
-    run.info.agents, run.workload = diagnosis.traffic.agents, diagnosis.traffic.shapes(run.info.server.max_model_len)
-    return run
 
 
 def _server_of(reading: Reading) -> ServerInfo:
@@ -248,7 +241,7 @@ def _simulate(diagnosis: Diagnosis, twin: Twin) -> None:
             )
             return
         diagnosis.findings, diagnosis.traffic, diagnosis.why_unpriced = priced_findings(twin), twin.fits[0], None
-        diagnosis.headroom = headroom(twin, twin.capacities.goals.max_ttft or USABLE_TTFT_S)
+        diagnosis.headroom = headroom(twin, twin.goals.max_ttft or USABLE_TTFT_S)
     except HangsError:
         diagnosis.why_unpriced = "The simulated server hangs on this traffic. Give the server's flags after `--`."
         return

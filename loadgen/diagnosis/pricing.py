@@ -13,7 +13,7 @@ from loadgen.diagnosis.causes import LEAST_GAIN, MANY_MISSES
 from loadgen.diagnosis.results import Finding, Headroom
 from loadgen.diagnosis.traffic import Traffic, usual_growth
 from loadgen.diagnosis.twin import Twin
-from loadgen.planning.candidate import SPECULATION, Candidate
+from loadgen.planning.candidate import BLOCKS_MARGIN, SPECULATION, Candidate, power_of_two
 from loadgen.sim.sizing.memory import GIB
 
 UNSEEN_PAUSE_S = 2.0  # assumed: how long the agents' pauses may be, where no gauge tells
@@ -46,7 +46,7 @@ def _candidates(twin: Twin) -> Iterator[Finding]:
     if server.max_num_seqs < fits[0].agents and signs.observed.queue_s > LEAST_GAIN * signs.observed.request_s:
         finding = causes.queueing(signs, server.max_num_seqs)
         if server.layout.state_groups:  # vLLM wants a block for each
-            finding.flags[1] = str(min(int(finding.flags[1]), int(0.8 * server.engine.blocks)))
+            finding.flags[1] = str(min(int(finding.flags[1]), int(BLOCKS_MARGIN * server.engine.blocks)))
         yield _priced(twin, finding, _with(twin, finding.flags))
     if server.drafter.tokens:
         yield _priced(twin, causes.speculation_loses(signs), twin.candidate.changed(SPECULATION, ""))
@@ -101,7 +101,7 @@ def _roomier(twin: Twin, traffic: Traffic) -> Iterator[tuple[str, list[str], boo
         wanted = max(
             HOST_SPARE * max(traffic.agents * session_bytes, server.pool_bytes * server.model.gpus) / GIB, 2 * had_gib
         )
-        gib = 1 << (ceil(wanted) - 1).bit_length()
+        gib = power_of_two(ceil(wanted))
         yield f"Keep evicted KV in {gib} GiB of the host's memory.", ["--kv-offloading-size", str(gib)], False
     if server.card.fp8 and not settings.kv_cache_dtype.startswith("fp8") and not settings.num_gpu_blocks_override:
         cure = "Halve each token's KV with an fp8 cache. That may change the answers: check with `loadgen lossless`."

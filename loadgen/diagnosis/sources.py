@@ -18,7 +18,7 @@ from prometheus_client.samples import Sample
 
 from loadgen.core.errors import InputError, ServerError
 from loadgen.core.files import read_text
-from loadgen.core.records import ServerInfo
+from loadgen.core.records import HOUR_S, ServerInfo
 from loadgen.diagnosis.history import CACHE_CONFIG, GAUGES, REQUEST_TIME, EngineHistory, wanted_names
 from loadgen.diagnosis.results import DIAGNOSIS_FILE
 from loadgen.live.http.client import Client
@@ -31,7 +31,6 @@ WATCH_S = 40.0
 IDLE_AFTER_S = 5.0
 MOST_READINGS = 240
 FEW_REQUESTS = 30
-HOUR_S = 3600
 MOST_POINTS = 2000  # Prometheus refuses a range of over 11,000
 
 _NAME = re.compile(r"^[a-zA-Z_:][\w:.]*(?=[{ ])", re.MULTILINE)
@@ -39,6 +38,10 @@ _STARTED = re.compile(r"^(?:process_start_time_seconds|\w*vllm[_:]\w+_created\{.
 _REPLICA_LABELS = ("cluster", "namespace", "instance", "pod", "ReplicaId", "engine")
 _MATCHER = r"""\s*[a-zA-Z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\\n]|\\.)*"|'[^'\\\n]*'|[^\s,"'{}\\]+)\s*"""
 _UNITS_S = {"s": 1, "m": 60, "h": HOUR_S, "d": 24 * HOUR_S, "w": 7 * 24 * HOUR_S}
+
+
+class NotVllmsError(ValueError):
+    pass
 
 
 @dataclass
@@ -58,7 +61,7 @@ class Page:
         """Raises ValueError."""
         names = wanted_names(set(_NAME.findall(text)))
         if not names:
-            raise ValueError("it holds no metric of vLLM's")
+            raise NotVllmsError
         wanted = re.compile(rf"^(?:{'|'.join(map(re.escape, names))})[{{ ].*", re.MULTILINE)
         samples = [sample._replace(name=names[sample.name]) for sample in read_samples(text, wanted)]
         return cls(min(map(float, _STARTED.findall(text)), default=place), samples)
@@ -94,15 +97,16 @@ def read_pages(paths: Sequence[Path]) -> Reading:
         try:
             pages.append(Page.parse(read_text(path), str(path.parent)))
         except ValueError as error:
-            cause = error if not error.__context__ and "vLLM" in str(error) else "it is not Prometheus's text"
+            cause = (
+                "it holds no metric of vLLM's" if isinstance(error, NotVllmsError) else "it is not Prometheus's text"
+            )
             raise InputError(f"{path} is not a saved /metrics page: {cause}.") from None
     pages.sort(key=lambda page: page.total("generation_tokens") if isinstance(page.process, float) else 0)
     engines = engines_of(enumerate(pages))
     for engine in engines:
         engine.since_start = len(engine.values(REQUEST_TIME)) == 1
-        if isfinite(
-            started := engine.alive[0]
-        ):  # a page does not say when it was saved, but how long its server worked
+        # A page does not say when it was saved, but it says how long its server worked.
+        if isfinite(started := engine.alive[0]):
             total = EngineHistory(series=engine.series, since_start=True)
             engine.alive = (started, started + total.moved("request_decode_time_seconds_sum") / (total.batch or 1))
     if all(engine.since_start for engine in engines):

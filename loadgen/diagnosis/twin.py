@@ -1,7 +1,7 @@
 """One replica in simulation, under traffic that is fitted until it leaves the observed figures."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil, log
 
@@ -13,6 +13,8 @@ from loadgen.diagnosis.results import Reproduced
 from loadgen.diagnosis.traffic import SHARED_SHARE, Traffic, sharing, with_agents
 from loadgen.planning.candidate import Candidate
 from loadgen.planning.capacity import Capacities, Trial
+from loadgen.planning.memory import Memory
+from loadgen.planning.options import Goals
 from loadgen.workload.sessions import Sessions
 
 CLOSE = 0.02  # in the cached share
@@ -29,14 +31,19 @@ class HangsError(Exception):
 class Twin:
     signs: Signs
     candidate: Candidate
-    capacities: Capacities
+    goals: Goals
+    memory: Memory
+    _capacities: dict[Traffic, Capacities] = field(default_factory=dict, init=False)
 
     def under(self, traffic: Traffic) -> Capacities:
-        shapes = traffic.shapes(self.candidate.server.engine.max_model_len)
-        return replace(self.capacities, sessions=Sessions(shapes, compacts=False))
+        """Kept, since making and hashing the sessions costs more than finding a remembered simulation."""
+        if traffic not in self._capacities:
+            sessions = Sessions(traffic.shapes(self.candidate.server.engine.max_model_len), compacts=False)
+            self._capacities[traffic] = Capacities(sessions, self.goals, self.memory)
+        return self._capacities[traffic]
 
-    def trial(self, traffic: Traffic, candidate: Candidate | None = None) -> Trial:
-        if found := self.under(traffic).trial(candidate or self.candidate, traffic.agents):
+    def trial(self, traffic: Traffic) -> Trial:
+        if found := self.under(traffic).trial(self.candidate, traffic.agents):
             return found
         raise HangsError
 

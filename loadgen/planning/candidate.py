@@ -10,14 +10,13 @@ from typing import Any, Self
 
 from loadgen.core.errors import InputError
 from loadgen.core.vllm.flags import Flags
-from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.core.vllm.server_settings import SPECULATION_FLAGS, speculative_config
 from loadgen.sim.acceptance.rates import DraftRates
 from loadgen.sim.fleet.routing import ONE_SERVER, Deployment
 from loadgen.sim.setup import Setup
 from loadgen.sim.sizing.server import Server, WouldNotStartError
 
 SPECULATION, NO_SPECULATION = "speculation", "none"
-SPECULATION_FLAGS = ("speculative-config", "spec-method", "spec-model", "spec-tokens")
 CHOSEN_FLAGS = ("max-model-len", "max-num-seqs")
 POOL_FLAGS = ("num-gpu-blocks-override", "kv-cache-memory-bytes")
 

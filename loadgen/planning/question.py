@@ -12,9 +12,9 @@ from typing import NamedTuple
 from loadgen.core.errors import InputError, suggest
 from loadgen.core.vllm.flags import Flags
 from loadgen.core.vllm.releases.release import Release
-from loadgen.core.vllm.server_settings import read_settings, speculative_config, with_config_file
+from loadgen.core.vllm.server_settings import SPECULATION_FLAGS, read_settings, speculative_config, with_config_file
 from loadgen.core.warnings import Caveat, Kind
-from loadgen.planning.candidate import POOL_FLAGS, SPECULATION_FLAGS, Candidate
+from loadgen.planning.candidate import POOL_FLAGS, Candidate
 from loadgen.planning.capacity import Capacities, Trial, ladder
 from loadgen.planning.memory import Memory
 from loadgen.planning.options import Goals, Sweep

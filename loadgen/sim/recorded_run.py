@@ -18,7 +18,7 @@ from loadgen.core.shape import Segment, StepShape, TaskShape
 from loadgen.core.vllm.draft_methods import method_named
 from loadgen.core.vllm.flags import Flags, foreign_flags
 from loadgen.core.vllm.releases.release import Release, choose_release, nearest_release, version_by_labels
-from loadgen.core.vllm.server_settings import speculative_config
+from loadgen.core.vllm.server_settings import SPECULATION_FLAGS, speculative_config
 from loadgen.core.warnings import Caveat, Kind
 from loadgen.sim.acceptance.rates import DraftRates
 from loadgen.sim.setup import Setup
@@ -52,7 +52,6 @@ _UNSEEN_FLAGS = (
     "compilation-config",
     "hf-overrides",
 )
-_SPECULATION_FLAGS = ("speculative-config", "spec-method", "spec-model", "spec-tokens")
 
 
 class UnknownModelError(InputError):
@@ -338,10 +337,10 @@ def _overridden(own: Flags, overrides: str | Sequence[str]) -> Flags:
     for rank, name in enumerate(_POOL_FLAGS):
         if name in new:
             own = own.without(*_POOL_FLAGS[:rank])
-    if not any(name in new for name in _SPECULATION_FLAGS) or not (config := speculative_config(own)):
+    if not any(name in new for name in SPECULATION_FLAGS) or not (config := speculative_config(own)):
         return own.override(overrides)
     changed = speculative_config(new) or {}
     if changed.keys() & {"method", "num_speculative_tokens"}:
         config = {key: value for key, value in config.items() if "synthetic" not in f"{key}{value}"}
     kept = {key: value for key, value in config.items() if key not in changed}
-    return own.without(*_SPECULATION_FLAGS).override(["-sc", json.dumps(kept)]).override(overrides)
+    return own.without(*SPECULATION_FLAGS).override(["-sc", json.dumps(kept)]).override(overrides)

@@ -154,6 +154,7 @@ SPECULATION_KEYS = frozenset(
 
 _JSON = {"hf-overrides", "limit-mm-per-prompt", "compilation-config", "kv-transfer-config"}
 _SPECULATION_SHORTCUTS = {"spec-method": "method", "spec-model": "model", "spec-tokens": "num_speculative_tokens"}
+SPECULATION_FLAGS = ("speculative-config", *_SPECULATION_SHORTCUTS)
 
 
 def read_settings(flags: Flags) -> ServerSettings:
